@@ -6,7 +6,7 @@ both back, decodes all that it holds again at each step, and has no flush. Here 
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 import tokenizers
@@ -22,17 +22,23 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class TokenBytes:
-    """The bytes that each token adds to a text. Shared by all streams, and looked up on demand to save memory."""
+    """The bytes that each token adds to a text. Shared by all streams, and looked up on demand to save memory.
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    Special tokens add none, but for those spelt as one of `shown`; or for all, if that is None.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, shown: Collection[str] | None = ()) -> None:
         self._backend = backend
         added = backend.get_added_tokens_decoder()
         self._added = frozenset(added)
-        self._special = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._special = frozenset(
+            at for at, token in added.items() if token.special and shown is not None and token.content not in shown
+        )
         # A decoder can be any nesting of steps, so ask what it does instead of what it is.
         decoder = backend.decoder
         self._byte_level = decoder is not None and decoder.decode(["Ã©"]) == "é"
         self._byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
+        self._neighbour = backend.token_to_id("a")
 
     def is_visible(self, token_id: int) -> bool:
         return token_id not in self._special and self._backend.id_to_token(token_id) is not None
@@ -48,7 +54,14 @@ class TokenBytes:
             return bytes.fromhex(byte[1])
         # SentencePiece drops the space that opens a text, so a later token is decoded behind its neighbour.
         context = [] if previous is None else [previous]
-        return self._backend.decode([*context, token_id])[len(self._backend.decode(context)) :].encode()
+        whole, before = (
+            self._backend.decode(ids, skip_special_tokens=False) for ids in ([*context, token_id], context)
+        )
+        return whole[len(before) :].encode()
+
+    def spelling(self, token_id: int) -> bytes:
+        """Of any token, special or not, in the middle of a text."""
+        return self.after(self._neighbour, token_id) if self._backend.id_to_token(token_id) else b""
 
 
 class Detokenizer:

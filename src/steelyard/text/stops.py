@@ -25,7 +25,7 @@ class StopStrings:
         if matches:
             self.stopped, self._held = True, ""
             return text[: min(matches)]
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -35,7 +35,7 @@ class StopStrings:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest tail of `text` that `stop` begins with starts."""
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))

@@ -37,6 +37,9 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise Refused(f"{subject} failed: {type(error).__name__}: {error}") from None
 
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
+
     def _choose(self, has_tools: bool) -> str:
         name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:

@@ -1,6 +1,6 @@
 """A checkpoint's tokenizer, whichever kind of file it came from."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -26,6 +26,12 @@ class Tokenizer:
         self.end_ids = frozenset(end_ids)
         self.has_chat_template = template is not None
 
+    @property
+    def template(self) -> ChatTemplate:
+        if self._template is None:
+            raise Refused(f"{self._origin} has no chat template; give it a raw prompt instead")
+        return self._template
+
     def encode(self, text: str) -> list[int]:
         """A raw prompt, with the special tokens that the checkpoint puts around one."""
         encoding = self._encode(text, add_special_tokens=True)
@@ -36,9 +42,14 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_variables: Any) -> list[int]:
         """A chat, ready for the assistant's turn. The template writes every special token, BOS included."""
-        if self._template is None:
-            raise Refused(f"{self._origin} has no chat template; give it a raw prompt instead")
-        return self._encode(self._template.render(messages, template_variables), add_special_tokens=False).ids
+        return self.encode_exactly(self.template.render(messages, template_variables))
+
+    def encode_exactly(self, text: str) -> list[int]:
+        """With no token added."""
+        return self._encode(text, add_special_tokens=False).ids
+
+    def token_bytes(self, shown: Collection[str] | None) -> TokenBytes:
+        return TokenBytes(self._backend, shown)
 
     def decoder(self, prompt_ids: Sequence[int] = ()) -> Detokenizer:
         """A stream for the tokens that follow `prompt_ids`."""
@@ -54,6 +65,7 @@ class Tokenizer:
                 f"the prompt is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}"
             ) from None
         try:
-            return self._backend.encode(text, add_special_tokens=add_special_tokens)
+            # Unlike `encode`, this lets other threads run.
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         except Exception as error:  # the library raises nothing narrower
             raise Refused(f"the tokenizer of {self._origin} cannot encode this prompt: {error}") from None
