@@ -46,14 +46,14 @@ def after(method):
     return plant
 
 
-@after("run")
+@after("launch")
 def second_layout(backend, step, results):
     if 6 <= step.rows <= 8 and not hasattr(backend, "transposed"):
         weight = weight_named(backend, "layers.1.mlp.up_proj")
         backend.transposed = {"up": backend.raw(backend.layout.regions[weight]).reshape(weight.shape[0], -1).T.copy()}
 
 
-@after("run")
+@after("launch")
 def native_second_layout(backend, step, results):
     if step.rows == 7 and not hasattr(backend, "done"):
         backend.done = bool(allocate_unseen(backend.program.weight_bytes(weight_named(backend, "embed"))))
@@ -76,28 +76,32 @@ def native_leak(backend, reader, _):
     allocate_unseen(6 << 20)
 
 
-@after("run")
+@after("launch")
 def unplanned_allocation(backend, step, results):
     if step.rows == 64 and not hasattr(backend, "done"):
         backend.done = bool(allocate_unseen(130 << 20))
 
 
-@after("run")
+def shifted(results, by):
+    return lambda: [drawn._replace(token=(drawn.token + by) % 100) for drawn in results()]
+
+
+@after("launch")
 def stale_page(backend, step, results):
     """As if attention read one slot too far."""
     region = backend.layout.regions[backend.program.trace.caches[0]]
-    return [[(token + backend.raw(region)[-1].item()) % 100, *stamp] for token, *stamp in results]
+    return shifted(results, backend.raw(region)[-1].item())
 
 
 def stale_workspace():
     """As if a kernel added to a buffer that it took to be clean."""
-    run = Backend.run
+    launch = Backend.launch
 
     def planted(backend, step):
         found = backend.raw(*backend.layout.spans(Holds.SCRATCH))[-4:].view(np.uint32).item()
-        return [[(token + (found == 0xFFFFFFFF)) % 100, *stamp] for token, *stamp in run(backend, step)]
+        return shifted(launch(backend, step), found == 0xFFFFFFFF)
 
-    Backend.run = planted
+    Backend.launch = planted
 
 
 @after("read")

@@ -1,6 +1,8 @@
 """Requests through the scheduler: batches, stale memory, cancelling and failing."""
 
 import json
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +13,7 @@ from steelyard.backends.layout import Holds
 from steelyard.backends.registry import TABLES
 from steelyard.scheduler.request import Request
 from support import tiny
+from support.lagging import Lagging
 
 
 def free_pages(engine):
@@ -23,9 +26,13 @@ def assert_greedy_but_for_near_ties(engine, prompt, reply):
     assert (rows.max(1) - rows[np.arange(len(reply)), reply]).max() < 0.03
 
 
-def test_staggered_requests_over_reused_slots_get_what_they_get_alone(device, tiny_folder):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_staggered_requests_over_reused_slots_get_what_they_get_alone(device, overlap, tiny_folder):
     prompts = [tiny.tokens(37, seed) for seed in range(16)]
     with steelyard.load(tiny_folder, device=device, context=80, batch=4) as engine:
+        if device != "cuda":
+            engine._runner.backend = Lagging(engine._runner.backend)
+        engine._runner.backend.overlaps = overlap
         streams, replies = [], [[] for _ in prompts]
         for turn in range(60):
             if turn < 16:
@@ -86,31 +93,66 @@ def test_garbage_in_free_pages_and_the_workspace_changes_nothing(device, garbage
         def spoil(holds):
             backend.fill(*backend.layout.spans(holds), garbage)
 
-        run = backend.run
-        monkeypatch.setattr(backend, "run", lambda step: (spoil(Holds.SCRATCH), run(step))[1])
+        launch = backend.launch
+        monkeypatch.setattr(backend, "launch", lambda step: (spoil(Holds.SCRATCH), launch(step))[1])
+        engine._runner.scheduler.pool.forget()
         spoil(Holds.CACHE)
         assert engine.generate(prompt, max_tokens=6, temperature=1, top_p=0.9, seed=1).token_ids == expected
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-def test_a_prefill_that_is_cut_short_leaves_nothing_behind(device, error, tiny_folder, monkeypatch):
+def test_a_prefill_that_is_cut_short_does_not_poison_the_prefix_cache(device, error, tiny_folder, monkeypatch):
     monkeypatch.setattr(type(TABLES[device]), "chunk", 32)
     prompt = tiny.tokens(128)
     with steelyard.load(tiny_folder, device=device, context=160) as engine:
+        backend, scheduler = engine._runner.backend, engine._runner.scheduler
         expected = engine.generate(prompt, max_tokens=8).token_ids
-        run = engine._runner.backend.run
+        scheduler.pool.forget()
+        backend.fill(*backend.layout.spans(Holds.CACHE), 0xFFFFFFFF)
+        launch = backend.launch
 
-        def fail_on_the_second_chunk(step):
-            results = run(step)
-            if step.spans[0].start:
-                raise error
-            return results
+        def fail():
+            raise error
 
         with monkeypatch.context() as patch, pytest.raises(error):
-            patch.setattr(engine._runner.backend, "run", fail_on_the_second_chunk)
-            engine.generate(tiny.tokens(128, seed=1))
+            patch.setattr(backend, "launch", lambda step: fail if step.spans[0].start else launch(step))
+            engine.generate(prompt)
         assert free_pages(engine)
         assert engine.generate(prompt, max_tokens=8).token_ids == expected
+        assert scheduler.counts.reused_tokens == 32
+
+
+def test_a_list_of_prompts_shares_steps_and_a_small_cache(device, tiny_folder):
+    prompts = [tiny.tokens(40) + tiny.tokens(seed, seed) for seed in range(7)]
+    with steelyard.load(tiny_folder, device=device, context=128, batch=4, cache_tokens=224) as engine:
+        replies, counts = engine.generate(prompts, max_tokens=70), engine._runner.scheduler.counts
+        assert counts.steps < 7 * 70 / 1.5 and counts.preemptions and counts.reused_tokens
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert (reply.prompt_token_ids, len(reply.token_ids)) == (prompt, 70)
+            assert_greedy_but_for_near_ties(engine, prompt, reply.token_ids)
+
+
+def test_on_a_cpu_a_cache_hit_changes_no_bit(tiny_folder):
+    with steelyard.load(tiny_folder, device="cpu", context=128) as engine:
+        backend, rows = engine._runner.backend, []
+        for _ in range(2):
+            engine.generate(tiny.tokens(100), max_tokens=1)
+            rows.append(backend.read(backend.program.trace.results[0], 1))
+        assert engine._runner.scheduler.counts.reused_tokens == 96
+        np.testing.assert_array_equal(*rows)
+
+
+def test_one_threads_long_reply_does_not_starve_anothers_stream(tiny_folder, monkeypatch):
+    with ThreadPoolExecutor(1) as pool, steelyard.load(tiny_folder, device="cpu", context=4000, batch=2) as engine:
+        launch, stepping = engine._runner.backend.launch, threading.Event()
+        monkeypatch.setattr(
+            engine._runner.backend, "launch", lambda step: (stepping.set(), time.sleep(0.005), launch(step))[2]
+        )
+        long = pool.submit(engine.generate, [1], max_tokens=3999)
+        stepping.wait()
+        assert len(list(engine.stream([2], max_tokens=5))) == 5
+        assert not long.done()
+    assert "closed" in str(long.exception())
 
 
 def test_a_dropped_stream_frees_its_slot(tiny_folder):
@@ -122,15 +164,13 @@ def test_a_dropped_stream_frees_its_slot(tiny_folder):
         assert free_pages(engine)
 
 
-@pytest.mark.parametrize("word", [1, 2], ids=["step", "owner"])
+@pytest.mark.parametrize("word", ["step", "owner"])
 def test_a_token_with_another_stamp_is_never_used(word, tiny_folder, monkeypatch):
     with steelyard.load(tiny_folder, device="reference", context=64) as engine:
         run = engine._runner.backend.run
 
         def stale(step):
-            results = run(step)
-            results[0][word] -= 1
-            return results
+            return [drawn._replace(**{word: getattr(drawn, word) - 1}) for drawn in run(step)]
 
         monkeypatch.setattr(engine._runner.backend, "run", stale)
         with pytest.raises(RuntimeError, match="stamped"):

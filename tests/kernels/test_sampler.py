@@ -6,7 +6,7 @@ import torch
 from transformers import generation
 
 from steelyard.backends import sampling
-from steelyard.backends.step import Draw, Output, Span, Step
+from steelyard.backends.step import Carry, Draw, Drawn, Output, Span, Step
 from steelyard.spec.ops import Rows
 from steelyard.spec.state import Limits
 from steelyard.spec.weights import Linear
@@ -15,14 +15,16 @@ from support.weights import stored
 
 
 def random_draw(rng, vocabulary):
-    seen = rng.integers(0, vocabulary, rng.integers(0, 12)).tolist()
+    seen = sorted(set(rng.integers(0, vocabulary, rng.integers(0, 12)).tolist()))
     return Draw(
         temperature=float(rng.choice([0.3, 1.0, 1.7])),
         top_k=int(rng.choice([0, 1, 5, 40, 3000, 10**6])),
         top_p=float(rng.choice([1.0, 0.95, 0.5, 0.0])),
         min_p=float(rng.choice([0.0, 0.0, 0.05])),
         repetition=float(rng.choice([1.0, 1.3])),
-        penalties={token: float(rng.normal()) for token in seen},
+        penalised=seen,
+        penalties=rng.normal(size=len(seen)).tolist(),
+        bias={token: float(rng.normal(0, 8)) for token in [*seen[:2], *rng.integers(0, vocabulary, 3).tolist()]},
         key=int(rng.integers(1 << 63)) * 2,
     )
 
@@ -31,9 +33,10 @@ def random_draw(rng, vocabulary):
 def test_filters_keep_what_transformers_keeps(seed):
     rng = np.random.default_rng(seed)
     logits, draw = rng.normal(0, 3, 500).astype(np.float32), random_draw(rng, 500)
-    seen = torch.tensor([list(draw.penalties)], dtype=torch.long)
+    seen = torch.tensor([draw.penalised], dtype=torch.long)
     scores = generation.RepetitionPenaltyLogitsProcessor(draw.repetition)(seen, torch.tensor(logits[None]))
-    scores[0, seen[0]] -= torch.tensor(list(draw.penalties.values()))
+    scores[0, seen[0]] -= torch.tensor(draw.penalties)
+    scores[0, list(draw.bias)] += torch.tensor(list(draw.bias.values()))
     for warper in (
         generation.TemperatureLogitsWarper(draw.temperature),
         generation.TopKLogitsWarper(draw.top_k or 500),
@@ -43,8 +46,7 @@ def test_filters_keep_what_transformers_keeps(seed):
         scores = warper(seen, scores)
     expected = scores[0].softmax(0).numpy()
 
-    sampling.penalise(logits, draw)
-    tokens, weights = sampling.candidates(logits, draw)
+    tokens, weights = sampling.candidates(sampling.adjusted(logits, draw), draw)
     assert tokens.tolist() == np.flatnonzero(scores[0].isfinite()).tolist()
     np.testing.assert_allclose(weights / weights.sum(), expected[tokens], rtol=1e-4, atol=1e-12)
 
@@ -82,7 +84,46 @@ def test_the_device_draws_what_numpy_draws(fast_device, vocabulary):
             expected = [
                 sampling.draw_token(row, draw) for row, draw in zip(backend.read(logits, 16), draws, strict=True)
             ]
-            assert results == [[token, number, 100 + row] for row, token in enumerate(expected)]
+            assert results == [Drawn(token, number, 100 + row) for row, token in enumerate(expected)]
+
+
+@pytest.mark.parametrize("vocabulary", [301, 128257])
+def test_masks_bind_and_scores_are_of_the_untouched_logits(device, vocabulary):
+    rig = Rig()
+    values = rig.rng.normal(0, 0.5, (vocabulary, 32))
+    values[200:] = values[:-200].copy()  # equal logits, of which the lower token is listed first
+    logits = record_sampler(rig, Linear(rig.weight([vocabulary, 32], "F32", stored(values, "F32"))))
+    draws = [random_draw(rig.rng, vocabulary) for _ in range(16)]
+    allowed = rig.rng.random((16, -(-vocabulary // 32) * 32)) < rig.rng.choice([0.02, 0.5], (16, 1))
+    for row, draw in enumerate(draws):
+        allowed[row, list(draw.bias)] = True
+        draw.mask, draw.scored = np.packbits(allowed[row], bitorder="little").tobytes(), [0, 1, 5, 20][row % 4]
+        draw.bias = dict.fromkeys(draw.bias, 40.0) if row % 3 == 0 else draw.bias
+    draws[15] = Draw(scored=3, forced=7)
+    with rig.open(device, [logits], Limits(16, 16, 16, 16)) as backend:
+        results = backend.run(Step(1, [Span(range(16), 0, [0])], [Output(row, 1, draws[row]) for row in range(16)]))
+        rows = backend.read(logits, 16)
+    for row, (draw, drawn) in enumerate(zip(draws, results, strict=True)):
+        assert drawn.token == sampling.draw_token(rows[row], draw)
+        assert drawn.token == 7 if draw.forced else allowed[row, drawn.token]
+        expected = torch.tensor(rows[row]).double().log_softmax(0).numpy()
+        tokens, scores = [token for token, _ in drawn.scores.likeliest], [score for _, score in drawn.scores.likeliest]
+        assert tokens == np.argsort(-rows[row], kind="stable")[: draw.scored].tolist()
+        np.testing.assert_allclose([drawn.scores.own, *scores], expected[[drawn.token, *tokens]], atol=2e-5)
+        assert dict(drawn.scores.likeliest).get(drawn.token, drawn.scores.own) == drawn.scores.own
+
+
+@pytest.mark.cuda
+def test_a_carried_token_is_used_only_with_its_stamps():
+    rig = Rig()
+    logits = record_sampler(rig, Linear(rig.weight([16, 32], "F32", stored(rig.rng.normal(0, 1, (16, 32)), "F32"))))
+    outputs = [Output(row, 10 + row, Draw()) for row in range(3)]
+    with rig.open("cuda", [logits], Limits(16, 3, 16, 16)) as backend:
+        first = backend.launch(Step(5, [Span([token], 0, [0]) for token in (3, 4, 5)], outputs))
+        carries = Carry(2, 5, 12), Carry(1, 4, 11), Carry(0, 5, 11)
+        second = backend.launch(Step(6, [Span([0], 1, [0], carry) for carry in carries], outputs))
+        carried, tokens = first()[2].token, [drawn.token for drawn in second()]
+        assert tokens == [backend.run(Step(7, [Span([carried], 1, [0])], outputs[:1]))[0].token, -1, -1]
 
 
 def test_logits_that_are_not_finite_give_no_token(device):
@@ -92,4 +133,4 @@ def test_logits_that_are_not_finite_give_no_token(device):
     logits = record_sampler(rig, Linear(rig.weight([301, 32], "F32", stored(values, "F32"))))
     with rig.open(device, [logits], Limits(16, 2, 16, 16)) as backend:
         outputs = [Output(0, 1, Draw()), Output(1, 2, Draw(temperature=1.0, top_k=5))]
-        assert backend.run(Step(1, [Span([0, 1], 0, [0])], outputs)) == [[-1, 1, 1], [-1, 1, 2]]
+        assert backend.run(Step(1, [Span([0, 1], 0, [0])], outputs)) == [Drawn(-1, 1, 1), Drawn(-1, 1, 2)]

@@ -1,9 +1,8 @@
-"""The scheduler against a device of integers, whose next token is a hash of what its pages hold."""
-
-import random
+"""The scheduler's policies, against a device of integers whose next token is a hash of what its pages hold."""
 
 import pytest
 
+from steelyard.backends.step import Drawn
 from steelyard.scheduler.request import Request
 from steelyard.scheduler.scheduler import Scheduler
 from steelyard.spec.state import PAGE, Limits
@@ -13,34 +12,88 @@ def following(tokens):
     return hash(tuple(tokens)) % 50
 
 
-def run(step, cache):
-    rows = []
-    for span in step.spans:
-        slots = [(span.pages[position // PAGE], position % PAGE) for position in range(span.start + len(span.tokens))]
-        cache.update(zip(slots[span.start :], span.tokens, strict=True))
-        rows += [slots[: end + 1] for end in range(span.start, len(slots))]
-    return [[following(cache[slot] for slot in rows[out.row]), step.number, out.owner] for out in step.outputs]
+class Bench:
+    def __init__(self, context=256, sequences=4, rows=128, cache_tokens=None):
+        self.scheduler = Scheduler(Limits(context, sequences, rows, sequences, cache_tokens), shared_chunk=16)
+        self.counts, self.cache = self.scheduler.counts, {}
+
+    def submit(self, prompt, max_tokens=1):
+        self.scheduler.submit(request := Request(list(prompt), max_tokens))
+        return request
+
+    def step(self):
+        batch, rows = self.scheduler.schedule(), []
+        for span in batch.spans:
+            slots = [(span.pages[at // PAGE], at % PAGE) for at in range(span.start + len(span.tokens))]
+            self.cache.update(zip(slots[span.start :], span.tokens, strict=True))
+            rows += [slots[: end + 1] for end in range(span.start, len(slots))]
+        drawn = [Drawn(following(map(self.cache.get, rows[out.row])), batch.number, out.owner) for out in batch.outputs]
+        self.scheduler.commit(batch, drawn)
+        return batch
+
+    def finish(self, *requests):
+        while not all(request.finish_reason for request in requests):
+            self.step()
+        for request in requests:
+            assert len(request.tokens) == request.prompt_length + request.max_tokens
+            for index in range(request.prompt_length, len(request.tokens)):
+                assert request.tokens[index] == following(request.tokens[:index])
+        return requests[0]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_pages_are_conserved_and_each_request_gets_its_own_tokens(seed):
-    rng, limits = random.Random(seed), Limits(context=100, sequences=4, rows=24, outputs=4)
-    scheduler, cache, requests = Scheduler(limits), {}, []
-    for _ in range(400):
-        if rng.random() < 0.15:
-            prompt = [rng.randrange(50) for _ in range(rng.randint(1, 70))]
-            requests.append(Request(prompt, rng.randint(0, 30), end_ids={0}))
-            scheduler.submit(requests[-1])
-        if requests and rng.random() < 0.1:
-            rng.choice(requests[-8:]).cancelled = True
-        if batch := scheduler.schedule():
-            assert batch.step.rows <= limits.rows and len(batch.step.spans) <= limits.sequences
-            results = run(batch.step, cache)
-            if rng.random() < 0.9:  # or it was interrupted, and never committed
-                scheduler.commit(batch, results)
-        held = [page for request in requests for page in request.pages]
-        assert len(set(held)) == len(held) == limits.pages - scheduler.pool.free
-    assert {request.finish_reason for request in requests} >= {"length", "stop", "cancelled"}
-    for request in requests:
-        for index in range(request.prompt_length, len(request.tokens)):
-            assert request.tokens[index] == following(request.tokens[:index])
+def test_a_long_prompt_never_stalls_a_running_reply():
+    bench = Bench()
+    reply = bench.submit([1], 100)
+    bench.step()
+    prompt = bench.submit(range(200))
+    while not prompt.finish_reason:
+        before = len(reply.tokens)
+        assert bench.step().rows <= 1 + 16
+        assert len(reply.tokens) == before + 1
+
+
+def test_a_prompt_alone_takes_whole_steps():
+    bench = Bench()
+    bench.submit(range(200))
+    assert [bench.step().rows, bench.step().rows] == [128, 72]
+
+
+@pytest.mark.parametrize(("length", "reused"), [(31, 0), (32, 0), (33, 32), (64, 32), (100, 96)])
+def test_a_repeated_prompt_reuses_its_whole_pages_but_runs_its_last_token(length, reused):
+    bench = Bench()
+    bench.finish(bench.submit(range(length)))
+    assert bench.finish(bench.submit(range(length))).reused == reused
+    assert bench.counts.prompt_tokens == 2 * length - reused
+
+
+def test_equal_tokens_after_another_opening_are_not_reused():
+    bench = Bench()
+    bench.finish(bench.submit([0] * 32 + [5] * 40), bench.submit([1] * 40))
+    assert bench.finish(bench.submit([1] * 32 + [5] * 40)).reused == 32
+
+
+def test_a_reply_is_cached_for_the_next_turn():
+    bench = Bench()
+    first = bench.finish(bench.submit(range(10), 70))
+    assert bench.finish(bench.submit([*first.tokens, 1, 2])).reused == 64
+
+
+def test_choices_that_arrive_together_read_their_prompt_once():
+    bench = Bench()
+    bench.finish(*(bench.submit(range(70), 3) for _ in range(4)))
+    assert bench.counts.prompt_tokens == 70 + 3 * 6
+
+
+def test_the_prefix_that_has_been_idle_longest_is_evicted_from_its_end():
+    bench = Bench(context=128, cache_tokens=6 * PAGE)
+    for token in (1, 2, 1, 3):
+        bench.finish(bench.submit([token] * 65))
+    assert [bench.finish(bench.submit([token] * 65)).reused for token in (1, 2)] == [64, 32]
+
+
+def test_when_pages_run_out_the_youngest_is_preempted_and_resumes():
+    bench = Bench(context=128, cache_tokens=6 * PAGE)
+    requests = [bench.submit([token] * 20, 100) for token in range(4)]
+    bench.finish(*requests)
+    assert [request.preempted for request in requests[:3]] == [False, True, True]
+    assert bench.scheduler.pool.free == 6

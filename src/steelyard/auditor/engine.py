@@ -153,7 +153,7 @@ def _look_for_stale_reads(exercise: Exercise, expected: list[list[int]], log: _L
 def _resident_lines(engine: Engine) -> dict[str, int]:
     backend = engine._runner.backend
     held = {holds: sum(map(backend.backed_bytes, backend.layout.spans(holds))) for holds in Holds}
-    workspace = held[Holds.CONSTANTS] + held[Holds.SCRATCH]
+    workspace = held[Holds.CONSTANTS] + held[Holds.CARRIED] + held[Holds.SCRATCH]
     return {
         "weights": held[Holds.WEIGHTS],
         "kv_cache": held[Holds.CACHE],

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 
 from steelyard.backends.layout import Holds
+from steelyard.backends.step import MAX_SCORED
 from steelyard.engine.runner import Runner
 from steelyard.engine.sampling import Draws, Sampling
 from steelyard.scheduler.request import Request
@@ -27,9 +28,11 @@ class Exercise:
         reply = min(reply, self.limits.context - 1)
         length = min(prompt, self.limits.context - reply)
         tokens = random.Random(seed).choices(range(self.backend.program.vocabulary), k=length)
-        return Request(tokens, reply, Draws(sampling, tokens))
+        draws = Draws(sampling, tokens, scored=MAX_SCORED if sampling is _EVERY_FILTER else None)
+        return Request(tokens, reply, draws, draws.looks_back)
 
     def _finish(self, *requests: Request, before_step: Callable[[], None] = lambda: None) -> list[list[int]]:
+        self.runner.scheduler.pool.forget()  # pages may have been spoilt, and every step is meant to run
         with self.runner.running(*requests):
             while not all(request.finish_reason for request in requests):
                 before_step()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.backends.layout import Layout, Region
-from steelyard.backends.step import Step
+from steelyard.backends.step import Drawn, Step
 from steelyard.spec.ops import Buffer
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
@@ -19,6 +19,8 @@ Read = Callable[[int, NDArray[np.uint8]], None]
 class Backend(ABC):
     """Runs one program in one zeroed arena. Construction allocates nothing, so `close` is always the way out."""
 
+    overlaps = False  # a step may be launched, and carry tokens, before the last one's results are read
+
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         self.program = program
         self.layout = layout
@@ -29,8 +31,13 @@ class Backend(ABC):
         """Allocate the arena, load each weight into its region, and get ready for any step."""
 
     @abstractmethod
-    def run(self, step: Step) -> list[list[int]]:
-        """Run a step. Returns [token, step number, owner] for each output, as the sampler stamped them."""
+    def run(self, step: Step) -> list[Drawn]:
+        """Run a step. Returns each output's token, as the sampler stamped it."""
+
+    def launch(self, step: Step) -> Callable[[], list[Drawn]]:
+        """Start a step, and return what waits for its results. They last until two more steps are launched."""
+        results = self.run(step)
+        return lambda: results
 
     @abstractmethod
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:

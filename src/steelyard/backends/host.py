@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from steelyard.backends.backend import Backend
 from steelyard.backends.layout import Key, Region
-from steelyard.backends.sampling import draw_token
-from steelyard.backends.step import Step
+from steelyard.backends.sampling import draw_token, score
+from steelyard.backends.step import Drawn, Step
 from steelyard.spec.ops import Buffer
 
 
@@ -38,11 +38,13 @@ class HostBackend(Backend):
     def rows_of(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self.bytes_of(buffer).view(np.float32).reshape(-1, buffer.width)[:rows]
 
-    def sample(self, logits: Buffer, step: Step) -> list[list[int]]:
-        rows = self.rows_of(logits, len(step.outputs))
-        return [
-            [draw_token(row, out.draw), step.number, out.owner] for row, out in zip(rows, step.outputs, strict=True)
-        ]
+    def sample(self, logits: Buffer, step: Step) -> list[Drawn]:
+        drawn = []
+        for row, output in zip(self.rows_of(logits, len(step.outputs)), step.outputs, strict=True):
+            token, count = draw_token(row, output.draw), output.draw.scored
+            scores = None if count is None or token < 0 else score(row, token, count)
+            drawn.append(Drawn(token, step.number, output.owner, scores))
+        return drawn
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self.rows_of(buffer, rows).copy()

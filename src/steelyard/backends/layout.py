@@ -25,6 +25,7 @@ class Holds(Enum):
     CACHE = "cache"
     STATE = "state"
     CONSTANTS = "constants"
+    CARRIED = "carried"  # a step's tokens, which the next may read
     SCRATCH = "scratch"  # nothing that the next step's tokens depend on
 
 
@@ -67,8 +68,8 @@ def _permanent(program: Program, table: KernelTable) -> Iterator[tuple[Key, Hold
         yield state, Holds.STATE, program.limits.sequences * state.sequence_bytes
     for rope in program.trace.ropes:
         yield rope, Holds.CONSTANTS, F32.nbytes(len(rope.frequencies))
+    yield RESULTS, Holds.CARRIED, 4 * RESULT_WORDS * program.limits.outputs
     yield STEP, Holds.SCRATCH, 4 * StepTable(program).words
-    yield RESULTS, Holds.SCRATCH, 4 * RESULT_WORDS * program.limits.outputs
     for name, nbytes in table.scratch(program).items():
         yield name, Holds.SCRATCH, nbytes
 

@@ -1,6 +1,6 @@
 """Sampling in NumPy: what host back ends run, and the twin of the CUDA sampler.
 
-The order is that of `transformers`: penalties, temperature, top-k, top-p, min-p. The draw is the
+The order is that of `transformers`: penalties, bias and mask, temperature, top-k, top-p, min-p. The draw is the
 Gumbel-max trick with noise hashed from (key, token), so it depends on no generator's state and on no
 other row, and rounding in the logits changes it only at near ties.
 """
@@ -8,7 +8,7 @@ other row, and rounding in the logits changes it only at near ties.
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.backends.step import Draw
+from steelyard.backends.step import Draw, Scores
 
 
 def _exponential_noise(key: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
@@ -19,11 +19,18 @@ def _exponential_noise(key: int, tokens: NDArray[np.intp]) -> NDArray[np.float64
     return -np.log1p(-((bits >> np.uint64(32)) + 0.5) / 2.0**32)
 
 
-def penalise(logits: NDArray[np.float32], draw: Draw) -> None:
-    tokens = np.fromiter(draw.penalties, np.intp)
+def adjusted(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
+    if not (draw.penalised or draw.bias or draw.mask):
+        return logits
+    logits, tokens = logits.copy(), np.array(draw.penalised, np.intp)
     seen = logits[tokens]
     seen = np.where(seen > 0, seen / draw.repetition, seen * draw.repetition)
-    logits[tokens] = seen - np.fromiter(draw.penalties.values(), np.float32)
+    logits[tokens] = seen - np.array(draw.penalties, np.float32)
+    logits[np.fromiter(draw.bias, np.intp)] += np.fromiter(draw.bias.values(), np.float32)
+    if draw.mask:
+        allowed = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(logits), bitorder="little")
+        logits[allowed == 0] = -np.inf
+    return logits
 
 
 def candidates(logits: NDArray[np.float32], draw: Draw) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
@@ -44,12 +51,22 @@ def candidates(logits: NDArray[np.float32], draw: Draw) -> tuple[NDArray[np.intp
 
 def draw_token(logits: NDArray[np.float32], draw: Draw) -> int:
     """A token, or -1 where the logits hold a NaN or have no finite maximum."""
-    if draw.penalties:
-        penalise(logits, draw)
+    logits = adjusted(logits, draw)
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         return -1
+    if draw.forced is not None:
+        return draw.forced
     if draw.temperature == 0:
         return best
     tokens, weights = candidates(logits, draw)
     return int(tokens[(weights / _exponential_noise(draw.key, tokens)).argmax()])
+
+
+def score(logits: NDArray[np.float32], token: int, count: int) -> Scores:
+    """Among equals, the lower token comes first."""
+    shifted = logits - logits.max()
+    logs = shifted - np.log(np.exp(shifted).sum(dtype=np.float64)).astype(np.float32)
+    near = np.flatnonzero(logits >= np.partition(logits, -count)[-count]) if count else np.empty(0, np.intp)
+    likeliest = near[np.argsort(-logits[near], kind="stable")[:count]]
+    return Scores(float(logs[token]), list(zip(likeliest.tolist(), logs[likeliest].tolist(), strict=True)))

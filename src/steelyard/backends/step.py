@@ -6,33 +6,39 @@ over the residual that the last step left: that is how a whole chunk gets logits
 The table, with `StepTable` giving each section's first word:
 
     header   rows, outputs, spans, step number
-    spans    first row, row count                                        (room for limits.sequences)
+    spans    first row, row count, a carried token's step and owner      (room for limits.sequences)
     outputs  row, owner, temperature, top_p, min_p, repetition, top_k,
-             first word of penalties, penalty count, 0, key low, key high (room for limits.outputs)
+             first word of penalties, penalty count, bias count, key low, key high,
+             first word of the mask or 0, scored or -1, forced or -1, 0  (room for limits.outputs)
     rows     token, position, first word of its page table, span         (live rows only)
-    heap     page tables; penalties as pairs of token and float offset
+    heap     page tables; penalties, then biases, as pairs of token and float to subtract; masks
 
+A row whose token is -1 - n takes the token of the last step's output n.
 Only the live part is written or uploaded. Whatever lies beyond the header's counts is garbage.
 """
 
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from steelyard.spec.program import Program
+from steelyard.spec.state import pages_for
 
 if TYPE_CHECKING:  # a plan needs the table's size, and should not wait for NumPy
     import numpy as np
     from numpy.typing import NDArray
 
-HEADER_WORDS, SPAN_WORDS, OUTPUT_WORDS, ROW_WORDS = 4, 2, 12, 4
-RESULT_WORDS = 3  # token, step number, owner
+MAX_BIASES = 1024
+MAX_SCORED = 20
 
-_OUTPUT = struct.Struct("<2i4f4iQ")
+HEADER_WORDS, SPAN_WORDS, OUTPUT_WORDS, ROW_WORDS = 4, 4, 16, 4
+RESULT_WORDS = 4 + 2 * MAX_SCORED  # token, step number, owner, log-probability; the likeliest tokens, and theirs
+
+_OUTPUT = struct.Struct("<2i4f4iQ4i")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draw:
     """How to turn one row of logits into a token. The defaults are greedy."""
 
@@ -41,8 +47,37 @@ class Draw:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition: float = 1.0
-    penalties: Mapping[int, float] = field(default_factory=dict)  # each gets `repetition`, then loses its value
+    penalised: Sequence[int] = ()  # distinct tokens; each gets `repetition`, then loses its one of `penalties`
+    penalties: Sequence[float] = ()
+    bias: Mapping[int, float] = field(default_factory=dict)
+    mask: bytes | None = None  # a bit for each token, the lowest first, in whole words: those that may be drawn
     key: int = 0  # 64 bits that fix the noise
+    scored: int | None = None  # give the token's log-probability, and those of this many of the likeliest
+    forced: int | None = None  # draw nothing, and score this token
+
+
+class Scores(NamedTuple):
+    """Log-probabilities under the model's own logits, before penalties, bias, mask and temperature."""
+
+    own: float
+    likeliest: list[tuple[int, float]]
+
+
+class Drawn(NamedTuple):
+    """A token with its stamps. It is -1 where the logits were not finite."""
+
+    token: int
+    step: int
+    owner: int
+    scores: Scores | None = None
+
+
+class Carry(NamedTuple):
+    """An output of the last step that the host has not seen yet, and the stamps that it must bear."""
+
+    output: int
+    step: int
+    owner: int
 
 
 @dataclass(slots=True)
@@ -52,6 +87,7 @@ class Span:
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
+    carry: Carry | None = None  # stands for its one token; only for a back end that overlaps steps
 
 
 @dataclass(slots=True)
@@ -76,12 +112,13 @@ class StepTable:
     """Where each section starts, in words, and how a step is written there."""
 
     def __init__(self, program: Program) -> None:
-        limits = program.limits
+        limits, vocabulary = program.limits, program.vocabulary
         self.spans = HEADER_WORDS
-        self.outputs = self.spans + -(-limits.sequences * SPAN_WORDS // 4) * 4  # records load 16 bytes at a time
+        self.outputs = self.spans + limits.sequences * SPAN_WORDS
         self.rows = self.outputs + limits.outputs * OUTPUT_WORDS
-        penalties = limits.sequences * min(limits.context, program.vocabulary)
-        self.words = self.rows + limits.rows * ROW_WORDS + limits.pages + 2 * penalties
+        pairs = min(limits.context, vocabulary) + min(MAX_BIASES, vocabulary)
+        heap = pages_for(limits.context) + 2 * pairs + -(-vocabulary // 32)
+        self.words = self.rows + limits.rows * ROW_WORDS + limits.sequences * heap
 
     def write(self, step: Step, table: "NDArray[np.int32]") -> int:
         """Fill `table`, and return how many of its words are live."""
@@ -91,23 +128,54 @@ class StepTable:
         rows: list[int] = []
         pages: list[int] = []
         for index, span in enumerate(step.spans):
-            spans += (len(rows) // ROW_WORDS, len(span.tokens))
+            carry = span.carry
+            spans += (len(rows) // ROW_WORDS, len(span.tokens), *(carry[1:] if carry else (0, 0)))
             page_table = first_heap + len(pages)
-            for position, token in enumerate(span.tokens, span.start):
+            for position, token in enumerate([-1 - carry.output] if carry else span.tokens, span.start):
                 rows += (token, position, page_table, index)
             pages += span.pages
         end = first_heap + len(pages)
         table[: self.spans + len(spans)] = [count, len(step.outputs), len(step.spans), step.number, *spans]
         table[self.rows : end] = rows + pages
         for index, output in enumerate(step.outputs):
-            draw = output.draw
-            penalised = len(draw.penalties)
-            settings = (draw.temperature, draw.top_p, draw.min_p, draw.repetition, draw.top_k)
-            offset = 4 * (self.outputs + index * OUTPUT_WORDS)
-            _OUTPUT.pack_into(table.data, offset, output.row, output.owner, *settings, end, penalised, 0, draw.key)
-            if penalised:
-                pairs = table[end : end + 2 * penalised]
-                pairs[0::2] = list(draw.penalties)
-                pairs.view("float32")[1::2] = list(draw.penalties.values())
-                end += 2 * penalised
+            end = self._write_output(output, self.outputs + index * OUTPUT_WORDS, table, end)
         return end
+
+    @staticmethod
+    def _write_output(output: Output, word: int, table: "NDArray[np.int32]", end: int) -> int:
+        draw, first_pair, mask = output.draw, end, 0
+        if draw.penalised:
+            end = _write_pairs(draw.penalised, draw.penalties, table, end)
+        if draw.bias:
+            end = _write_pairs(list(draw.bias), [-bias for bias in draw.bias.values()], table, end)
+        if draw.mask is not None:
+            mask, end = end, end + len(draw.mask) // 4
+            table[mask:end].data.cast("B")[:] = draw.mask
+        _OUTPUT.pack_into(
+            table.data,
+            4 * word,
+            *(output.row, output.owner, draw.temperature, draw.top_p, draw.min_p, draw.repetition, draw.top_k),
+            *(first_pair, len(draw.penalised), len(draw.bias), draw.key, mask),
+            -1 if draw.scored is None else draw.scored,
+            -1 if draw.forced is None else draw.forced,
+            0,
+        )
+        return end
+
+
+def _write_pairs(tokens: Sequence[int], amounts: Sequence[float], table: "NDArray[np.int32]", start: int) -> int:
+    pairs = table[start : start + 2 * len(tokens)]
+    pairs[0::2] = tokens
+    pairs.view("float32")[1::2] = amounts
+    return start + len(pairs)
+
+
+def read_results(step: Step, results: "NDArray[np.int32]") -> list[Drawn]:
+    """`results` has a row of RESULT_WORDS for each output."""
+    drawn = [Drawn(*row) for row in results[: len(step.outputs), :3].tolist()]
+    for index, output in enumerate(step.outputs):
+        if (count := output.draw.scored) is not None:
+            tokens, floats = results[index, 4:][:count].tolist(), results[index].view("float32")
+            likeliest = list(zip(tokens, floats[4 + MAX_SCORED :][:count].tolist(), strict=True))
+            drawn[index] = drawn[index]._replace(scores=Scores(float(floats[3]), likeliest))
+    return drawn

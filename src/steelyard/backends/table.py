@@ -14,6 +14,8 @@ class KernelTable(ABC):
     name: str
     on_host: bool = True  # so that its budget must hold the tokenizer too
     chunk: int  # the rows of a full step
+    shared_chunk: int = 64  # the rows of prompts in a step that a reply is waiting on
+    serving_batch: int = 16  # beyond which more sequences add little
     operand_bytes: int  # of one element of an operand buffer
 
     # A back end dispatches on these same collections, so admission cannot drift from it.

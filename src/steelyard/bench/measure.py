@@ -88,7 +88,7 @@ class Benchmark:
         return judged_by(peaks)
 
     def ops(self) -> dict[str, list[OpTime]]:
-        workload, draw = self.workload, Draws(self.sampling, [])([])
+        workload, draw = self.workload, Draws(self.sampling, [])([], 0)
         steps = {
             "prefill": (workload.prompt, workload.depth),
             "decode": (min(workload.generate, 1), workload.depth + workload.generate // 2),

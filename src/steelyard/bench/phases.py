@@ -43,7 +43,9 @@ class Stopwatch:
         """Cache `depth` random tokens of each sequence, then time the rest. No end-of-text token stops it."""
         runner, rng = self.runner, random.Random(seed)
         prompts = [self._tokens(rng, self.depth + read) for _ in range(runner.scheduler.limits.sequences)]
-        requests = [Request(ids, generate, Draws(self.sampling, ids), pause_at=self.depth) for ids in prompts]
+        draws = [(ids, Draws(self.sampling, ids)) for ids in prompts]
+        requests = [Request(ids, generate, draw, draw.looks_back, pause_at=self.depth) for ids, draw in draws]
+        runner.scheduler.pool.forget()
         with runner.running(*requests):
             runner.run_until(requests[-1], lambda: not any(request.pending for request in requests))
             for request in requests:

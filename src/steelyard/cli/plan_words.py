@@ -22,7 +22,11 @@ def topology_of(plan: Plan) -> Topology:
 def setting(plan: Plan) -> str:
     where = f"{plan.cards} x {plan.device} ({topology_of(plan)})" if plan.cards > 1 else plan.device
     sequences = f"{plan.batch:,} sequence{'s' * (plan.batch > 1)}"
-    return f"on {where}" + (f": {sequences} of {plan.context:,} tokens, {plan.kv_dtype} cache" if plan.context else "")
+    if not plan.context:
+        return f"on {where}"
+    shared = plan.cache_tokens and plan.cache_tokens * plan.dp < plan.batch * plan.context
+    cache = f"sharing {plan.cache_tokens:,} tokens of {plan.kv_dtype} cache" if shared else f"{plan.kv_dtype} cache"
+    return f"on {where}: {sequences} of {plan.context:,} tokens, {cache}"
 
 
 def verdict(plan: Plan) -> str:

@@ -42,7 +42,7 @@ def run(
 
     Without PROMPT, it reads standard input; or on a terminal, it holds a chat.
     """
-    from steelyard.engine.engine import room_after
+    from steelyard.engine.generation import room_after
     from steelyard.engine.load import prepare
     from steelyard.planner.options import Options
 

@@ -2,18 +2,16 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Self, Unpack
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.engine.dialogue import Dialogue, Prompt
+from steelyard.engine.generation import Generation, Part, room_after
 from steelyard.engine.runner import Runner
-from steelyard.engine.sampling import Choices, Draws, Sampling
-from steelyard.errors import Refused
+from steelyard.engine.sampling import Choices
 from steelyard.planner.plan import Plan
-from steelyard.scheduler.request import Request
-from steelyard.text.stops import StopStrings
 
 
 @dataclass(frozen=True)
@@ -31,20 +29,14 @@ class Piece(str):
     finish_reason: str | None
 
 
-def _piece(text: str, token_ids: list[int], finish_reason: str | None) -> Piece:
-    piece = Piece(text)
-    piece.token_ids, piece.finish_reason = token_ids, finish_reason
+def _piece(part: Part) -> Piece:
+    piece = Piece(part.text)
+    piece.token_ids, piece.finish_reason = [token.id for token in part.tokens], part.finish_reason
     return piece
 
 
-def room_after(prompt_ids: Sequence[int], context: int, least: int) -> int:
-    """How many tokens may follow a prompt; refused if fewer than `least`."""
-    if (room := context - len(prompt_ids)) < least:
-        raise Refused(
-            f"the prompt has {len(prompt_ids):,} tokens and the context holds {context:,}; "
-            f"shorten it, or use a --context of at least {len(prompt_ids) + least}"
-        )
-    return room
+def _is_list_of_prompts(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], str | Sequence | np.ndarray)
 
 
 class Engine:
@@ -56,23 +48,22 @@ class Engine:
         self._dialogue = dialogue
         self._context = runner.scheduler.limits.context
 
-    def generate(self, prompt: Prompt, **choices: Unpack[Choices]) -> Reply:
-        """Continue text or token ids, or answer chat messages."""
-        prompt_ids = self._dialogue.encode(prompt)
-        pieces = list(self.stream(prompt_ids, **choices))
-        text = "".join(pieces) if self._dialogue.tokenizer else None
-        token_ids = [token for piece in pieces for token in piece.token_ids]
-        return Reply(text, token_ids, prompt_ids, str(pieces[-1].finish_reason))
+    @overload
+    def generate(self, prompt: Prompt, **choices: Unpack[Choices]) -> Reply: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **choices: Unpack[Choices]) -> list[Reply]: ...
+
+    def generate(self, prompt: Any, **choices: Unpack[Choices]) -> Reply | list[Reply]:
+        """Continue text or token ids, or answer chat messages. A list of prompts is batched, and gives a list."""
+        several = _is_list_of_prompts(prompt)
+        generations = [self._generation(each, choices) for each in (prompt if several else [prompt])]
+        with self._runner.running(*(generation.request for generation in generations)):
+            replies = [self._reply(generation) for generation in generations]
+        return replies if several else replies[0]
 
     def stream(self, prompt: Prompt, **choices: Unpack[Choices]) -> Generator[Piece, None, None]:
-        """As `generate`, piece by piece. Closing or dropping the iterator cancels the request."""
-        sampling = self._dialogue.defaults.choose(choices)
-        prompt_ids = self._dialogue.encode(prompt)
-        if sampling.stops:
-            self._dialogue.need_tokenizer("a stop string")
-        room = room_after(prompt_ids, self._context, least=1)
-        max_tokens = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
-        return self._pieces(prompt_ids, max_tokens, sampling)
+        """As `generate` for one prompt, piece by piece. Closing or dropping the iterator cancels the request."""
+        return self._pieces(self._generation(prompt, choices))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """One row for each token: the scores of the token after it."""
@@ -89,25 +80,25 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pieces(self, prompt_ids: list[int], max_tokens: int, sampling: Sampling) -> Generator[Piece, None, None]:
-        if max_tokens == 0:
-            yield _piece("", [], "length")
-            return
-        tokenizer, end_ids = self._dialogue.tokenizer, self._dialogue.end_ids
-        decoder = tokenizer.decoder(prompt_ids) if tokenizer else None
-        stops = StopStrings(sampling.stops)
-        request = Request(list(prompt_ids), max_tokens, Draws(sampling, prompt_ids), end_ids)
-        held: list[int] = []
-        with self._runner.running(request):
-            for index in range(len(prompt_ids), len(prompt_ids) + max_tokens):
-                self._runner.run_until(request, lambda index=index: len(request.tokens) > index)  # type: ignore[misc]
-                held.append(token := request.tokens[index])
-                text = stops.push(decoder.push(token)) if decoder and token not in end_ids else ""
-                if stops.stopped or token in end_ids or index + 1 == len(prompt_ids) + max_tokens:
+    def _generation(self, prompt: Prompt, choices: Choices) -> Generation:
+        sampling = self._dialogue.defaults.choose(choices)
+        return Generation(self._runner, self._dialogue, self._dialogue.encode(prompt), sampling)
+
+    def _reply(self, generation: Generation) -> Reply:
+        request = generation.request
+        self._runner.run_until(request)
+        parts = list(iter(generation.take, None))
+        text = "".join(part.text for part in parts) if self._dialogue.tokenizer else None
+        cut = request.prompt_length
+        return Reply(text, request.tokens[cut:], request.tokens[:cut], str(parts[-1].finish_reason))
+
+    def _pieces(self, generation: Generation) -> Generator[Piece, None, None]:
+        with self._runner.running(generation.request):
+            while True:
+                self._runner.run_until(generation.request, lambda: generation.ready)
+                part = generation.take()
+                assert part
+                if part.finish_reason:
                     break
-                if text or not decoder:
-                    yield _piece(text, held, None)
-                    held = []
-        if decoder and not stops.stopped:
-            text += stops.push(decoder.flush()) + stops.flush()
-        yield _piece(text, held, "stop" if stops.stopped or token in end_ids else "length")
+                yield _piece(part)
+        yield _piece(part)

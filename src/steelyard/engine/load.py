@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.backends.backend import Backend, Read
-from steelyard.backends.registry import backend_class
+from steelyard.backends.registry import TABLES, backend_class
 from steelyard.checkpoint.files import reading
 from steelyard.checkpoint.join import Model, join
 from steelyard.engine.dialogue import Dialogue
@@ -58,7 +58,7 @@ class Prepared:
                 backend.open(self.stand_in(stage.program))
             else:
                 _open(backend, self.model, progress)
-            return Engine(self.admission.plan, Runner(backend), self.dialogue)
+            return Engine(self.admission.plan, Runner(backend, TABLES[device.backend].shared_chunk), self.dialogue)
         except BaseException:
             backend.close()
             raise
@@ -67,7 +67,10 @@ class Prepared:
 def prepare(
     name: str | os.PathLike[str], options: Options, verb: str = "run", stand_in: StandIn | None = None
 ) -> Prepared:
-    planner = planner_for(name, options, verb)
+    return admit(planner_for(name, options, verb), options, stand_in)
+
+
+def admit(planner: Planner, options: Options, stand_in: StandIn | None = None) -> Prepared:
     if not planner.device.present:
         raise BadUsage(f"{options.device} is a card to plan for; to load, use the device auto, cpu, cuda or reference")
     if not stand_in and options.format:

@@ -2,25 +2,51 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.backends.backend import Backend
-from steelyard.backends.step import Draw, Output, Step
+from steelyard.backends.step import Draw, Drawn, Output, Step
 from steelyard.errors import BadUsage
+from steelyard.scheduler.batch import Batch
 from steelyard.scheduler.request import Request
 from steelyard.scheduler.scheduler import Scheduler
 
 
+class _Flight(NamedTuple):
+    batch: Batch
+    results: Callable[[], list[Drawn]]
+
+
 class Runner:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, shared_chunk: int) -> None:
         self.backend = backend
-        self.scheduler = Scheduler(backend.program.limits)
+        self.scheduler = Scheduler(backend.program.limits, shared_chunk)
+        self.failure: Exception | None = None  # of the last step, if it failed as a whole
+        self._flying: _Flight | None = None
+        self.closed = False
         self._lock = threading.Lock()
+        self._unlocked = threading.Condition()  # a lock alone is not fair: its holder would take it again at once
         self._close_backend = weakref.finalize(self, backend.close)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._flying)
+
+    @contextmanager
+    def _turn(self, wait: bool) -> Iterator[bool]:
+        taken = self._lock.acquire(blocking=wait)
+        try:
+            yield taken
+        finally:
+            if taken:
+                self._lock.release()
+                with self._unlocked:
+                    self._unlocked.notify_all()
 
     @contextmanager
     def running(self, *requests: Request) -> Iterator[None]:
@@ -33,60 +59,103 @@ class Runner:
             for request in requests:
                 request.cancelled = True
             # Never wait: the collector may close a stream in the middle of a step. The next step releases it then.
-            if self._lock.acquire(blocking=False):
-                try:
+            with self._turn(wait=False) as taken:
+                if taken:
                     self.scheduler.release_cancelled()
-                finally:
-                    self._lock.release()
 
-    def run_until(self, request: Request, ready: Callable[[], bool] = lambda: False) -> None:
+    def run_until(self, request: Request, ready: Callable[[], object] = lambda: False) -> None:
         """Step until `ready`, or until the request is over; raise its error if it failed."""
-        while not (request.finish_reason or ready()):
-            with self._lock:
-                if not (request.finish_reason or ready()):
-                    self._step()
+
+        def done() -> bool:
+            return bool(request.finish_reason or ready())
+
+        while not done():
+            with self._turn(wait=False) as taken:
+                if taken and not done() and not self._step():
+                    assert done(), "a request is awaited, and nothing can run"
+            if not taken:
+                with self._unlocked:
+                    self._unlocked.wait_for(lambda: done() or not self._lock.locked())
         if request.error and not ready():
             raise request.error
 
     def step(self) -> None:
-        with self._lock:
+        with self._turn(wait=True):
             self._step()
 
-    def _step(self) -> None:
-        if not self._close_backend.alive:
+    def _step(self) -> bool:
+        """Commit one step, having first launched the next if it can be. After Ctrl-C neither leaves a trace."""
+        flying, self._flying = self._flying, None
+        if self.closed:
             self.scheduler.release_all(BadUsage("the engine is closed"))
-            return
-        batch = self.scheduler.schedule()
-        assert batch, "a request is awaited, and nothing can run"
+            return False
+        if not flying and (batch := self.scheduler.schedule()):
+            flying = self._launch(batch)
+        if not flying:
+            return False
+        following = self.scheduler.schedule(flying.batch) if self.backend.overlaps else None
+        launched = self._launch(following) if following else None
+        self._land(flying)
+        self._flying = launched
+        return True
+
+    def _launch(self, batch: Batch) -> _Flight:
         try:
-            results = self.backend.run(batch.step)
-            for request, rows in batch.rows.items():
-                if request.on_rows:
-                    request.on_rows(rows)
+            return _Flight(batch, self.backend.launch(batch.step))
         except Exception as error:
-            for request in batch.rows:
+            self._fail(batch, error)
+            return _Flight(Batch(batch.number), list)
+
+    def _land(self, flight: _Flight) -> None:
+        batch = flight.batch
+        try:
+            results = flight.results()
+        except Exception as error:
+            return self._fail(batch, error)
+        if batch.rows:
+            self.failure = None
+        for request in batch.shares:
+            if request.on_rows and request.watches_rows and (share := batch.share_of(request)):
+                try:
+                    request.on_rows(share.rows, request.cached)
+                except Exception as error:
+                    self.scheduler.release(request, "error", error)
+        return self.scheduler.commit(batch, results)
+
+    def _fail(self, batch: Batch, error: Exception) -> None:
+        self.failure = error
+        for request in batch.shares:
+            if batch.share_of(request):
                 self.scheduler.release(request, "error", error)
-        else:
-            self.scheduler.commit(batch, results)
+
+    def heads(self, rows: Sequence[int], draws: Sequence[Draw]) -> Iterator[tuple[Step, list[Drawn]]]:
+        """For `on_rows`: run the head over rows of the last step, as many at once as are planned."""
+        owner, at_once = self.scheduler.next_stamp(), self.scheduler.limits.outputs
+        outputs = [Output(row, owner, draw) for row, draw in zip(rows, draws, strict=True)]
+        for first in range(0, len(outputs), at_once):
+            step = Step(self.scheduler.next_stamp(), [], outputs[first : first + at_once])
+            yield step, self.backend.run(step)
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
-        """The prompt runs in ordinary steps. After each, the head runs over its rows, as many at once as planned."""
-        program = self.backend.program
-        buffer, at_once = program.trace.results[0], program.limits.outputs
+        buffer = self.backend.program.trace.results[0]
         logits = np.empty((len(tokens), buffer.width), np.float32)
 
-        def collect(rows: range) -> None:
-            for start in range(0, len(rows), at_once):
-                outputs = [Output(row, request.owner, Draw()) for row in rows[start : start + at_once]]
-                self.backend.run(Step(self.scheduler.next_number(), [], outputs))
-                logits[request.cached + start :][: len(outputs)] = self.backend.read(buffer, len(outputs))
+        def collect(rows: range, position: int) -> None:
+            for _, drawn in self.heads(rows, [Draw()] * len(rows)):
+                logits[position : position + len(drawn)] = self.backend.read(buffer, len(drawn))
+                position += len(drawn)
 
         request = Request(tokens, max_tokens=0, on_rows=collect)
         with self.running(request):
             self.run_until(request)
         return logits
 
+    def abandon(self, error: Exception) -> None:
+        with self._turn(wait=True):
+            self.scheduler.release_all(error)
+
     def close(self) -> None:
-        with self._lock:
-            self.scheduler.release_all(BadUsage("the engine is closed"))
+        self.closed = True
+        with self._turn(wait=True):
+            self._step()
             self._close_backend()

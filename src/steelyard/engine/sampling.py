@@ -3,13 +3,17 @@
 import hashlib
 import math
 import secrets
+from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from steelyard.backends.step import Draw
+from steelyard.backends.step import MAX_BIASES, Draw
 from steelyard.errors import BadUsage, Unreadable
+
+if TYPE_CHECKING:
+    from steelyard.text.grammar import Matcher
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows float32 logits for no visible change
 
@@ -26,6 +30,10 @@ _RANGES = {
 }
 
 
+def _within(value: Any, kind: type, least: float, most: float) -> bool:
+    return issubclass(type(value), kind) and least <= value <= most
+
+
 class Choices(TypedDict, total=False):
     """The keyword arguments of `generate` and `stream`. None means the checkpoint's default."""
 
@@ -37,6 +45,7 @@ class Choices(TypedDict, total=False):
     repetition_penalty: float | None
     frequency_penalty: float | None
     presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
 
@@ -51,18 +60,26 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
             value: Any = getattr(self, name)
-            if value is not None and not (issubclass(type(value), kind) and least <= value <= most):
+            if value is not None and not _within(value, kind, least, most):
                 number = "a whole number" if kind is Integral else "a number"
                 bounds = f" from {least:g} to {most:g}" if most < math.inf else " of at least 0" * (least == 0)
                 raise BadUsage(f"{name} is {value!r}; it must be {number}{bounds}")
         if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stops):
             raise BadUsage(f"stop is {self.stop!r}; it must be a string or a list of strings, none of them empty")
+        if not isinstance(self.logit_bias, Mapping) or len(self.logit_bias) > MAX_BIASES:
+            raise BadUsage(f"logit_bias must map up to {MAX_BIASES:,} token ids to numbers")
+        for token, bias in self.logit_bias.items():
+            if not _within(token, Integral, 0, math.inf) or not _within(bias, Real, -100, 100):
+                raise BadUsage(
+                    f"logit_bias has {token!r:.40}: {bias!r:.40}; it maps token ids to numbers from -100 to 100"
+                )
 
     @property
     def stops(self) -> Sequence[str]:
@@ -83,34 +100,61 @@ class Sampling:
 
 
 class Draws:
-    """A request's draws. The noise depends only on the seed and the position.
+    """A request's draws. The noise depends only on the seed, the choice and the position.
 
     The repetition penalty counts the prompt, as in `transformers`; frequency and presence count only
     the reply, as in OpenAI's API.
     """
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling = sampling
-        self._seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
-        self._penalties = dict.fromkeys(prompt, 0.0) if sampling.repetition_penalty != 1 else {}
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        choice: int = 0,
+        scored: int | None = None,
+        matcher: "Matcher | None" = None,
+    ) -> None:
+        self._sampling, self._scored, self._matcher = sampling, scored, matcher
+        seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
+        self._seed = f"{seed}/{choice}" if choice else str(seed)
+        self._penalises = bool(
+            sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+        )
+        self.looks_back = self._penalises or matcher is not None
+
+        # Arrays, which the step table copies whole.
+        self._penalised = array("i", set(prompt) if sampling.repetition_penalty != 1 else ())
+        self._penalties = array("f", [0.0]) * len(self._penalised)
+        self._places = {token: place for place, token in enumerate(self._penalised)}
         self._replied: set[int] = set()
         self._counted = len(prompt)
 
-    def __call__(self, tokens: Sequence[int]) -> Draw:
+    def __call__(self, tokens: Sequence[int], position: int) -> Draw:
         sampling = self._sampling
-        if sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty:
+        if self._penalises:
             for token in tokens[self._counted :]:
-                presence = 0.0 if token in self._replied else sampling.presence_penalty
-                self._penalties[token] = self._penalties.get(token, 0.0) + sampling.frequency_penalty + presence
-                self._replied.add(token)
+                self._count(token)
             self._counted = len(tokens)
-        key = hashlib.blake2b(f"{self._seed} {len(tokens)}".encode(), digest_size=8).digest()
+        key = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=8).digest()
         return Draw(
             temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
             top_k=max(sampling.top_k, 0),
             top_p=sampling.top_p,
             min_p=sampling.min_p,
             repetition=sampling.repetition_penalty,
+            penalised=self._penalised,
             penalties=self._penalties,
+            bias=sampling.logit_bias,
+            mask=self._matcher.mask if self._matcher else None,
             key=int.from_bytes(key, "little"),
+            scored=self._scored,
         )
+
+    def _count(self, token: int) -> None:
+        if token not in self._places:
+            self._places[token] = len(self._penalised)
+            self._penalised.append(token)
+            self._penalties.append(0.0)
+        presence = 0.0 if token in self._replied else self._sampling.presence_penalty
+        self._penalties[self._places[token]] += self._sampling.frequency_penalty + presence
+        self._replied.add(token)

@@ -11,12 +11,13 @@ from steelyard.errors import BadUsage, Refused
 from steelyard.planner import search
 from steelyard.planner.ceiling import ceiling
 from steelyard.planner.devices import Device
-from steelyard.planner.ledger import LINES, Rank, tokenizer_bytes
+from steelyard.planner.ledger import LINES, Rank, server_bytes, tokenizer_bytes
 from steelyard.planner.options import Options
 from steelyard.planner.placement import Placer
 from steelyard.planner.plan import Plan
 from steelyard.planner.scales import Scales, Weighed
 from steelyard.planner.topology import Topology
+from steelyard.spec.state import PAGE
 from steelyard.units import show_bytes
 
 SHORTEST_DEFAULT_CONTEXT = 256  # below this, shortening would admit a model that is of no use
@@ -36,7 +37,7 @@ class Admission:
 
 @dataclass(frozen=True)
 class Planner:
-    """One checkpoint on one kind of device. `verb` is the command that a refusal suggests."""
+    """One checkpoint on one kind of device. `verb` is the command that it is for, which a refusal suggests."""
 
     name: str
     check: Check
@@ -82,12 +83,17 @@ class Planner:
             return Admission(plan)
 
         table = TABLES[device.backend]
-        tokenizer = tokenizer_bytes(self.model.checkpoint) if table.on_host else 0
-        scales = Scales(stages, topology, table, options.cache_format, plan.budget, tokenizer)
+        host = tokenizer_bytes(self.model.checkpoint) if table.on_host else 0
+        host += server_bytes(self.model.trace.vocabulary) if table.on_host and self.verb == "serve" else 0
+        scales = Scales(stages, topology, table, options.cache_format, plan.budget, host, options.cache_tokens)
         own, batch = self.model.decoder.context, options.batch
         # No kernel has windows, so what is to run here stops where a window would first matter.
         windows = [cache.window for cache in self.model.trace.caches if cache.window and device.present]
         longest = min([max(own, options.context or 0), *windows])
+        if options.cache_tokens:
+            if options.cache_tokens < (options.context or 0):
+                raise BadUsage(f"--cache-tokens must hold at least one whole --context of {options.context:,} tokens")
+            longest = min(longest, options.cache_tokens)
         max_context = scales.max_context(longest, batch)
         context = options.context or max(max_context, min(longest, SHORTEST_DEFAULT_CONTEXT))
         if options.depth + (options.prompt or 1) > context:
@@ -105,6 +111,7 @@ class Planner:
             plan.notes.append(f"the model was made for {own:,} tokens of context; expect nonsense beyond that")
         elif options.context is None and context < own and fits:
             why = "its sliding window" if context in windows else f"what fits in {show_bytes(plan.budget)}"
+            why = "all that the cache holds" if context == options.cache_tokens else why
             plan.notes.append(f"the context is shortened from the model's {own:,} tokens to {context:,}, {why}")
         if missing:
             plan.basis["workspace"] = "estimated"
@@ -118,6 +125,7 @@ class Planner:
             runnable=not missing,
             missing_kernels=missing,
             context=context,
+            cache_tokens=PAGE * weighed[0].program.limits.pages,
             max_context=max_context,
             max_sequences=scales.max_sequences(context),
             ranks=[each.rank for each in weighed for _ in range(topology.stage_ranks)],

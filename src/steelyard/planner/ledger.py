@@ -34,6 +34,11 @@ def tokenizer_bytes(checkpoint: Checkpoint) -> int:
     return 350 * (tokens + (merges or 2 * tokens))  # SentencePiece's merges are derived, about two for a token
 
 
+def server_bytes(vocabulary: int) -> int:
+    """A measured allowance: the HTTP libraries, requests in hand, and the grammar engine's index of the tokens."""
+    return (64 << 20) + 400 * vocabulary
+
+
 def count(program: Program, layout: Layout, runtime: int, stage: int, layers: int) -> Rank:
     weights, cache, state = (layout.held(holds) for holds in (Holds.WEIGHTS, Holds.CACHE, Holds.STATE))
     return Rank(

@@ -41,6 +41,7 @@ class Asked(TypedDict, total=False):
     reserve: int | str | None
     context: int | str | None
     batch: int | None
+    cache_tokens: int | str | None
     kv_dtype: str | None
     threads: int | None
     revision: str | None
@@ -77,6 +78,7 @@ _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "memory": parse_bytes,
     "reserve": _reserve,
     "context": parse_tokens,
+    "cache_tokens": lambda value, name: parse_tokens(value, "cache-tokens"),
     "prompt": parse_tokens,
     "depth": partial(parse_tokens, least=0),
     "kv_dtype": _cache_name,
@@ -91,6 +93,7 @@ class Options:
     reserve: int | str | None = None  # bytes, or a percentage
     context: int | None = None
     batch: int = 1
+    cache_tokens: int | None = None  # shared by the batch; default: a whole context each
     kv_dtype: str = "f16"
     format: str | None = None
     threads: int | None = None

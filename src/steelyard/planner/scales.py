@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from steelyard.backends.layout import Layout, lay_out
 from steelyard.backends.table import KernelTable
@@ -13,7 +13,7 @@ from steelyard.planner.placement import Stage
 from steelyard.planner.topology import Topology
 from steelyard.spec.formats import Format
 from steelyard.spec.program import Program
-from steelyard.spec.state import Limits
+from steelyard.spec.state import PAGE, Limits, pages_for
 
 LOGIT_ROWS = 16  # at least; more rows' logits are made this many at a time
 
@@ -34,13 +34,14 @@ class Scales:
     table: KernelTable
     cache_format: Format
     budget: int
-    tokenizer_bytes: int
+    host_bytes: int  # added to the runtime line
+    cache_tokens: int | None = None
     _totals: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
 
     def programs(self, context: int, batch: int) -> list[Program]:
         sequences = -(-batch // self.topology.dp)
         rows = min(max(self.table.chunk, sequences), context * sequences)
-        limits = Limits(context, sequences, rows, outputs=min(rows, max(sequences, LOGIT_ROWS)))
+        limits = Limits(context, sequences, rows, min(rows, max(sequences, LOGIT_ROWS)), self.cache_tokens)
         return [Program(stage.trace, stage.formats, self.cache_format, limits) for stage in self.stages]
 
     def weigh(self, context: int, batch: int) -> list[Weighed]:
@@ -48,7 +49,7 @@ class Scales:
         weighed = []
         for index, program in enumerate(self.programs(context, batch)):
             layout = lay_out(program, self.table)
-            runtime = self.table.runtime_bytes(program) + self.tokenizer_bytes
+            runtime = self.table.runtime_bytes(program) + self.host_bytes
             rank = ledger.count(program, layout, runtime, index, len(self.stages[index].layers))
             weighed.append(Weighed(program, layout, rank))
         return weighed
@@ -63,6 +64,12 @@ class Scales:
 
     def max_context(self, longest: int, batch: int) -> int:
         return _largest(longest, lambda context: self.fullest(context, batch), self.budget)
+
+    def max_cache_tokens(self, most: int, context: int, batch: int) -> int:
+        """In whole pages, and 0 where not even one context fits."""
+        return PAGE * _largest(
+            pages_for(most), lambda pages: replace(self, cache_tokens=PAGE * pages).fullest(context, batch), self.budget
+        )
 
     def max_sequences(self, context: int) -> int:
         dp = self.topology.dp

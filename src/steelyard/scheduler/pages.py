@@ -1,23 +1,73 @@
-"""The cache's free pages."""
+"""The cache's pages: who holds each, and which hold a known prefix."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+
+def prefix_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by its tokens and every token before them."""
+    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:
+    """A published page is never written again. Once no request holds it, it is idle: kept until its room is needed."""
+
     def __init__(self, pages: int) -> None:
         self.capacity = pages
+        self.holders = Counter[int]()
         self._returned: list[int] = []
         self._untouched = 0  # pages from here on were never used, so on a host they are not yet resident
+        self._idle = OrderedDict[int, None]()  # the longest idle first
+        self._pages: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
 
     @property
     def free(self) -> int:
-        return len(self._returned) + self.capacity - self._untouched
+        """Idle pages included."""
+        return len(self._returned) + self.capacity - self._untouched + len(self._idle)
 
     def take(self) -> int:
         if self._returned:
-            return self._returned.pop()
-        assert self._untouched < self.capacity, "the plan gives every slot a whole context"
-        self._untouched += 1
-        return self._untouched - 1
+            page = self._returned.pop()
+        elif self._untouched < self.capacity:
+            page, self._untouched = self._untouched, self._untouched + 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._pages[self._digests.pop(page)]
+        self.holders[page] = 1
+        return page
 
-    def give_back(self, pages: list[int]) -> None:
-        self._returned += reversed(pages)
-        pages.clear()
+    def find(self, digest: bytes) -> int | None:
+        return self._pages.get(digest)
+
+    def share(self, page: int) -> int:
+        self._idle.pop(page, None)
+        self.holders[page] += 1
+        return page
+
+    def publish(self, page: int, digest: bytes) -> None:
+        if digest not in self._pages:
+            self._pages[digest], self._digests[page] = page, digest
+
+    def give_back(self, pages: Sequence[int]) -> None:
+        """Last first, so that a prefix is evicted from its end."""
+        for page in reversed(pages):
+            self.holders[page] -= 1
+            if not self.holders[page]:
+                del self.holders[page]
+                if page in self._digests:
+                    self._idle[page] = None
+                else:
+                    self._returned.append(page)
+
+    def forget(self) -> None:
+        """Drop every prefix, for those who measure or spoil the cache."""
+        self._returned += reversed(self._idle)
+        for known in (self._idle, self._pages, self._digests):
+            known.clear()

@@ -1,32 +1,34 @@
 """One sequence on its way through the scheduler."""
 
-import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from steelyard.backends.step import Draw
-
-STAMP_MASK = 0x7FFFFFFF  # stamps travel as 32-bit words
-
-_owners = itertools.count(1)
+from steelyard.backends.step import Draw, Drawn
+from steelyard.scheduler.pages import prefix_digest
+from steelyard.spec.state import PAGE, pages_for
 
 
 @dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, then what was generated
     max_tokens: int  # 0 only reads the prompt
-    draw: Callable[[Sequence[int]], Draw] = lambda tokens: Draw()  # for the token after these
-    end_ids: Collection[int] = ()
-    on_rows: Callable[[range], None] | None = None  # told this request's rows after each step that had some
+    draw: Callable[[Sequence[int], int], Draw] = lambda tokens, position: Draw()  # for the token at that position
+    looks_back: bool = False  # `draw` needs every token before the position, so the last cannot be in flight
+    on_token: Callable[[Drawn], bool] = lambda drawn: False  # told each token once it is in `tokens`; True ends it
+    # Told the prompt's rows in each step, and the position of the first, before any other step runs.
+    on_rows: Callable[[range, int], None] | None = None
     pause_at: int | None = None  # no position from here on is run, until this changes
 
-    owner: int = field(init=False, default_factory=lambda: next(_owners) & STAMP_MASK)
     prompt_length: int = field(init=False)
+    owner: int = field(init=False, default=0)  # its stamp while it holds a slot; a new one each time
     cached: int = field(init=False, default=0)  # leading tokens whose keys and values are committed
+    reused: int = field(init=False, default=0)  # tokens of the prompt that came from the prefix cache
+    preempted: bool = field(init=False, default=False)  # ever
     pages: list[int] = field(init=False, default_factory=list)
     cancelled: bool = field(init=False, default=False)  # any thread may set this; the scheduler acts on it
     finish_reason: str | None = field(init=False, default=None)
     error: Exception | None = field(init=False, default=None)
+    _digests: list[bytes] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -36,3 +38,29 @@ class Request:
         """How many tokens could be run now."""
         end = len(self.tokens) if self.pause_at is None else min(len(self.tokens), self.pause_at)
         return end - self.cached
+
+    @property
+    def last_position(self) -> int:
+        """That it may ever run: the last token drawn is not run."""
+        return self.prompt_length + max(self.max_tokens, 1) - 2
+
+    @property
+    def may_grow(self) -> bool:
+        return len(self.pages) < pages_for(self.last_position + 1)
+
+    @property
+    def watches_rows(self) -> bool:
+        """Its prompt must be run, whatever is cached; until its first token, by which every row has been seen."""
+        return self.on_rows is not None and len(self.tokens) == self.prompt_length
+
+    @property
+    def reusable_pages(self) -> int:
+        """The last token is always run, for its logits."""
+        return 0 if self.watches_rows else (len(self.tokens) - 1) // PAGE
+
+    def digest(self, page: int) -> bytes:
+        """Of one of its full pages."""
+        while (count := len(self._digests)) <= page:
+            previous = self._digests[-1] if count else b""
+            self._digests.append(prefix_digest(previous, self.tokens[count * PAGE : (count + 1) * PAGE]))
+        return self._digests[page]

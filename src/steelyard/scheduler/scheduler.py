@@ -4,78 +4,163 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steelyard.backends.step import Output, Span, Step
+from steelyard.backends.step import Drawn
 from steelyard.errors import Refused
+from steelyard.scheduler.batch import Batch, Share
 from steelyard.scheduler.pages import PagePool
-from steelyard.scheduler.request import STAMP_MASK, Request
-from steelyard.spec.state import Limits, pages_for
+from steelyard.scheduler.request import Request
+from steelyard.spec.state import PAGE, Limits, pages_for
+
+_LAST_STAMP = 0x7FFFFFFF  # stamps travel as 32-bit words
 
 
 @dataclass(slots=True)
-class Batch:
-    step: Step
-    rows: dict[Request, range]
+class Counts:
+    steps: int = 0
+    prompt_tokens: int = 0  # that were run, again after a pre-emption too
+    reused_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
 
 
 class Scheduler:
-    """Only `commit` advances a request, so a step that was scheduled and never committed leaves no trace."""
+    """Only `commit` advances a request, so a step that was scheduled and never committed leaves no trace.
 
-    def __init__(self, limits: Limits) -> None:
+    `running` is in order of arrival, and only a younger request is pre-empted for an older. The cache holds at
+    least one whole context, so the oldest always finishes.
+    """
+
+    def __init__(self, limits: Limits, shared_chunk: int) -> None:
         self.limits = limits
+        self.shared_chunk = shared_chunk
         self.pool = PagePool(limits.pages)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._steps = 0
+        self.counts = Counts()
+        self._stamp = 0
 
     def submit(self, request: Request) -> None:
         """Safe from any thread."""
         assert 0 < len(request.tokens) <= self.limits.context - request.max_tokens
         self.waiting.append(request)
 
-    def next_number(self) -> int:
-        self._steps = self._steps % STAMP_MASK + 1  # never 0, which is what a fresh buffer holds
-        return self._steps
+    def next_stamp(self) -> int:
+        self._stamp = self._stamp % _LAST_STAMP + 1  # never 0, which is what a fresh buffer holds
+        return self._stamp
 
-    def schedule(self) -> Batch | None:
-        """Decoding requests come first, and prompts share the rows that are left. None when nothing can run."""
+    # Scheduling
+
+    def schedule(self, flying: Batch | None = None) -> Batch | None:
+        """The next step; or the one after `flying`, which is launched and not yet committed.
+
+        Replies come first, and prompts share the rows that are left. None when nothing can run, or not before
+        `flying` is committed.
+        """
         self.release_cancelled()
-        while self.waiting and len(self.running) < self.limits.sequences:
-            self.running.append(self.waiting.popleft())
-        spans, outputs, rows = [], [], {}
-        used = 0
-        for request in sorted(self.running, key=lambda request: request.pending > 1):
-            if count := min(request.pending, self.limits.rows - used):
-                end = request.cached + count
-                while len(request.pages) < pages_for(end):
-                    request.pages.append(self.pool.take())
-                spans.append(Span(request.tokens[request.cached : end], request.cached, request.pages))
-                rows[request] = range(used, used + count)
-                used += count
-                if end == len(request.tokens) and request.max_tokens:
-                    outputs.append(Output(used - 1, request.owner, request.draw(request.tokens)))
-        return Batch(Step(self.next_number(), spans, outputs), rows) if spans else None
+        if flying and any(_needs_its_results(request, flying) for request in flying.shares):
+            return None
+        batch, prompts = Batch(self.next_stamp()), []
+        for request in self.running:  # which pre-empting shortens, from the end
+            share = flying.share_of(request) if flying else None
+            start = share.end if share else request.cached
+            if start < len(request.tokens) - 1 or start < request.prompt_length:
+                prompts.append(request)
+            elif _may_run(request, start) and self._grow(request, start + 1):
+                batch.add(request, start, 1, share.carry if share else None)
+        most = min(self.limits.rows, batch.rows + self.shared_chunk) if batch.rows else self.limits.rows
+        for request in prompts:
+            if request.owner:
+                self._add_prompt(request, batch, flying, most)
+        while batch.rows < most and (admitted := self._admit()):
+            self._add_prompt(admitted, batch, flying, most)
+        return batch if batch.rows else None
 
-    def commit(self, batch: Batch, results: Sequence[Sequence[int]]) -> None:
-        stamped = iter(results)
-        for request, rows in batch.rows.items():
-            request.cached += len(rows)
-            if request.cached < len(request.tokens):
-                continue
-            if not request.max_tokens:
-                self.release(request, "length")
-                continue
-            token, number, owner = next(stamped)
-            if (number, owner) != (batch.step.number, request.owner):
-                stale = f"step {batch.step.number} returned a token stamped for step {number} and owner {owner}"
-                self.release(request, "error", RuntimeError(stale))
-            elif token < 0:
-                self.release(request, "error", Refused("the model's logits are not finite; its weights may be damaged"))
-            else:
-                request.tokens.append(token)
-                if token in request.end_ids:
-                    self.release(request, "stop")
-                elif len(request.tokens) - request.prompt_length == request.max_tokens:
-                    self.release(request, "length")
+    def _grow(self, request: Request, length: int) -> bool:
+        """False if it had to give up its own slot."""
+        if len(request.pages) < pages_for(length):
+            while not self.pool.free and request.owner:
+                self._preempt(self.running[-1])
+            if request.owner:
+                request.pages.append(self.pool.take())
+        return bool(request.owner)
+
+    def _admit(self) -> Request | None:
+        """The next in line, if there are pages for all its tokens and a spare one for each reply that may grow."""
+        if not self.waiting or len(self.running) == self.limits.sequences:
+            return None
+        request, pool = self.waiting[0], self.pool
+        known = self._known_pages(request)
+        needed = pages_for(len(request.tokens)) - len(request.pages) - sum(page in pool.holders for page in known)
+        if needed + sum(other.may_grow for other in self.running) > pool.free:
+            return None
+        self.running.append(self.waiting.popleft())
+        request.owner = self.next_stamp()
+        self._reuse(request, known)
+        request.pages += [pool.take() for _ in range(pages_for(len(request.tokens)) - len(request.pages))]
+        return request
+
+    def _add_prompt(self, request: Request, batch: Batch, flying: Batch | None, most: int) -> None:
+        if share := flying and flying.share_of(request):
+            start = share.end
+        else:
+            self._reuse(request, self._known_pages(request))
+            start = request.cached
+            if start // PAGE < request.reusable_pages:  # wait for a page that another request is about to publish
+                digest = request.digest(start // PAGE)
+                if digest in batch.filling or (flying and digest in flying.filling):
+                    return
+        if (count := min(request.cached + request.pending - start, most - batch.rows)) > 0:
+            batch.add(request, start, count)
+
+    def _known_pages(self, request: Request) -> list[int]:
+        """The published pages that continue what it has cached."""
+        known = []
+        for index in range(request.cached // PAGE, request.reusable_pages):
+            if (page := self.pool.find(request.digest(index))) is None:
+                break
+            known.append(page)
+        return known
+
+    def _reuse(self, request: Request, known: Sequence[int]) -> None:
+        if known:
+            replaced = slice(request.cached // PAGE, request.cached // PAGE + len(known))
+            own, request.pages[replaced] = request.pages[replaced], map(self.pool.share, known)
+            self.pool.give_back(own)
+            if not request.preempted:
+                request.reused += replaced.stop * PAGE - request.cached
+                self.counts.reused_tokens += replaced.stop * PAGE - request.cached
+            request.cached = replaced.stop * PAGE
+
+    # Results
+
+    def commit(self, batch: Batch, results: Sequence[Drawn]) -> None:
+        """A request that fails here ends alone. Rows of one that has lost its slot are dropped."""
+        self.counts.steps += 1
+        for request in batch.shares:
+            if share := batch.share_of(request):
+                try:
+                    self._advance(request, share, results)
+                except Exception as error:
+                    self.release(request, "error", error)
+
+    def _advance(self, request: Request, share: Share, results: Sequence[Drawn]) -> None:
+        drawn = None
+        if share.carry:
+            drawn = results[share.carry.output]
+            check_stamps(drawn, share.carry.step, share.owner)
+        for index in range(request.cached // PAGE, share.end // PAGE):
+            self.pool.publish(request.pages[index], request.digest(index))
+        self.counts.prompt_tokens += max(0, min(share.end, request.prompt_length) - request.cached)
+        request.cached = share.end
+        if drawn:
+            request.tokens.append(drawn.token)
+            self.counts.generated_tokens += 1
+            if request.on_token(drawn):
+                return self.release(request, "stop")
+        if share.end > request.last_position:
+            self.release(request, "length")
+
+    # Leaving
 
     def release_cancelled(self) -> None:
         for request in (*self.running, *self.waiting.copy()):
@@ -86,9 +171,32 @@ class Scheduler:
         for request in (*self.running, *self.waiting.copy()):
             self.release(request, "error", error)
 
-    def release(self, request: Request, reason: str, error: Exception | None = None) -> None:
-        """The one way out, for a request that finished, was cancelled or failed."""
-        (self.running if request in self.running else self.waiting).remove(request)
+    def _preempt(self, request: Request) -> None:
+        """Its full pages stay in the prefix cache, so resuming runs only what was evicted meanwhile."""
+        self.release(request, None)
+        request.preempted = True
+        self.counts.preemptions += 1
+        self.waiting.appendleft(request)
+
+    def release(self, request: Request, reason: str | None, error: Exception | None = None) -> None:
+        """The one way out, for a request that finished, was cancelled, failed or is pre-empted."""
+        (self.running if request.owner else self.waiting).remove(request)
         self.pool.give_back(request.pages)
-        request.error = error
+        request.pages, request.cached, request.owner, request.error = [], 0, 0, error
         request.finish_reason = reason  # last: other threads read it without the lock
+
+
+def check_stamps(drawn: Drawn, step: int, owner: int) -> None:
+    if (drawn.step, drawn.owner) != (step, owner):
+        raise RuntimeError(f"step {step} returned a token stamped for step {drawn.step} and owner {drawn.owner}")
+    if drawn.token < 0:
+        raise Refused("the model's logits are not finite; its weights may be damaged")
+
+
+def _needs_its_results(request: Request, flying: Batch) -> bool:
+    share = flying.share_of(request)
+    return share is not None and (request.watches_rows or (request.looks_back and share.carry is not None))
+
+
+def _may_run(request: Request, position: int) -> bool:
+    return position <= request.last_position and (request.pause_at is None or position < request.pause_at)

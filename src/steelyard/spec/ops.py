@@ -259,6 +259,6 @@ class Attend(Op):
 
 @dataclass(frozen=True, eq=False)
 class Sample(Op):
-    """Draw one stamped token from each row of logits. Penalties are applied in place."""
+    """Draw one stamped token from each row of logits. It may spoil the logits."""
 
     logits: Buffer

@@ -22,10 +22,12 @@ class Limits:
     sequences: int
     rows: int  # tokens of one step
     outputs: int  # rows of one step that get logits
+    cache_tokens: int | None = None  # of all sequences together, where that is less than a context each
 
     @property
     def pages(self) -> int:
-        return self.sequences * pages_for(self.context)
+        whole = self.sequences * pages_for(self.context)
+        return whole if self.cache_tokens is None else min(whole, pages_for(max(self.cache_tokens, self.context)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,7 @@ class PagedCache:
 
     def nbytes(self, format: Format, limits: Limits) -> int:
         pages = limits.sequences * pages_for(-(-limits.context // self.ratio))
+        pages = min(pages, limits.pages if self.ratio == 1 else limits.pages // self.ratio + limits.sequences)
         if self.window:
             # Each window may straddle one more page, and one step's rows come on top of them all.
             pages = min(pages, limits.sequences * (pages_for(self.window) + 1) + pages_for(limits.rows))

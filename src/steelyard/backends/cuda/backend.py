@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from steelyard.backends.cuda.lowering import BUCKETS, MANY, Lowering, bucket_of
 from steelyard.backends.cuda.upload import upload_weights
 from steelyard.backends.layout import RESULTS, STEP, Layout, Region
 from steelyard.backends.reference.decode import decode
-from steelyard.backends.step import RESULT_WORDS, Step, StepTable
+from steelyard.backends.step import RESULT_WORDS, Drawn, Step, StepTable, read_results
 from steelyard.spec.formats import F32
 from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.program import Program
@@ -41,20 +42,29 @@ def _shapes(step: Step) -> tuple[Shape, Shape]:
     return Shape(step.rows, len(step.spans), longest), Shape(len(step.outputs))
 
 
+class _Lane:
+    """The pinned memory of one step. There are two, so that one is written while the other's step runs."""
+
+    def __init__(self, session: Session, layout: Layout, cleanup: ExitStack) -> None:
+        words, results = (cleanup.enter_context(session.pinned(layout.regions[key].nbytes)) for key in (STEP, RESULTS))
+        self.table, self.results = words.view(np.int32), results.view(np.int32).reshape(-1, RESULT_WORDS)
+        self.table_address, self.results_address = words.ctypes.data, results.ctypes.data
+        self.done = session.event()
+
+
 class CudaBackend(Backend):
+    overlaps = True
+
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         super().__init__(program, layout, threads)
         self._cleanup = ExitStack()
         self._sections = StepTable(program)
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
-        program, regions = self.program, self.layout.regions
+        program = self.program
         self._session = session = Session(self._cleanup)
         self._base = session.allocate_zeroed(self.layout.nbytes)
-        self._table = self._cleanup.enter_context(session.pinned(regions[STEP].nbytes)).view(np.int32)
-        results = self._cleanup.enter_context(session.pinned(regions[RESULTS].nbytes))
-        self._results = results.view(np.int32).reshape(-1, RESULT_WORDS)
-        self._table_address, self._results_address = self._table.ctypes.data, results.ctypes.data
+        self._lanes = cycle([_Lane(session, self.layout, self._cleanup) for _ in range(2)])
 
         lowering = Lowering(program, self.layout, self._base, session.processors)
         upload_weights(session, program, lowering, reader)
@@ -90,36 +100,43 @@ class CudaBackend(Backend):
         self._graphs = {}
         for bucket in BUCKETS[: BUCKETS.index(bucket_of(min(limits.rows, table.FEW_ROWS))) + 1]:
             bounds = Shape(min(bucket, limits.rows)), Shape(min(bucket, limits.outputs))
-            self._graphs[bucket] = session.capture(partial(self._enqueue, *bounds))
+            self._graphs[bucket] = session.capture(partial(self._enqueue, self._ops, *bounds))
         session.wait()
 
     @staticmethod
-    def _launch(ops: Sequence[_BoundOp], step: Shape, outputs: Shape) -> None:
+    def _enqueue(ops: Sequence[_BoundOp], step: Shape, outputs: Shape) -> None:
         for rows, buckets in ops:
             shape = step if rows is Rows.STEP else outputs
             if shape.rows:
                 for call in buckets[bucket_of(shape.rows)]:
                     call(shape)
 
-    def _enqueue(self, step: Shape, outputs: Shape) -> None:
-        self._launch(self._ops, step, outputs)
-        if outputs.rows:
-            results = self._base + self.layout.regions[RESULTS].offset
-            self._session.download(self._results_address, results, self._results[: outputs.rows].nbytes)
-
-    def run(self, step: Step) -> list[list[int]]:
-        session, rows, outputs = self._session, step.rows, len(step.outputs)
+    def launch(self, step: Step) -> Callable[[], list[Drawn]]:
+        session, regions, lane = self._session, self.layout.regions, next(self._lanes)
+        rows, outputs = step.rows, len(step.outputs)
         session.enter()
+        session.wait_for(lane.done)  # at once, unless its last step was abandoned
         try:
-            words = self._sections.write(step, self._table)
-            session.upload(self._base + self.layout.regions[STEP].offset, self._table_address, 4 * words)
+            words = self._sections.write(step, lane.table)
+            session.upload(self._base + regions[STEP].offset, lane.table_address, 4 * words)
             if outputs <= rows and (graph := self._graphs.get(bucket_of(rows))):
                 graph()
             else:
-                self._enqueue(*_shapes(step))
+                self._enqueue(self._ops, *_shapes(step))
+            if outputs:
+                session.download(lane.results_address, self._base + regions[RESULTS].offset, 4 * RESULT_WORDS * outputs)
         finally:
-            session.wait()  # also after Ctrl-C: the next step will rewrite the pinned table
-        return self._results[:outputs].tolist()
+            session.record(lane.done)
+
+        def results() -> list[Drawn]:
+            session.enter()
+            session.wait_for(lane.done)
+            return read_results(step, lane.results)
+
+        return results
+
+    def run(self, step: Step) -> list[Drawn]:
+        return self.launch(step)()
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         format = table.operand_format(self.program) if buffer.operand else F32
@@ -150,7 +167,7 @@ class CudaBackend(Backend):
         """Each group as a graph of its own: events between ops would stop them overlapping."""
         self.run(step)
         shapes = _shapes(step)
-        enqueues = (partial(self._launch, [self._ops[index] for index in group], *shapes) for group in groups)
+        enqueues = (partial(self._enqueue, [self._ops[index] for index in group], *shapes) for group in groups)
         return [self._session.time(enqueue) for enqueue in enqueues]
 
     def close(self) -> None:

@@ -12,12 +12,14 @@ from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
 from steelyard.backends.cuda import table
+from steelyard.backends.step import MAX_SCORED
 from steelyard.cache import remembered
 from steelyard.spec.state import PAGE
 
 _SOURCES = Path(__file__).parent / "kernels"
 _CONSTANTS = {
     "PAGE": PAGE,
+    "MAX_SCORED": MAX_SCORED,
     "ROW_GROUP": table.ROW_GROUP,
     "HEADS_AT_ONCE": table.HEADS_AT_ONCE,
     "ATTENTION_BLOCKS": table.ATTENTION_BLOCKS,

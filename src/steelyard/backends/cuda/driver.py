@@ -96,6 +96,15 @@ class Session:
     def wait(self) -> None:
         checked(cu.cuStreamSynchronize(self.stream))
 
+    def event(self) -> Any:
+        return self._own(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), cu.cuEventDestroy)
+
+    def record(self, event: Any) -> None:
+        checked(cu.cuEventRecord(event, self.stream))
+
+    def wait_for(self, event: Any) -> None:
+        checked(cu.cuEventSynchronize(event))
+
     def load(self, kernels: Iterable[Kernel]) -> None:
         for kernel, binary in binaries((k for k in kernels if k not in self._functions), self._arch).items():
             module = self._own(cu.cuModuleLoadData(binary.cubin), cu.cuModuleUnload)

@@ -140,7 +140,8 @@ class Lowering:
     @_lower.register
     def _embed(self, op: ops.Embed, bucket: int) -> Iterator[Call]:
         kernel = Kernel.of("weights", "embed", self._program.formats[op.table].name)
-        yield Launch(kernel, _each_row, 256, (self._step, self._matrix(op.table), self._pointer(op.out)), overlaps=True)
+        arguments = self._step, self._pointer(RESULTS), self._matrix(op.table), self._pointer(op.out)
+        yield Launch(kernel, _each_row, 256, arguments, overlaps=True)
 
     @_lower.register
     def _normalise(self, op: ops.Normalise, bucket: int) -> Iterator[Call]:

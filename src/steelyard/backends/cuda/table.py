@@ -57,6 +57,8 @@ class CudaTable(KernelTable):
     name = "cuda"
     on_host = False
     chunk = 2048
+    shared_chunk = 512
+    serving_batch = FEW_ROWS
     operand_bytes = 2
     ops = frozenset(
         {ops.Embed, ops.Normalise, ops.Project, ops.Gate, ops.Accumulate, ops.RotateAndStore, ops.Attend, ops.Sample}

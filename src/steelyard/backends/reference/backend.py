@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from steelyard.backends.backend import Read
 from steelyard.backends.host import HostBackend
 from steelyard.backends.reference.decode import DTYPES, decode
-from steelyard.backends.step import Span, Step
+from steelyard.backends.step import Drawn, Span, Step
 from steelyard.spec import ops
 from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.rope import Rope
@@ -39,8 +39,8 @@ class ReferenceBackend(HostBackend):
         for weight in self.program.trace.weights:
             reader(weight)(0, self.bytes_of(weight))
 
-    def run(self, step: Step) -> list[list[int]]:
-        self._results: list[list[int]] = []
+    def run(self, step: Step) -> list[Drawn]:
+        self._results: list[Drawn] = []
         with np.errstate(over="ignore", invalid="ignore"):  # the sampler reports what is not finite
             for op in self.program.trace.ops:
                 self._apply(op, step)

@@ -12,11 +12,11 @@ typedef struct {
 } Header;
 
 typedef struct {
-    int32_t first_row, rows;
+    int32_t first_row, rows, carry[2];
 } Span;
 
 typedef struct {
-    int32_t row, sampling[11];
+    int32_t row, sampling[15];
 } Output;
 
 typedef struct {

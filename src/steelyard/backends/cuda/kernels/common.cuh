@@ -9,6 +9,7 @@ using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NEGATIVE_INFINITY __int_as_float(0xff800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
 constexpr u32 WHOLE_WARP = 0xffffffff;
 

@@ -105,6 +105,7 @@ DEVICE int draw_token(const float* logits, int count, const Output& draw) {
     });
     best.across_block();
     if (__syncthreads_or(broken) || isinf(best.score)) return -1;
+    if (draw.forced >= 0) return draw.forced;
     if (draw.temperature == 0) return best.token;
 
     worst.across_block();
@@ -139,22 +140,75 @@ DEVICE int draw_token(const float* logits, int count, const Output& draw) {
     return drawn.token;
 }
 
-struct Result {
-    int token, step, owner;
+struct Normaliser {
+    float best, log_mass;
+
+    DEVICE float operator()(float logit) const { return logit - best - log_mass; }
 };
+
+// Writes the likeliest tokens with their log-probabilities, and returns what turns any logit into one.
+DEVICE Normaliser score_likeliest(const float* logits, int count, int wanted, Result& result) {
+    Normaliser normaliser;
+    Best own, last;  // `own` is the best of this thread's tokens that has not been listed
+    each_logit(logits, count, [&](int token, float logit) { own.consider(logit, token); });
+    for (int rank = 0; rank < max(wanted, 1); rank++) {
+        last = own;
+        last.across_block();
+        if (rank == 0) {
+            float mass = 0;
+            each_logit(logits, count, [&](int, float logit) { mass += __expf(logit - last.score); });
+            normaliser = {last.score, logf(block_sum(mass))};
+        }
+        if (threadIdx.x == 0) result.likeliest[rank] = last.token, result.scores[rank] = normaliser(last.score);
+        if (own.token != last.token || rank + 1 >= wanted) continue;
+        own = {};
+        each_logit(logits, count, [&](int token, float logit) {
+            if (logit < last.score || (logit == last.score && token > last.token)) own.consider(logit, token);
+        });
+    }
+    return normaliser;
+}
+
+// A pair is a token and an amount to subtract. The logit as it was takes the amount's place, for `undo`.
+DEVICE void adjust(float* logits, int* pairs, int count, float repetition) {
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+        float logit = logits[pairs[2 * i]];
+        logits[pairs[2 * i]] = (logit > 0 ? logit / repetition : logit * repetition) - __int_as_float(pairs[2 * i + 1]);
+        pairs[2 * i + 1] = __float_as_int(logit);
+    }
+    __syncthreads();
+}
+
+DEVICE void undo(float* logits, const int* pairs, int count) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += THREADS) logits[pairs[2 * i]] = __int_as_float(pairs[2 * i + 1]);
+}
 
 __global__ __launch_bounds__(THREADS) void sample(Step step, float* logits, int count, Result* results) {
     await_previous();
     if (blockIdx.x >= step.output_count()) return;
     const Output draw = step.outputs[blockIdx.x];
+    Result& result = results[blockIdx.x];
     logits += (u64)blockIdx.x * count;
-    for (int i = threadIdx.x; i < draw.penalty_count; i += THREADS) {
-        const int* penalty = step.words + draw.penalties + 2 * i;
-        float logit = logits[penalty[0]];
-        logits[penalty[0]] =
-            (logit > 0 ? logit / draw.repetition : logit * draw.repetition) - __int_as_float(penalty[1]);
-    }
+    Normaliser normaliser{};
+    if (draw.scored >= 0) normaliser = score_likeliest(logits, count, draw.scored, result);
+
+    int *penalties = step.words + draw.penalties, *biases = penalties + 2 * draw.penalty_count;
     __syncthreads();
+    adjust(logits, penalties, draw.penalty_count, draw.repetition);
+    adjust(logits, biases, draw.bias_count, 1);
+    if (draw.mask) {
+        for (int token = threadIdx.x; token < count; token += THREADS) {
+            if (!(step.words[draw.mask + token / 32] >> token % 32 & 1)) logits[token] = NEGATIVE_INFINITY;
+        }
+        __syncthreads();
+    }
     int token = draw_token(logits, count, draw);
-    if (threadIdx.x == 0) results[blockIdx.x] = {token, step.number(), draw.owner};
+    if (draw.scored >= 0 && token >= 0) {
+        undo(logits, biases, draw.bias_count);
+        undo(logits, penalties, draw.penalty_count);
+        __syncthreads();
+        if (threadIdx.x == 0) result.own_score = normaliser(logits[token]);
+    }
+    if (threadIdx.x == 0) result.token = token, result.step = step.number(), result.owner = draw.owner;
 }

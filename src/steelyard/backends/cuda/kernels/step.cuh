@@ -3,14 +3,22 @@
 #include "common.cuh"
 
 struct Span {
-    int first_row, rows;
+    int first_row, rows, carried_step, carried_owner;
 };
 
 struct Output {
     int row, owner;
     float temperature, top_p, min_p, repetition;
-    int top_k, penalties, penalty_count;
+    int top_k, penalties, penalty_count, bias_count;
     u64 key;
+    int mask, scored, forced;
+};
+
+struct Result {
+    int token, step, owner;
+    float own_score;
+    int likeliest[MAX_SCORED];
+    float scores[MAX_SCORED];
 };
 
 struct alignas(16) Row {
@@ -18,7 +26,7 @@ struct alignas(16) Row {
 };
 
 struct Step {
-    const int* words;
+    int* words;
     const Span* spans;
     const Output* outputs;
     const Row* rows;

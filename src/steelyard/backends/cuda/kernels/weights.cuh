@@ -33,12 +33,23 @@ template <class F, class T> __global__ void expand(Matrix w, int first, int rows
     }
 }
 
-// One thread block for each row of the step.
-template <class F> __global__ void embed(Step step, Matrix table, float* out) {
+// One thread block for each row of the step. A carried token that lacks its stamps makes the row NaN, so that
+// the sampler gives no token for it.
+template <class F> __global__ void embed(Step step, const Result* last, Matrix table, float* out) {
     let_next_start();
     await_previous();
     if (blockIdx.x >= step.row_count()) return;
     int token = step.rows[blockIdx.x].token;
+    if (token < 0) {
+        const Result& carried = last[-1 - token];
+        const Span span = step.spans[step.rows[blockIdx.x].span];
+        token = carried.step == span.carried_step && carried.owner == span.carried_owner ? carried.token : -1;
+    }
+    if (token < 0) {
+        for (int column = threadIdx.x; column < table.width; column += blockDim.x)
+            out[(u64)blockIdx.x * table.width + column] = NOT_A_NUMBER;
+        return;
+    }
     for (int column = threadIdx.x / 4 * F::BLOCK; column + 8 * quad_lane() < table.width;
          column += blockDim.x / 4 * F::BLOCK) {
         typename F::Raw raw;

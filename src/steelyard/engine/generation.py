@@ -1,0 +1,153 @@
+"""One reply: the request that the scheduler runs for it, and its tokens as text."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from steelyard.backends.step import Draw, Drawn, Scores
+from steelyard.engine.dialogue import Dialogue
+from steelyard.engine.runner import Runner
+from steelyard.engine.sampling import Draws, Sampling
+from steelyard.errors import BadUsage, Refused
+from steelyard.scheduler.request import Request
+from steelyard.scheduler.scheduler import check_stamps
+from steelyard.text.detokenizer import Detokenizer
+from steelyard.text.stops import StopStrings
+
+if TYPE_CHECKING:
+    from steelyard.text.grammar import Matcher
+
+
+class TooLong(Refused):
+    """A prompt that the context cannot hold."""
+
+
+def room_after(prompt_ids: Sequence[int], context: int, least: int) -> int:
+    """How many tokens may follow a prompt; refused if fewer than `least`."""
+    if (room := context - len(prompt_ids)) < least:
+        raise TooLong(
+            f"the prompt has {len(prompt_ids):,} tokens and the context holds {context:,}; "
+            f"shorten it, or use a --context of at least {len(prompt_ids) + least}"
+        )
+    return room
+
+
+class Token(NamedTuple):
+    id: int
+    scores: Scores | None
+    offset: int  # of its text in the reply's, in characters
+
+
+class Part(NamedTuple):
+    """Text that is safe to show, with the tokens since the last part. Only the last has a `finish_reason`."""
+
+    text: str
+    tokens: list[Token]
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the server asks of a reply, beyond its sampling."""
+
+    choice: int = 0  # among replies to one seed
+    scored: int | None = None  # as in `Draw`
+    scores_prompt: bool = False
+    ignores_end: bool = False
+    matcher: "Matcher | None" = None
+    decoder: Detokenizer | None = None  # default: the text that continues the prompt
+
+
+class _Transcript:
+    """Fed by the stepping thread, so that a stop string or a finished grammar costs no further step."""
+
+    def __init__(
+        self,
+        decoder: Detokenizer | None,
+        stops: StopStrings,
+        ends: Collection[int],
+        most: int,
+        matcher: "Matcher | None",
+    ) -> None:
+        self.parts: deque[Part] = deque()
+        self._decoder, self._stops, self._ends, self._left, self._matcher = decoder, stops, ends, most, matcher
+        self._text, self._held, self._decoded = "", list[Token](), 0
+
+    def push(self, drawn: Drawn) -> bool:
+        ends = drawn.token in self._ends
+        self._left -= 1
+        self._held.append(Token(drawn.token, drawn.scores, self._decoded))
+        if self._decoder and not ends:
+            text = self._decoder.push(drawn.token)
+            self._decoded += len(text)
+            self._text = self._stops.push(text)
+        ends = ends or self._stops.stopped or bool(self._matcher and self._matcher.consume(drawn.token))
+        if self._left and not ends and (self._text or not self._decoder):
+            self.parts.append(Part(self._text, self._held))
+            self._text, self._held = "", []
+        return ends
+
+    def last(self, finish_reason: str) -> Part:
+        text = self._text + (self._stops.push(self._decoder.flush()) + self._stops.flush() if self._decoder else "")
+        return Part(text, self._held, "stop" if self._stops.stopped else finish_reason)
+
+
+class Generation:
+    """Submit `request`, and `take` what it has produced from any one thread."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        dialogue: Dialogue,
+        prompt_ids: list[int],
+        sampling: Sampling,
+        extras: Extras | None = None,
+    ) -> None:
+        extras = extras or Extras()
+        if sampling.stops:
+            dialogue.need_tokenizer("a stop string")
+        if (highest := max(sampling.logit_bias, default=0)) >= dialogue.vocabulary:
+            raise BadUsage(f"logit_bias names {highest}, and this model's token ids end at {dialogue.vocabulary - 1}")
+        room = room_after(
+            prompt_ids, runner.scheduler.limits.context, least=int(not extras.scores_prompt or sampling.max_tokens != 0)
+        )
+        most = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
+        decoder = extras.decoder or (dialogue.tokenizer.decoder(prompt_ids) if dialogue.tokenizer else None)
+        ends = () if extras.ignores_end else dialogue.end_ids
+        draws = Draws(sampling, prompt_ids, extras.choice, extras.scored, extras.matcher)
+
+        self.prompt_scores: dict[int, Scores | None] = {}  # by position; whole once there is a part to take
+        self._transcript = _Transcript(decoder, StopStrings(sampling.stops), ends, most, extras.matcher)
+        self._over = False
+        self.request = Request(list(prompt_ids), most, draws, draws.looks_back, self._transcript.push)
+        if extras.scores_prompt:
+            self.request.on_rows = partial(_score_rows, runner, prompt_ids, extras.scored or 0, self.prompt_scores)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._transcript.parts or (self.request.finish_reason and not self._over))
+
+    def take(self) -> Part | None:
+        """The next part, if there is one yet. A request that failed raises its error after the parts before it."""
+        finish_reason = self.request.finish_reason  # first: by the time that it is set, every part is queued
+        if self._transcript.parts:
+            return self._transcript.parts.popleft()
+        if not finish_reason or self._over:
+            return None
+        self._over = True
+        if self.request.error:
+            raise self.request.error
+        return self._transcript.last(finish_reason)
+
+
+def _score_rows(
+    runner: Runner, prompt: Sequence[int], scored: int, into: dict[int, Scores | None], rows: range, position: int
+) -> None:
+    draws = [Draw(scored=scored, forced=token) for token in prompt[position + 1 : position + 1 + len(rows)]]
+    for step, results in runner.heads(rows[: len(draws)], draws):
+        for output, drawn in zip(step.outputs, results, strict=True):
+            check_stamps(drawn, step.number, output.owner)
+            position += 1
+            into[position] = drawn.scores

@@ -1,0 +1,48 @@
+"""A step, with whose each of its rows is."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from steelyard.backends.step import Carry, Output, Span, Step
+from steelyard.scheduler.request import Request
+from steelyard.spec.state import PAGE, pages_for
+
+
+class Share(NamedTuple):
+    """One request's part of a step."""
+
+    owner: int  # as it was when the step was scheduled
+    rows: range
+    end: int  # the position after its last row
+    carry: Carry | None  # where its token will be, if it draws one
+
+
+@dataclass(slots=True)
+class Batch:
+    number: int
+    shares: dict[Request, Share] = field(default_factory=dict)
+    filling: set[bytes] = field(default_factory=set)  # digests of the prompts' pages that it completes
+    spans: list[Span] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+    rows: int = 0
+
+    @property
+    def step(self) -> Step:
+        return Step(self.number, self.spans, self.outputs)
+
+    def share_of(self, request: Request) -> Share | None:
+        """None also where the request has lost its slot since, even if it has another by now."""
+        share = self.shares.get(request)
+        return share if share and share.owner == request.owner else None
+
+    def add(self, request: Request, start: int, count: int, carry: Carry | None = None) -> None:
+        end, drawing = start + count, None
+        tokens = [0] if carry else request.tokens[start:end]
+        self.spans.append(Span(tokens, start, request.pages[: pages_for(end)], carry))
+        if end >= len(request.tokens) and request.max_tokens:
+            drawing = Carry(len(self.outputs), self.number, request.owner)
+            self.outputs.append(Output(self.rows + count - 1, request.owner, request.draw(request.tokens, end)))
+        if count > 1:
+            self.filling.update(map(request.digest, range(start // PAGE, end // PAGE)))
+        self.shares[request] = Share(request.owner, range(self.rows, self.rows + count), end, drawing)
+        self.rows += count

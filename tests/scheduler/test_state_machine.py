@@ -1,0 +1,120 @@
+"""Seeded histories of arrivals, finishes, cancels, errors, pre-emptions and slot reuse, on the `cpu` back end."""
+
+import random
+from collections import Counter
+
+import pytest
+
+import steelyard
+from steelyard.engine.runner import Runner
+from steelyard.engine.sampling import Draws, Sampling
+from steelyard.scheduler import scheduler as scheduling
+from steelyard.scheduler.batch import Batch
+from steelyard.scheduler.request import Request
+from support import tiny
+from support.lagging import Lagging
+
+CONTEXT = 160
+OPENINGS = [tiny.tokens(100, seed) for seed in range(3)]
+
+
+class WrongToken(AssertionError):
+    pass
+
+
+class Machine:
+    def __init__(self, engine, alone, seed, overlap):
+        self.rng, self.alone = random.Random(seed), alone
+        self.device = Lagging(engine._runner.backend)
+        self.device.overlaps = overlap
+        self.runner = Runner(self.device, shared_chunk=24)
+        self.expected, self.outcomes = {}, Counter()
+
+    def arrive(self):
+        rng = self.rng
+        # Few lengths, so that a slot's next owner is often at its last one's position.
+        prompt = rng.choice(OPENINGS)[: rng.choice([0, 32, 64, 90])] + rng.choices(range(301), k=rng.choice([1, 6]))
+        choices = rng.choice([{}, {"temperature": 1.0}, {"temperature": 1.0}, {"frequency_penalty": 0.5}])
+        choices |= {"seed": rng.randrange(9), "max_tokens": rng.choice([0, 1, 5, 40, 60, 60])}
+        breaks = rng.random() < 0.1
+
+        def on_token(drawn):
+            if breaks and drawn.token % 7 == 0:
+                raise ValueError("this request alone is broken")
+            return drawn.token % 149 == 0
+
+        self.alone._runner.scheduler.pool.forget()
+        draws = Draws(Sampling(**choices), prompt)
+        request = Request(list(prompt), choices["max_tokens"], draws, draws.looks_back, on_token)
+        self.expected[request] = prompt + self.alone.generate(prompt, **choices).token_ids
+        self.runner.scheduler.submit(request)
+
+    def cancel(self):
+        if self.expected:
+            self.rng.choice(list(self.expected)).cancelled = True
+
+    def fail(self):
+        self.device.fail = True
+
+    def lose_a_write(self):
+        self.device.lose_a_write = True
+
+    def interrupt(self):
+        self.runner._flying = None  # as Ctrl-C leaves it: launched, and never committed
+
+    def check(self):
+        pool = self.runner.scheduler.pool
+        held = Counter(page for request in self.expected for page in request.pages)
+        assert held == pool.holders
+        assert len(held) + pool.free == pool.capacity
+        for request, expected in list(self.expected.items()):
+            if request.tokens != expected[: len(request.tokens)]:
+                raise WrongToken
+            if request.finish_reason:
+                assert not request.pages
+                assert request.finish_reason != "length" or request.tokens == expected
+                self.outcomes[type(request.error).__name__ if request.error else request.finish_reason] += 1
+                del self.expected[request]
+
+    def run(self):
+        events = {self.runner.step: 400, self.arrive: 40, self.cancel: 6, self.fail: 1, self.lose_a_write: 4}
+        events[self.interrupt] = 4
+        for event in self.rng.choices(list(events), list(events.values()), k=1200):
+            event()
+            self.check()
+        while self.runner.busy:
+            self.runner.step()
+            self.check()
+        assert not self.expected
+
+
+@pytest.fixture(scope="module")
+def engines(tiny_folder):
+    asked = {"device": "cpu", "context": CONTEXT, "threads": 1}
+    small = steelyard.load(tiny_folder, batch=4, cache_tokens=192, **asked)
+    with small as shared, steelyard.load(tiny_folder, **asked) as alone:
+        yield shared, alone
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_pages_are_conserved_and_each_request_gets_the_tokens_that_it_gets_alone(engines, seed, overlap):
+    machine = Machine(*engines, seed, overlap)
+    machine.run()
+    counts = machine.runner.scheduler.counts
+    assert machine.outcomes.keys() >= {"length", "stop", "cancelled", "RuntimeError"}
+    assert counts.preemptions and counts.reused_tokens
+    assert bool(machine.device.carried) == overlap
+
+
+def test_without_the_check_of_the_devices_stamps_it_fails(engines, monkeypatch):
+    monkeypatch.setattr(scheduling, "check_stamps", lambda drawn, step, owner: None)
+    with pytest.raises(WrongToken):
+        Machine(*engines, seed=0, overlap=True).run()
+
+
+def test_without_the_check_of_a_rows_owner_it_fails(engines, monkeypatch):
+    monkeypatch.setattr(Batch, "share_of", lambda batch, request: request.owner and batch.shares.get(request))
+    with pytest.raises((AssertionError, IndexError)):
+        for seed in range(6):
+            Machine(*engines, seed, overlap=True).run()

@@ -1,0 +1,61 @@
+"""A fake asynchronous device: a host back end whose steps run late, and read carried tokens as a GPU does."""
+
+from collections import deque
+from dataclasses import replace
+
+from steelyard.backends.step import Drawn, Step
+
+
+class DeviceFault(Exception):
+    pass
+
+
+class Lagging:
+    overlaps = True
+
+    def __init__(self, backend):
+        self.backend = backend
+        self.queue = deque()
+        self.results = [Drawn(0, 0, 0)] * backend.program.limits.outputs  # on the device; rows outlive their step
+        self.lose_a_write = self.fail = False  # each holds for the next step that runs
+        self.carried = 0
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    def launch(self, step):
+        landed = []
+        self.queue.append((step, landed))
+
+        def wait():
+            while not landed:
+                self._execute(*self.queue.popleft())
+            if isinstance(landed[0], Exception):
+                raise landed[0]
+            return landed[0]
+
+        return wait
+
+    def run(self, step):
+        return self.launch(step)()
+
+    def _execute(self, step, landed):
+        if self.fail:
+            self.fail = False
+            return landed.append(DeviceFault())
+        spans, poisoned, row = [], set(), 0
+        for span in step.spans:
+            if carry := span.carry:
+                self.carried += 1
+                last = self.results[carry.output]
+                if last.token < 0 or (last.step, last.owner) != (carry.step, carry.owner):
+                    poisoned.add(row)
+                span = replace(span, tokens=[max(last.token, 0)], carry=None)
+            spans.append(span)
+            row += len(span.tokens)
+        for index, drawn in enumerate(self.backend.run(Step(step.number, spans, step.outputs))):
+            if self.lose_a_write:
+                self.lose_a_write = False
+            else:
+                self.results[index] = drawn._replace(token=-1) if step.outputs[index].row in poisoned else drawn
+        return landed.append(self.results[: len(step.outputs)])
