@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from steelyard.planner.devices import Device
     from steelyard.planner.options import Options
 
-_NOT_PASSED_ON = ("model", "against", "rounds", "json", "save", "ops", "peaks", "read", "markdown")
+_FOR_A_SERVER = {"prompt", "generate", "depth", "repeats", "batch", "temperature", "top_k", "top_p", "min_p"}
 
 
 @click.command(epilog=flags.MODEL_HELP)
@@ -39,10 +39,25 @@ _NOT_PASSED_ON = ("model", "against", "rounds", "json", "save", "ops", "peaks", 
 @option("--save", type=Path, metavar="FILE", help="Write the record.")
 @option("--read", type=Path, multiple=True, metavar="PATH", help="Show a saved record, or a folder's; run nothing.")
 @option("--markdown", is_flag=True, help="With --read: print one table.")
+@option("--url", help="Load a running server instead: --batch clients, each streaming --repeats requests.")
+@option("--api-key", envvar="STEELYARD_API_KEY", metavar="KEY", help="With --url: the server's; or STEELYARD_API_KEY.")
 @flags.filters
 @flags.plan
 @flags.json
-def bench(model: str | None, json: bool, **asked: Any) -> None:
+def bench(
+    model: str | None,
+    json: bool,
+    read: tuple[Path, ...],
+    markdown: bool,
+    peaks: bool,
+    against: str | None,
+    rounds: int,
+    save: Path | None,
+    ops: bool,
+    url: str | None,
+    api_key: str | None,
+    **asked: Any,
+) -> None:
     """Time prefill and decode beside their ceilings.
 
     Both go through the code that `run` uses. The context defaults to one that just holds them.
@@ -53,11 +68,11 @@ def bench(model: str | None, json: bool, **asked: Any) -> None:
     from steelyard.planner.devices import find_device
     from steelyard.planner.options import Options
 
-    asked["repeats"] = asked["repeats"] or (1 if asked["against"] is not None else 5)
-    passed_on = _flags({key: value for key, value in asked.items() if key not in _NOT_PASSED_ON})
-    read, markdown, peaks, against, rounds, save, ops, random_weights = (
-        asked.pop(key) for key in ("read", "markdown", "peaks", "against", "rounds", "save", "ops", "random_weights")
-    )
+    asked["repeats"] = asked["repeats"] or (1 if against is not None else 5)
+    others = {"read": read or None, "peaks": peaks, "against": against, "save": save, "ops": ops} | asked
+    if url is not None and (idle := _flags({key: others[key] for key in others if key not in _FOR_A_SERVER})):
+        raise BadUsage(f"{idle[0].partition('=')[0]} does not go with --url")
+    passed_on, random_weights = _flags(asked), asked.pop("random_weights")
     if read or markdown:
         if model or not read:
             raise BadUsage("--read shows saved records, and takes no MODEL; --markdown goes with it")
@@ -65,12 +80,17 @@ def bench(model: str | None, json: bool, **asked: Any) -> None:
     sizes = (parse_tokens(asked.pop(name), f"--{name}", least=0) for name in ("prompt", "generate", "depth"))
     workload = Workload(*sizes, repeats=asked.pop("repeats"))  # type: ignore[misc]
     choices, options = flags.take_choices(asked), Options.read(**asked)
+    if url is not None:
+        from steelyard.bench.traffic import generate_traffic
+
+        traffic = generate_traffic(url, model, api_key, options.batch, workload, choices)
+        return print_json(asdict(traffic)) if json else bench_text.print_traffic(traffic)
     if peaks:
         _measure_peaks(find_device(options), json, alone=model is None)
     if model is None:
         if peaks:
             return None
-        raise BadUsage("give a MODEL to time, or --peaks, or --read")
+        raise BadUsage("give a MODEL to time, or --url, --peaks or --read")
     if save and not save.parent.is_dir():
         raise BadUsage(f"{save} cannot be written: there is no folder {save.parent}")
     if against is None:

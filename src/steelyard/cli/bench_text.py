@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from steelyard.bench import record as records
 from steelyard.bench.ops import OpTime
@@ -12,6 +12,9 @@ from steelyard.errors import Unreadable
 from steelyard.planner.devices import Device
 from steelyard.planner.peaks import Peaks
 from steelyard.units import show_bytes
+
+if TYPE_CHECKING:
+    from steelyard.bench.traffic import Spread, Traffic
 
 
 def _share(phase: Phase) -> str:
@@ -103,3 +106,18 @@ def _rows(record: Record) -> list[list[str]]:
         ]
         for name, phase in record.phases.items()
     ]
+
+
+def print_traffic(traffic: "Traffic") -> None:
+    def spread(name: str, seconds: "Spread | None") -> tuple[str, str, str]:
+        if seconds is None:
+            return name, "unknown", ""
+        return name, f"{1000 * seconds.median:,.1f} ms", f"median; 99th percentile {1000 * seconds.p99:,.1f} ms"
+
+    cached = "" if traffic.cached_tokens is None else f" ({traffic.cached_tokens:,} cached)"
+    print(f"{traffic.model} at {traffic.url}: {traffic.requests:,} requests, {traffic.clients:,} at a time")
+    print(f"{traffic.prompt_tokens:,} tokens in{cached}, {traffic.completion_tokens:,} out, {traffic.seconds:,.2f} s\n")
+    rate = "throughput", show_rate(traffic.tok_s), f"decode ceiling {show_rate(traffic.ceiling_tok_s)}"
+    print_table(
+        [rate, spread("first token", traffic.first_token_s), spread("between tokens", traffic.between_tokens_s)], "<><"
+    )

@@ -13,12 +13,13 @@ from steelyard.cli.check import check
 from steelyard.cli.models import models
 from steelyard.cli.plan import plan
 from steelyard.cli.run import run
+from steelyard.cli.serve import serve
 from steelyard.cli.terminal import print_json
 from steelyard.errors import BadUsage, Refused, Unreadable
 
 
 @click.group(
-    commands=[check, plan, run, bench, audit, models],
+    commands=[check, plan, run, serve, bench, audit, models],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="steelyard")

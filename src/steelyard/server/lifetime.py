@@ -1,0 +1,69 @@
+"""From a bound socket to the last reply."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from steelyard.errors import BadUsage
+from steelyard.server.errors import log
+from steelyard.server.host import Host
+from steelyard.server.routes import application
+
+_BACKLOG = 1024
+_LAST_WRITES_S = 2.0
+
+
+def bind(address: str, port: int) -> socket.socket:
+    """Not yet listening: a port in use is found before a load, and nobody's connection hangs during one."""
+    try:
+        family, kind, protocol, _, where = min(socket.getaddrinfo(address, port, type=socket.SOCK_STREAM))
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(where)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(address, port, error) from None
+    return bound
+
+
+def _cannot_listen(address: str, port: int, error: Exception) -> BadUsage:
+    why = getattr(error, "strerror", None) or error
+    return BadUsage(f"cannot listen on {address} port {port}: {why}; choose another --host or --port")
+
+
+def _not_the_clients_fault(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+@asynccontextmanager
+async def listening(host: Host, bound: socket.socket, hurry: asyncio.Event) -> AsyncIterator[None]:
+    """On leaving it takes no more requests, and lets those in hand finish, unless `hurry` is set."""
+    logging.getLogger("aiohttp.server").addFilter(_not_the_clients_fault)
+    runner = web.AppRunner(
+        application(host),
+        access_log=None,
+        handler_cancellation=True,  # a disconnect cancels its request
+        auto_decompress=False,
+        shutdown_timeout=_LAST_WRITES_S,
+    )
+    await runner.setup()
+    address, port = bound.getsockname()[:2]
+    try:
+        try:
+            await web.SockSite(runner, bound, backlog=_BACKLOG).start()
+        except OSError as error:
+            raise _cannot_listen(address, port, error) from None
+        yield
+        if host.exchanges and not hurry.is_set():
+            log.info("finishing %d requests; another signal ends them", host.exchanges)
+        endings = [asyncio.create_task(host.drain()), asyncio.create_task(hurry.wait())]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        for ending in endings:
+            ending.cancel()
+    finally:
+        await host.close()
+        await runner.cleanup()

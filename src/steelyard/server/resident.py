@@ -1,0 +1,98 @@
+"""The model that is being served, with what requests need of it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+from steelyard.backends.layout import Holds
+from steelyard.engine.engine import Engine
+from steelyard.engine.generation import TooLong
+from steelyard.engine.load import Prepared, admit
+from steelyard.engine.sampling import Choices, Sampling
+from steelyard.planner.ceiling import Roofline
+from steelyard.planner.devices import Device
+from steelyard.planner.options import Options
+from steelyard.planner.request import planner_for
+from steelyard.planner.serving import serving_options
+from steelyard.server.bodies import Generating
+from steelyard.text import call_styles, thinking
+from steelyard.text.detokenizer import TokenBytes
+from steelyard.text.grammar import Grammars, Matcher
+
+_SLICE = 1 << 16  # characters that are tokenized at once, while it is in doubt whether a text can fit
+_TOKENS_ACROSS_A_CUT = 8
+
+
+def prepare_to_serve(model: str, options: Options, device: Device) -> Prepared:
+    """Admitted and downloaded, with nothing allocated."""
+    planner = planner_for(model, options, "serve", device)
+    options, notes = serving_options(planner, options)
+    prepared = admit(planner, options).download()
+    prepared.admission.plan.notes.extend(notes)
+    return prepared
+
+
+class Resident:
+    def __init__(self, name: str, prepared: Prepared, load: Callable[[Prepared], Engine] = Prepared.load) -> None:
+        self.name, self.prepared, self.dialogue = name, prepared, prepared.dialogue
+        self.plan = prepared.admission.plan
+        peaks = prepared.planner.device.peaks()  # before the load, which may leave a probe no room
+        self._engine = load(prepared)
+        self.runner = self._engine._runner
+        backend = self.runner.backend
+        assert prepared.admission.scales
+        self._roofline = Roofline(prepared.admission.scales, peaks, [backend.program])
+        self._indexing = threading.Lock()
+        # A host lends pages only when they are first written. Take them now, not in the middle of a reply.
+        for region in (*backend.layout.spans(Holds.CACHE), *backend.layout.spans(Holds.SCRATCH)):
+            backend.fill(region, 0)
+        self.spelling = lru_cache(4096)(self.every_token.spelling) if self.dialogue.tokenizer else _spelt_as_id
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def ceiling(self, sequences: int, depth: float) -> float | None:
+        return sequences / self._roofline.decode(sequences, depth)[0] if self._roofline.peaks.bandwidth else None
+
+    def sampling(self, body: Generating) -> Sampling:
+        """Where the checkpoint asks for no sampling of its own, the temperature defaults to the API's."""
+        defaults = replace(self.dialogue.defaults, temperature=self.dialogue.defaults.temperature or 1.0)
+        return defaults.choose({name: getattr(body, name) for name in Choices.__annotations__})
+
+    def refuse_if_far_too_long(self, text: str) -> None:
+        """Megabytes of text would take seconds, and a hundred times their size, to tokenize whole."""
+        tokenizer, context, counted = self.dialogue.need_tokenizer("a text prompt"), self.plan.context or 0, 0
+        for start in range(0, len(text) if len(text) > 4 * _SLICE else 0, _SLICE):
+            counted += len(tokenizer.encode_exactly(text[start : start + _SLICE])) - _TOKENS_ACROSS_A_CUT
+            if counted > context:
+                raise TooLong(
+                    f"the prompt has over {counted:,} tokens ({len(text):,} characters), "
+                    f"and the context holds {context:,}; shorten it"
+                )
+
+    @cached_property
+    def every_token(self) -> TokenBytes:
+        return self.dialogue.need_tokenizer("text").token_bytes(shown=None)
+
+    @cached_property
+    def reply_tokens(self) -> TokenBytes:
+        return self.dialogue.need_tokenizer("a schema").token_bytes(shown=call_styles.MARKS + thinking.MARKS)
+
+    @cached_property
+    def call_style(self) -> call_styles.CallStyle | None:
+        return call_styles.call_style(self.dialogue.need_tokenizer("a chat").template)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        dialogue = self.dialogue
+        return Grammars(dialogue.need_tokenizer("a schema"), self.reply_tokens, dialogue.vocabulary, dialogue.end_ids)
+
+    def matcher(self, lark: str, subject: str) -> Matcher:
+        with self._indexing:
+            grammars = self._grammars
+        return grammars.start(lark, subject)
+
+
+def _spelt_as_id(token: int) -> bytes:
+    return f"token_id:{token}".encode()
