@@ -97,3 +97,14 @@ def test_when_pages_run_out_the_youngest_is_preempted_and_resumes():
     bench.finish(*requests)
     assert [request.preempted for request in requests[:3]] == [False, True, True]
     assert bench.scheduler.pool.free == 6
+
+
+def test_a_row_in_flight_is_dropped_if_its_request_has_taken_another_slot_since():
+    bench = Bench()
+    scheduler, request = bench.scheduler, bench.submit(range(5), max_tokens=3)
+    flying = scheduler.schedule()
+    scheduler._preempt(request)
+    scheduler.schedule(flying)  # admits it again, at the same positions
+    scheduler.commit(flying, [Drawn(7, flying.number, flying.outputs[0].owner)])
+    assert (request.tokens, request.cached) == (list(range(5)), 0)
+    bench.finish(request)

@@ -9,7 +9,6 @@ import steelyard
 from steelyard.engine.runner import Runner
 from steelyard.engine.sampling import Draws, Sampling
 from steelyard.scheduler import scheduler as scheduling
-from steelyard.scheduler.batch import Batch
 from steelyard.scheduler.request import Request
 from support import tiny
 from support.lagging import Lagging
@@ -111,10 +110,3 @@ def test_without_the_check_of_the_devices_stamps_it_fails(engines, monkeypatch):
     monkeypatch.setattr(scheduling, "check_stamps", lambda drawn, step, owner: None)
     with pytest.raises(WrongToken):
         Machine(*engines, seed=0, overlap=True).run()
-
-
-def test_without_the_check_of_a_rows_owner_it_fails(engines, monkeypatch):
-    monkeypatch.setattr(Batch, "share_of", lambda batch, request: request.owner and batch.shares.get(request))
-    with pytest.raises((AssertionError, IndexError)):
-        for seed in range(6):
-            Machine(*engines, seed, overlap=True).run()

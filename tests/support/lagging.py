@@ -23,6 +23,9 @@ class Lagging:
     def __getattr__(self, name):
         return getattr(self.backend, name)
 
+    def close(self):
+        """The back end is its lender's."""
+
     def launch(self, step):
         landed = []
         self.queue.append((step, landed))

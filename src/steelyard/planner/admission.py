@@ -127,7 +127,7 @@ class Planner:
             context=context,
             cache_tokens=PAGE * weighed[0].program.limits.pages,
             max_context=max_context,
-            max_sequences=scales.max_sequences(context),
+            max_sequences=replace(scales, cache_tokens=None).max_sequences(context),
             ranks=[each.rank for each in weighed for _ in range(topology.stage_ranks)],
             _ceiling=lambda: ceiling(scales, device.peaks(), context, batch, prompt, options.depth),
         )

@@ -200,6 +200,12 @@ class ToolChoice(Fields):
         return self
 
 
+def _choice_of_mode(mode: str) -> dict[str, Any]:
+    if mode not in ("none", "auto", "required"):
+        raise ValueError("it must be none, auto, required or an object")
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode}}
+
+
 class Chat(Generating):
     inert = Generating.inert | {
         *("metadata", "prediction", "safety_identifier", "service_tier", "store"),
@@ -211,9 +217,7 @@ class Chat(Generating):
     logprobs: bool = False
     top_logprobs: Scored = 0
     tools: Annotated[list[Tool], Field(max_length=limits.TOOLS), Small] = []
-    tool_choice: (
-        Annotated[ToolChoice, _text_as(lambda mode: {"type": "allowed_tools", "allowed_tools": {"mode": mode}})] | None
-    ) = None
+    tool_choice: Annotated[ToolChoice, _text_as(_choice_of_mode)] | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}

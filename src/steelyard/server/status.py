@@ -34,6 +34,7 @@ _GAUGES = {
 class Status:
     def __init__(self, host: Host) -> None:
         self._host, self._meter = host, meter_for(host.resident.prepared.planner.device)
+        prometheus.disable_created_metrics()
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(self)
         prometheus.ProcessCollector(registry=registry)

@@ -1,5 +1,6 @@
 """Holds a reply to a grammar, through llguidance."""
 
+import re
 from collections.abc import Collection
 
 import llguidance
@@ -38,18 +39,18 @@ class _Vocabulary:
 class Matcher:
     """One reply's place in a grammar. `mask` has a bit for each token that may come next."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, mask_bytes: int) -> None:
         self._matcher = matcher
-        self.mask = matcher.compute_bitmask()
+        self.mask = matcher.compute_bitmask()[:mask_bytes]  # the library's has a spare bit, and so perhaps a word
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
+        return Matcher(self._matcher.deep_copy(), len(self.mask))
 
     def consume(self, token: int) -> bool:
         """True if nothing can follow it."""
         matcher = self._matcher
         if matcher.consume_token(token) and not matcher.is_stopped():
-            self.mask = matcher.compute_bitmask()
+            self.mask = matcher.compute_bitmask()[: len(self.mask)]
         if matcher.is_error():
             raise Refused(f"the reply could not be held to its schema: {_first_line(matcher)}")
         return matcher.is_stopped()
@@ -67,12 +68,12 @@ class Grammars:
 
     def start(self, lark: str, subject: str) -> Matcher:
         matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
-        started = Matcher(matcher)
+        started = Matcher(matcher, self._mask_bytes)
         if matcher.is_error():
             raise BadUsage(f"{subject} cannot be enforced: {_first_line(matcher)}")
-        assert len(started.mask) == self._mask_bytes
         return started
 
 
 def _first_line(matcher: llguidance.LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0][:300]
+    """Without its place in our grammar, which the user has never seen."""
+    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])[:300]

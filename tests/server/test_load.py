@@ -1,0 +1,176 @@
+"""Limits, the key, and clients that go away, dawdle or fail."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import openai
+import pytest
+
+from steelyard.server import limits
+from support import chat, tiny
+from support.command import steelyard
+from support.serving import serve_command, serving, until
+
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 1000, "ignore_eos": True}
+STEADY = {"prompt": tiny.tokens(40), "max_tokens": 20, "temperature": 0}
+
+
+def posted(server, body):
+    """A connection whose reply nobody reads."""
+    connection, data = socket.socket(), json.dumps(body).encode()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    connection.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
+    return closing(connection)
+
+
+LARGE_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"title": "x" * limits.SCHEMA_BYTES}}}
+BAD_BODIES = {
+    "large": (b" " * (limits.BODY_BYTES + 1), 413, "4,194,304 bytes"),
+    "large, in chunks": ([b" " * (1 << 20)] * 5, 413, "4,194,304 bytes"),
+    "deep": (HELLO | {"metadata": json.loads("[" * 64 + "]" * 64)}, 400, "64 levels"),
+    "very deep": (b"[" * 1_000_000, 400, "64 levels"),
+    "many choices": (HELLO | {"n": 129}, 400, "n is 129"),
+    "large schema": (HELLO | {"response_format": LARGE_SCHEMA}, 400, "262,144"),
+    "many tools": (HELLO | {"tools": chat.TOOLS * 129}, 400, "at most 256"),
+    "long prompt": (
+        {"messages": [{"role": "user", "content": "x" * 2000}]},
+        400,
+        "2,018 tokens and the context holds 1,024",
+    ),
+    "huge prompt": ({"messages": [{"role": "user", "content": "x" * 4_000_000}]}, 400, "context holds 1,024"),
+    "not JSON": (b"{'a': 1}", 400, "not JSON"),
+    "not UTF-8": (b'{"model": "\xff"}', 400, "not JSON"),
+    "NaN": (b'{"temperature": NaN}', 400, "NaN"),
+    "a list": (b"[]", 400, "object"),
+    "half a character": ({"messages": [{"role": "user", "content": "\ud83d"}]}, 400, "surrogate"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_BODIES)
+def test_a_bad_body_is_refused_in_the_apis_shape(server, case):
+    body, status, named = BAD_BODIES[case]
+    response = server.http.post("/v1/chat/completions", content=json.dumps(body) if isinstance(body, dict) else body)
+    error = response.json()["error"]
+    assert (response.status_code, error.keys()) == (status, {"message", "type", "param", "code"})
+    assert named in error["message"]
+
+
+def test_a_body_with_a_byte_order_mark_is_read(server):
+    assert server.http.post("/v1/chat/completions", content=json.dumps(HELLO).encode("utf-8-sig")).status_code == 200
+
+
+def test_the_key_guards_all_but_health_and_the_pages_shell(chatty):
+    with serving(chatty, api_key="sesame", swappable=[chatty]) as server:
+        for path in ("/health", "/", "/page.js", "/page.css"):
+            assert server.http.get(path).status_code == 200
+        guarded = ["/v1/chat/completions", "/v1/completions", "/v1/models", "/metrics", "/plan", "/admin/model", "/x"]
+        for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "sesame"}):
+            for path, method in ((path, method) for path in guarded for method in ("GET", "POST")):
+                assert server.http.request(method, path, headers=headers).status_code == 401
+        assert server.chat(max_tokens=1).choices
+
+
+def test_without_a_key_another_sites_page_cannot_post(server):
+    response = server.http.post("/v1/chat/completions", json=HELLO, headers={"Sec-Fetch-Site": "cross-site"})
+    assert response.status_code == 403
+
+
+def test_a_full_queue_gives_429_until_there_is_room(chatty):
+    with serving(chatty, batch=1, max_queue=1) as server:
+        with server.gated(), posted(server, ENDLESS), posted(server, ENDLESS):
+            until(lambda: len(server.scheduler.running) + len(server.scheduler.waiting) == 2)
+            with pytest.raises(openai.RateLimitError, match="limit of 1 waiting"):
+                server.complete()
+        assert server.complete().choices
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_frees_its_pages_within_a_step(server, stream):
+    scheduler = server.scheduler
+    with server.gated() as gate:
+        with posted(server, ENDLESS | {"stream": stream}):
+            (request,) = until(scheduler.running.copy)
+            gate.release(5)
+            until(lambda: len(request.tokens) == 3 + 5)
+        until(lambda: request.cancelled)
+        gate.release()
+        until(lambda: request.finish_reason)
+        assert not scheduler.pool.holders
+
+
+def test_a_reader_that_stalls_holds_up_no_one_and_is_dropped(server, monkeypatch):
+    expected, counts = server.complete(**STEADY).choices, server.scheduler.counts
+    everything = counts.generated_tokens + 16 * 1000
+    with posted(server, ENDLESS | {"stream": True, "logprobs": 20, "n": 16}):  # 12 MB, more than sockets buffer
+        until(lambda: counts.generated_tokens == everything)
+        assert server.complete(**STEADY).choices == expected
+        assert server.host.exchanges  # still stalled
+    until(lambda: not server.host.exchanges)
+    monkeypatch.setattr(limits, "STALL_S", 0.2)
+    with posted(server, ENDLESS | {"stream": True, "logprobs": 20, "n": 16}):
+        until(lambda: server.scheduler.running)
+        until(lambda: not server.host.exchanges and not server.scheduler.pool.holders)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_error_in_one_request_ends_only_that_one(server, stream):
+    def spoiling(launch, step):
+        results = launch(step)()
+        return lambda: [
+            drawn._replace(token=-1) if output.draw.bias and len(results) > 1 else drawn
+            for output, drawn in zip(step.outputs, results, strict=True)
+        ]
+
+    def doomed():
+        reply = server.complete(max_tokens=1000, logit_bias={"5": 100}, stream=stream)
+        return list(reply)
+
+    expected = server.complete(**STEADY).choices
+    with ThreadPoolExecutor() as pool, server.around_steps(spoiling):
+        with server.gated():
+            futures = [pool.submit(doomed), pool.submit(server.complete, **STEADY)]
+            until(lambda: len(server.scheduler.running) + len(server.scheduler.waiting) == 2)
+        with pytest.raises(openai.APIError, match="not finite"):
+            futures[0].result()
+        assert futures[1].result().choices == expected
+    assert server.http.get("/health").json() == {"status": "ok"}
+
+
+def test_sigterm_lets_replies_finish_and_takes_no_more(chatty):
+    with serve_command(chatty, "--device=cpu", "--context=4096") as server:
+        stream = server.complete([1], max_tokens=4000, n=4, stream=True, extra_body={"ignore_eos": True})
+        next(stream)
+        server.process.send_signal(signal.SIGTERM)
+        until(lambda: server.http.get("/health").status_code == 503)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            server.complete()
+        assert [reason for chunk in stream if (reason := chunk.choices[0].finish_reason)] == ["length"] * 4
+        assert server.process.wait(30) == 0
+        assert "warning" not in server.process.stderr.read()
+
+
+def test_an_open_address_without_a_key_is_warned_of_before_the_load(tmp_path):
+    for key, warned in (([], True), (["--api-key=sesame"], False)):
+        result = steelyard("serve", tmp_path, "--host=0.0.0.0", "--port=0", *key, status=2)  # so it never listens
+        assert ("set --api-key" in result.stderr) == warned
+
+
+def test_a_port_in_use_is_named(server, chatty):
+    port = server.url.rpartition(":")[2]
+    assert f"port {port}" in steelyard("serve", chatty, f"--port={port}", status=2).stderr
+
+
+def test_the_load_generator_counts_what_the_server_did(server):
+    before = server.scheduler.counts.generated_tokens
+    flags = ["--batch=3", "--repeats=2", "--depth=64", "--prompt=5", "--generate=40", "--json"]
+    traffic = steelyard("bench", "--url", server.url, *flags).json
+    assert (traffic["requests"], traffic["prompt_tokens"], traffic["cached_tokens"]) == (6, 6 * 69, 6 * 64)
+    assert traffic["completion_tokens"] == 240 == server.scheduler.counts.generated_tokens - before - 3
+    for spread in (traffic["first_token_s"], traffic["between_tokens_s"]):
+        assert 0 <= spread["median"] <= spread["p99"] < traffic["seconds"]
+    assert "404" in steelyard("bench", "other", "--url", server.url, status=1).stderr

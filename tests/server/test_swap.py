@@ -1,0 +1,65 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from steelyard.engine import load
+from support import tiny
+from support.serving import NAME, serving, until
+
+
+@pytest.fixture(scope="module")
+def others(tmp_path_factory):
+    shapes = {"small": {"seed": 1}, "large": {"vocab_size": 200_000}}
+    return {name: tiny.save(tiny.build(**shape), tmp_path_factory.mktemp(name)) for name, shape in shapes.items()}
+
+
+def reply(server):
+    body = {"prompt": [1, 2, 3], "max_tokens": 8, "temperature": 0, "logprobs": 0}
+    answer = server.http.post("/v1/completions", json=body).json()
+    return answer["model"], answer["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def swap(server, model):
+    return server.http.post("/admin/model", json={"model": str(model)})
+
+
+def test_it_is_off_by_default(server, chatty):
+    assert swap(server, chatty).status_code == 404
+
+
+def test_only_a_listed_model_is_loaded_and_replies_in_hand_finish_first(fast_device, chatty, others):
+    with serving(chatty, device=fast_device, swappable=[others["small"]]) as server, ThreadPoolExecutor() as pool:
+        first = reply(server)
+        assert swap(server, others["large"]).status_code == 404
+        with server.gated():
+            in_hand = pool.submit(reply, server)
+            until(lambda: server.scheduler.running)
+            swapping = pool.submit(swap, server, others["small"])
+            until(lambda: server.http.get("/health").status_code == 503)
+        assert in_hand.result() == first
+        assert swapping.result().json()["model"] == reply(server)[0] == str(others["small"])
+        assert reply(server)[1] != first[1]
+        assert swap(server, NAME).status_code == 200
+        assert reply(server) == first
+
+
+def test_a_refusal_leaves_the_resident_model_untouched(chatty, others):
+    with serving(chatty, memory=256 << 20, swappable=[others["large"]]) as server:
+        first, resident = reply(server), server.host.resident
+        response = swap(server, others["large"])
+        assert response.status_code == 400 and "is short by" in response.json()["error"]["message"]
+        assert (reply(server), server.host.resident) == (first, resident)
+
+
+def test_a_load_that_fails_restores_the_last_model(fast_device, chatty, others, monkeypatch):
+    def open_or_fail(backend, model, progress, real=load._open):
+        real(backend, model, progress)
+        if model.checkpoint.name == str(others["small"]):
+            raise OSError("the disk went away")
+
+    with serving(chatty, device=fast_device, swappable=[others["small"]]) as server:
+        first = reply(server)
+        monkeypatch.setattr(load, "_open", open_or_fail)
+        response = swap(server, others["small"])
+        assert (response.status_code, response.json()["error"]["code"]) == (500, "load_failed")
+        assert reply(server) == first

@@ -1,0 +1,135 @@
+"""A real server on loopback: in this process, where a test can reach its insides, or in one of its own."""
+
+import asyncio
+import re
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import openai
+
+from steelyard.planner.devices import find_device
+from steelyard.planner.options import Options
+from steelyard.server.host import Host, Settings
+from steelyard.server.lifetime import bind, listening
+from steelyard.server.resident import Resident, prepare_to_serve
+from support.command import COMMAND
+
+NAME = "tiny"
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
+    return value
+
+
+class Served:
+    def __init__(self, url, api_key=None):
+        self.url = url
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, timeout=120)
+        self.http = httpx.Client(base_url=url, timeout=120)
+
+    def chat(self, content="Hello", **fields):
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        return self.client.chat.completions.create(**{"model": NAME, "messages": messages} | fields)
+
+    def complete(self, prompt="Hello", **fields):
+        return self.client.completions.create(**{"model": NAME, "prompt": prompt} | fields)
+
+    def live(self):
+        return self.http.get("/plan").json()["live"]
+
+
+class Inside(Served):
+    host: Host
+
+    @property
+    def scheduler(self):
+        return self.host.resident.runner.scheduler
+
+    @contextmanager
+    def around_steps(self, wrapper):
+        """`wrapper(launch, step)` stands in for the back end's `launch`."""
+        backend = self.host.resident.runner.backend
+        launch = backend.launch
+        backend.launch = lambda step: wrapper(launch, step)
+        try:
+            yield
+        finally:
+            until(lambda: not self.host.resident.runner.busy)
+            backend.launch = launch
+
+    def saying(self, text):
+        """The next reply is this text, and then the end-of-text token."""
+        dialogue = self.host.resident.dialogue
+        script = iter([*dialogue.tokenizer.encode_exactly(text), min(dialogue.end_ids)])
+
+        def scripted(launch, step):
+            for output in step.outputs:
+                output.draw.forced = next(script, 0)
+            return launch(step)
+
+        return self.around_steps(scripted)
+
+    @contextmanager
+    def gated(self):
+        """Each step waits for one release of the semaphore."""
+        gate, open_ = threading.Semaphore(0), threading.Event()
+
+        def waiting(launch, step):
+            while not open_.is_set() and not gate.acquire(timeout=0.005):
+                pass
+            return launch(step)
+
+        with self.around_steps(waiting):
+            try:
+                yield gate
+            finally:
+                open_.set()
+
+
+@contextmanager
+def serving(model, api_key=None, max_queue=512, swappable=(), **options):
+    options = Options(**{"device": "cpu", "threads": 1, "context": 1024, "batch": 4} | options)
+    settings = Settings(options, api_key, max_queue, 5.0, [str(each) for each in swappable])
+    resident = Resident(NAME, prepare_to_serve(str(model), options, find_device(options)))
+    ready, stop = threading.Event(), threading.Event()
+
+    async def run():
+        served.host = Host(str(model), resident, settings)
+        async with listening(served.host, bound, asyncio.Event()):
+            ready.set()
+            await asyncio.to_thread(stop.wait)
+
+    with bind("127.0.0.1", 0) as bound:
+        served = Inside(f"http://127.0.0.1:{bound.getsockname()[1]}", api_key)
+        thread = threading.Thread(target=asyncio.run, args=[run()])
+        thread.start()
+        try:
+            assert ready.wait(30)
+            yield served
+        finally:
+            served.client.close()
+            served.http.close()
+            stop.set()
+            thread.join()
+
+
+@contextmanager
+def serve_command(model, *flags):
+    """Yields the server, with its `process`."""
+    command = [*COMMAND, "serve", model, f"--name={NAME}", "--port=0", "--threads=1", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            started = re.fullmatch(r"Serving .* at http://.*:(\d+)\n", process.stdout.readline())
+            assert started, process.stderr.read()
+            served = Served(f"http://127.0.0.1:{started[1]}")
+            served.process = process
+            yield served
+        finally:
+            process.kill()
