@@ -12,7 +12,7 @@ from steelyard.spec.rope import Rope
 from steelyard.spec.state import Limits, PagedCache, pages_for
 from steelyard.spec.weights import Axis, Linear
 from support.rig import Rig
-from support.weights import SCALES, format_named, random_stored, stored, values_of
+from support.weights import GGUF_FORMATS, SCALES, format_named, random_stored, stored, values_of
 
 QUANTISED = sorted(SCALES)
 
@@ -37,7 +37,7 @@ def record_attention(rig, values, size, sharers=1):
     return rig.record.attend(rig.record.rotate_and_store(qkv, Rope(np.ones(size // 2, np.float32)), cache), cache, 0.1)
 
 
-@pytest.mark.parametrize("format", sorted(CpuTable.matrix_formats))
+@pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_repacking_loses_nothing_in_a_matrix_of_several_pieces(level, format):
     rig = Rig()
     rows, width = 1301, 768 if format_named(format).quantised else 767
@@ -67,7 +67,7 @@ def test_the_largest_codes_do_not_overflow_16_bit_sums(level, format, byte):
     np.testing.assert_allclose(*product(x, format, blocks), rtol=0.02, atol=1e-3)
 
 
-@pytest.mark.parametrize("format", sorted(CpuTable.matrix_formats))
+@pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_zeros_stay_zero_and_what_is_not_finite_spoils_only_its_own_row(level, format):
     rng = np.random.default_rng(0)
     x = rng.normal(0, 1, (5, 256))

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from steelyard.backends.cpu.table import SEGMENT, SPLIT_ROWS, CpuTable
+from steelyard.backends.cpu.table import SEGMENT, SPLIT_ROWS
 from steelyard.backends.layout import Holds
 from steelyard.backends.step import Span, Step
 from steelyard.spec.formats import BF16, F16
@@ -13,7 +13,7 @@ from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import Limits, PagedCache, pages_for
 from steelyard.spec.weights import Axis, Linear
 from support.rig import Rig
-from support.weights import random_stored
+from support.weights import GGUF_FORMATS
 
 WIDTH, VOCABULARY, HEAD_SIZE = 256, 75, 40
 LENGTH = 2 * SEGMENT + 20
@@ -26,13 +26,10 @@ def record_layer(rig, format):
     """One decoder layer and a tied head, with narrow last panels and three query heads to a cache head."""
     record = rig.record
     heads, kv_heads = Axis("heads", 6, HEAD_SIZE), Axis("kv", 2, HEAD_SIZE)
-    table = rig.weight([VOCABULARY, WIDTH], format, random_stored(rig.rng, (VOCABULARY, WIDTH), format))
+    table = rig.matrix([VOCABULARY, WIDTH], format if format in GGUF_FORMATS else "F16")
     residual = record.embed(table)
 
-    linears = [
-        Linear(rig.weight([axis, WIDTH], format, random_stored(rig.rng, (axis.size, WIDTH), format, WIDTH**-0.5)))
-        for axis in (heads, kv_heads, kv_heads)
-    ]
+    linears = [rig.linear(axis, WIDTH, format) for axis in (heads, kv_heads, kv_heads)]
     qkv = record.project(record.normalise(residual, rig.norm(WIDTH)), *linears)
     cache, rope = PagedCache("cache", kv_heads), Rope(plain_frequencies(HEAD_SIZE, 1e4))
     q = record.rotate_and_store(qkv, rope, cache, rig.norm(HEAD_SIZE), rig.norm(HEAD_SIZE))
@@ -67,7 +64,8 @@ def logits_of_first(backend, logits, chunks, company=((0, 0),)):
 
 
 @pytest.mark.parametrize(
-    ("format", "cache_format"), [*((format, F16) for format in sorted(CpuTable.matrix_formats)), ("BF16", BF16)]
+    ("format", "cache_format"),
+    [*((format, F16) for format in [*GGUF_FORMATS, "FP8", "AWQ", "GPTQ-reordered"]), ("BF16", BF16)],
 )
 def test_chunks_batches_and_threads_change_no_bit(level, format, cache_format):
     rig = Rig()

@@ -95,7 +95,7 @@ def test_garbage_in_free_pages_and_the_workspace_changes_nothing(device, garbage
 
         launch = backend.launch
         monkeypatch.setattr(backend, "launch", lambda step: (spoil(Holds.SCRATCH), launch(step))[1])
-        engine._runner.scheduler.pool.forget()
+        engine._runner.scheduler.forget()
         spoil(Holds.CACHE)
         assert engine.generate(prompt, max_tokens=6, temperature=1, top_p=0.9, seed=1).token_ids == expected
 
@@ -107,7 +107,7 @@ def test_a_prefill_that_is_cut_short_does_not_poison_the_prefix_cache(device, er
     with steelyard.load(tiny_folder, device=device, context=160) as engine:
         backend, scheduler = engine._runner.backend, engine._runner.scheduler
         expected = engine.generate(prompt, max_tokens=8).token_ids
-        scheduler.pool.forget()
+        scheduler.forget()
         backend.fill(*backend.layout.spans(Holds.CACHE), 0xFFFFFFFF)
         launch = backend.launch
 

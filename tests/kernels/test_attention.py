@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from steelyard.backends.step import Span, Step
+from steelyard.scheduler.request import Request
+from steelyard.scheduler.windows import Windows
 from steelyard.spec.formats import BF16, F16
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import Limits, PagedCache, pages_for
@@ -14,11 +16,11 @@ from support.rig import Rig
 from support.weights import stored
 
 
-def record_attention(rig, q, k, v, size, rope, norms=(None, None)):
+def record_attention(rig, q, k, v, size, rope, norms=(None, None), window=None, cap=None):
     heads, kv_heads = Axis("heads", q.shape[1] // size, size), Axis("kv", k.shape[1] // size, size)
-    cache = PagedCache("cache", kv_heads)
+    cache = PagedCache("cache", kv_heads, window)
     qkv = rig.input(q, heads), rig.input(k, kv_heads), rig.input(v, kv_heads)
-    return cache, rig.record.attend(rig.record.rotate_and_store(qkv, rope, cache, *norms), cache, size**-0.5)
+    return cache, rig.record.attend(rig.record.rotate_and_store(qkv, rope, cache, *norms), cache, size**-0.5, cap)
 
 
 def poison(backend, cache):
@@ -26,31 +28,38 @@ def poison(backend, cache):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "extras", "cache_format"),
+    ("heads", "kv_heads", "size", "extras", "cache_format", "window"),
     [
-        (9, 3, 64, False, F16),
-        (8, 2, 128, True, F16),
-        (4, 4, 16, True, BF16),
-        (7, 1, 80, False, BF16),
-        (18, 1, 24, False, F16),
-        (2, 1, 256, True, F16),
+        (9, 3, 64, False, F16, None),
+        (8, 2, 128, True, F16, None),
+        (4, 4, 16, True, BF16, None),
+        (7, 1, 80, False, BF16, None),
+        (18, 1, 24, False, F16, None),
+        (2, 1, 256, True, F16, None),
+        (4, 2, 32, False, F16, 1),
+        (4, 1, 64, True, F16, 7),
+        (3, 3, 128, False, F16, 100),
+        (2, 1, 256, True, F16, 300),
+        (4, 2, 32, False, F16, 850),  # too wide to be worth pages of its own
     ],
 )
-def test_ragged_steps_over_scattered_pages_equal_the_twin(kernels, heads, kv_heads, size, extras, cache_format):
+def test_ragged_steps_over_scattered_pages_equal_the_twin(kernels, heads, kv_heads, size, extras, cache_format, window):
     rig = Rig()
     q, k, v = (rig.rng.normal(0, 1.3, (300, n * size)) for n in (heads, kv_heads, kv_heads))
-    frequencies = plain_frequencies(size, 1e4)
+    turned = size // 4 if window else size
+    frequencies = plain_frequencies(turned, 1e4)
     if extras:
-        divisors = rig.weight([size // 2], "F32", stored(rig.rng.uniform(1, 8, size // 2), "F32"))
+        divisors = rig.weight([turned // 2], "F32", stored(rig.rng.uniform(1, 8, turned // 2), "F32"))
         rope, norms = Rope(frequencies, 1.1, True, divisors), (rig.norm(size, "BF16"), rig.norm(size))
     else:
         rope, norms = Rope(frequencies), (None, None)
-    cache, out = record_attention(rig, q, k, v, size, rope, norms)
+    cache, out = record_attention(rig, q, k, v, size, rope, norms, window, 2.0 if window and extras else None)
 
     limits = Limits(context=1100, sequences=3, rows=513, outputs=16)
     pages = rig.rng.permutation(limits.pages).reshape(3, -1).tolist()
     steps = [(n, 0, 0) for n in (*range(1, 18), 63, 64, 65, 513)] + [(1, 1, 1), (1, 130, 40), (5, 1, 20), (1, 1, 1)]
-    lengths = [0, 0, 0]
+    lengths, windows = [0, 0, 0], Windows(limits, window or 1)
+    requests = [Request([sequence] * limits.context, 0) for sequence in range(3)]
     with (
         rig.open("reference", [out], limits, cache_format) as twin,
         rig.open(kernels, [out], limits, cache_format) as fast,
@@ -63,6 +72,9 @@ def test_ragged_steps_over_scattered_pages_equal_the_twin(kernels, heads, kv_hea
                     start, lengths[sequence] = lengths[sequence], lengths[sequence] + count
                     tokens = rig.rng.integers(0, 300, count).tolist()
                     spans.append(Span(tokens, start, pages[sequence][: pages_for(start + count)]))
+                    windows.fill(requests[sequence], spans[-1])
+            for sequence, span in zip(np.flatnonzero(counts), spans, strict=True):
+                windows.commit(requests[sequence], span)
             step = Step(number, spans, [])
             twin.run(step)
             fast.run(step)

@@ -8,16 +8,22 @@ from steelyard.backends.step import Draw, Output, Span, Step
 from steelyard.spec.ops import Rows
 from steelyard.spec.state import Limits
 from steelyard.spec.weights import Linear, RmsNorm
+from support.packed import KINDS, random_packed
 from support.rig import Rig
-from support.weights import SCALES, format_named, random_stored, stored, values_of
+from support.weights import GGUF_FORMATS, SCALES, format_named, random_stored, stored, values_of
 
-FORMATS = sorted(TABLES["reference"].matrix_formats)
 ROW_COUNTS = [*range(1, 18), 63, 64, 65, 513]
 LIMITS = Limits(context=513, sequences=1, rows=513, outputs=16)
 TOLERANCE = 0.02  # of a row's norm; 8-bit activations cost about 0.01, a wrong code or scale far more
 
 
+def test_these_tests_cover_the_tables():
+    assert {*GGUF_FORMATS, *(kind.partition("-")[0] for kind in KINDS)} == TABLES["reference"].matrix_formats
+
+
 def widths(format):
+    if format in KINDS:
+        return [448]
     return [256, 1280] if format_named(format).block == 256 else [96, 576, 960]
 
 
@@ -30,8 +36,11 @@ def error(actual, expected):
     return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
 
 
-def assert_twins(rig, device, results, row_counts=ROW_COUNTS):
-    with rig.open("reference", results, LIMITS) as twin, rig.open(device, results, LIMITS) as backend:
+def assert_twins(rig, device, results, row_counts=ROW_COUNTS, seat=None):
+    with (
+        rig.open("reference", results, LIMITS, seat=seat) as twin,
+        rig.open(device, results, LIMITS, seat=seat) as backend,
+    ):
         for rows in row_counts:
             step = step_of(rows, outputs=range(rows - 1, -1, -3)[:16])
             twin.run(step)
@@ -42,12 +51,17 @@ def assert_twins(rig, device, results, row_counts=ROW_COUNTS):
                 assert found < TOLERANCE, f"result {index} ({result.name}) at {rows} rows"
 
 
-@pytest.mark.parametrize(("format", "width"), [(format, width) for format in FORMATS for width in widths(format)])
+@pytest.mark.parametrize(
+    ("format", "width"), [(format, width) for format in [*GGUF_FORMATS, *KINDS] for width in widths(format)]
+)
 def test_every_product_equals_its_twin(kernels, format, width):
     rig = Rig()
     record = rig.record
     x = record.normalise(rig.input(rig.rng.normal(0, 3, (513, width))), rig.norm(width))
-    linears = [rig.linear(n, width, format, bias) for n, bias in [(131, "F32"), (64, None), (40, "BF16")]]
+    linears = [
+        rig.linear(n, width, format, bias)
+        for n, bias in [(136 if format in KINDS else 131, "F32"), (64, None), (40, "BF16")]
+    ]
     projected = record.project(x, *linears)
     gated = record.gate(x, rig.linear(200, width, format, "F16"), rig.linear(200, width, format, "F32"))
     residual = rig.input(rig.rng.normal(0, 1, (513, 88)))
@@ -55,7 +69,7 @@ def test_every_product_equals_its_twin(kernels, format, width):
     assert_twins(rig, kernels, [x, *projected, gated, residual])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_a_tied_table_serves_the_embedding_and_the_head(kernels, format):
     rig = Rig()
     width = widths(format)[-1]
@@ -65,7 +79,9 @@ def test_a_tied_table_serves_the_embedding_and_the_head(kernels, format):
     assert_twins(rig, kernels, [residual, *rig.record.project(normed, Linear(table))])
 
 
-@pytest.mark.parametrize("formats", [("Q4_K", "Q5_0", "Q6_K"), ("BF16", "Q8_0", "F16"), ("F32", "BF16", "Q5_K")])
+@pytest.mark.parametrize(
+    "formats", [("Q4_K", "Q5_0", "Q6_K"), ("BF16", "Q8_0", "F16"), ("F32", "BF16", "Q5_K"), ("AWQ", "FP8", "IQ4_XS")]
+)
 def test_formats_mix_within_one_op(kernels, formats):
     rig = Rig()
     x = rig.record.normalise(rig.input(rig.rng.normal(0, 1, (513, 4864))), rig.norm(4864, "F16"))
@@ -95,3 +111,14 @@ def test_each_group_takes_its_own_scale(kernels, format):
             expected = backend.read(x, rows) @ values_of(blocks.reshape(64, -1), format).T
             assert error(backend.read(right, rows), expected) < TOLERANCE
             assert error(backend.read(wrong, rows), expected) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_twin_unpacks_what_was_packed(kind):
+    rig = Rig()
+    tensors, values = random_packed(rig.rng, (264, 320), kind)
+    data = np.frombuffer(b"".join(part.tobytes() for part in tensors.values()), np.uint8)
+    (out,) = rig.record.project(rig.input(np.eye(320)), Linear(rig.weight([264, 320], kind, data)))
+    with rig.open("reference", [out], LIMITS) as twin:
+        twin.run(Step(1, [Span(range(320), 0, range(10))], []))
+        np.testing.assert_allclose(twin.read(out, 320).T, values, rtol=1e-6)

@@ -42,7 +42,7 @@ class Machine:
                 raise ValueError("this request alone is broken")
             return drawn.token % 149 == 0
 
-        self.alone._runner.scheduler.pool.forget()
+        self.alone._runner.scheduler.forget()
         draws = Draws(Sampling(**choices), prompt)
         request = Request(list(prompt), choices["max_tokens"], draws, draws.looks_back, on_token)
         self.expected[request] = prompt + self.alone.generate(prompt, **choices).token_ids

@@ -7,9 +7,10 @@ import numpy as np
 from steelyard.backends.layout import lay_out
 from steelyard.backends.registry import TABLES, backend_class
 from steelyard.spec.formats import F16
-from steelyard.spec.program import Program
+from steelyard.spec.program import Program, Seat
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.weights import Axis, Linear, RmsNorm, Weight
+from support.packed import KINDS, packing_of, random_packed
 from support.weights import format_named, random_stored, stored
 
 
@@ -21,7 +22,8 @@ class Rig:
 
     def weight(self, axes, format, data):
         weight = Weight(f"w{len(self.data)}", tuple(Axis("axis", n) if isinstance(n, int) else n for n in axes))
-        self.formats[weight], self.data[weight] = format_named(format), data.reshape(-1)
+        self.formats[weight] = packing_of(format) if format in KINDS else format_named(format)
+        self.data[weight] = data.reshape(-1)
         return weight
 
     def vector(self, size, format="F32", mean=0.0):
@@ -30,19 +32,25 @@ class Rig:
     def norm(self, size, format="F32"):
         return RmsNorm(self.vector(size, format, mean=1.0), 1e-5)
 
+    def matrix(self, axes, format):
+        """Of any format, and of experts where there are three axes."""
+        shape = tuple(axis if isinstance(axis, int) else axis.size for axis in axes)
+        if format not in KINDS:
+            return self.weight(axes, format, random_stored(self.rng, shape, format, shape[-1] ** -0.5))
+        each = [random_packed(self.rng, shape[-2:], format, shape[-1] ** -0.5)[0] for _ in np.ndindex(shape[:-2])]
+        data = b"".join(tensors[part].tobytes() for part in each[0] for tensors in each)
+        return self.weight(axes, format, np.frombuffer(data, np.uint8))
+
     def linear(self, outputs, inputs, format, bias=None):
-        matrix = self.weight(
-            [outputs, inputs], format, random_stored(self.rng, (outputs, inputs), format, inputs**-0.5)
-        )
-        return Linear(matrix, self.vector(outputs, bias) if bias else None)
+        return Linear(self.matrix([outputs, inputs], format), self.vector(outputs, bias) if bias else None)
 
     def input(self, values, axis=None):
         """A buffer whose row for token t is values[t]."""
         return self.record.embed(self.weight([len(values), axis or values.shape[1]], "F32", stored(values, "F32")))
 
     @contextmanager
-    def open(self, device, results, limits, cache_format=F16, threads=2):
-        program = Program(self.record.finish(*results), self.formats, cache_format, limits)
+    def open(self, device, results, limits, cache_format=F16, threads=2, seat=None):
+        program = Program(self.record.finish(*results), self.formats, cache_format, limits, seat or Seat())
         assert TABLES[device].missing(program) == []
         backend = backend_class(device)(program, lay_out(program, TABLES[device]), threads)
 

@@ -7,6 +7,8 @@ from steelyard.backends.reference.decode import DTYPES, decode
 from steelyard.bench.random_weights import SCALES
 from steelyard.spec.formats import Format
 
+GGUF_FORMATS = [*DTYPES, *SCALES]
+
 
 def format_named(name):
     return Format(name, *gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]])

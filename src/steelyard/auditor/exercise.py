@@ -32,7 +32,7 @@ class Exercise:
         return Request(tokens, reply, draws, draws.looks_back)
 
     def _finish(self, *requests: Request, before_step: Callable[[], None] = lambda: None) -> list[list[int]]:
-        self.runner.scheduler.pool.forget()  # pages may have been spoilt, and every step is meant to run
+        self.runner.scheduler.forget()  # pages may have been spoilt, and every step is meant to run
         with self.runner.running(*requests):
             while not all(request.finish_reason for request in requests):
                 before_step()

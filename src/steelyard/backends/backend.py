@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +11,25 @@ from steelyard.backends.layout import Layout, Region
 from steelyard.backends.step import Drawn, Step
 from steelyard.spec.ops import Buffer
 from steelyard.spec.program import Program
+from steelyard.spec.rank_ops import Exchange
 from steelyard.spec.weights import Weight
 
 # read(offset, into) fills `into` with a weight's stored bytes from `offset` on. Threads may call it at once.
 Read = Callable[[int, NDArray[np.uint8]], None]
 
 
+class Link(Protocol):
+    """How a rank reaches the others."""
+
+    def exchange(self, op: Exchange, live: Callable[[Buffer], Any], stream: int | None = None) -> None:
+        """`live` gives a buffer's live rows, as an array on the host or on the GPU. There, work is put on `stream`."""
+
+
 class Backend(ABC):
     """Runs one program in one zeroed arena. Construction allocates nothing, so `close` is always the way out."""
 
     overlaps = False  # a step may be launched, and carry tokens, before the last one's results are read
+    link: Link  # set before the first step, for a program that has exchanges
 
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         self.program = program

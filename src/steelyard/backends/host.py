@@ -5,6 +5,7 @@ import mmap
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,8 @@ from steelyard.backends.backend import Backend
 from steelyard.backends.layout import Key, Region
 from steelyard.backends.sampling import draw_token, score
 from steelyard.backends.step import Drawn, Step
-from steelyard.spec.ops import Buffer
+from steelyard.spec.ops import Buffer, Rows
+from steelyard.spec.rank_ops import Exchange
 
 
 class HostBackend(Backend):
@@ -25,7 +27,7 @@ class HostBackend(Backend):
         self._mapping = mapping
         self._arena = np.frombuffer(mapping, np.uint8)
         for rope in self.program.trace.ropes:
-            self.bytes_of(rope).view(np.float32)[:] = rope.frequencies
+            self.bytes_of(rope).view(np.float32)[:] = rope.within(self.program.limits.context).frequencies
 
     @property
     def arena(self) -> NDArray[np.uint8]:
@@ -37,6 +39,13 @@ class HostBackend(Backend):
 
     def rows_of(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self.bytes_of(buffer).view(np.float32).reshape(-1, buffer.width)[:rows]
+
+    def live(self, buffer: Buffer, step: Step) -> NDArray[np.float32]:
+        return self.rows_of(buffer, step.rows if buffer.rows is Rows.STEP else len(step.outputs))
+
+    def exchange(self, op: Exchange, step: Step) -> None:
+        if len(self.live(op.buffers[-1], step)):
+            self.link.exchange(op, partial(self.live, step=step))
 
     def sample(self, logits: Buffer, step: Step) -> list[Drawn]:
         drawn = []

@@ -65,7 +65,7 @@ def _permanent(program: Program, table: KernelTable) -> Iterator[tuple[Key, Hold
     for cache in program.trace.caches:
         yield cache, Holds.CACHE, cache.nbytes(program.cache_format, program.limits)
     for state in program.trace.states:
-        yield state, Holds.STATE, program.limits.sequences * state.sequence_bytes
+        yield state, Holds.STATE, state.nbytes(program.limits)
     for rope in program.trace.ropes:
         yield rope, Holds.CONSTANTS, F32.nbytes(len(rope.frequencies))
     yield RESULTS, Holds.CARRIED, 4 * RESULT_WORDS * program.limits.outputs

@@ -6,7 +6,9 @@ over the residual that the last step left: that is how a whole chunk gets logits
 The table, with `StepTable` giving each section's first word:
 
     header   rows, outputs, spans, step number
-    spans    first row, row count, a carried token's step and owner      (room for limits.sequences)
+    spans    first row, row count, a carried token's step and owner,     (room for limits.sequences)
+             the word at which its window's page table would begin,
+             then `Slots`: source, own, snapshot, snapshot_rows; 0, 0, 0
     outputs  row, owner, temperature, top_p, min_p, repetition, top_k,
              first word of penalties, penalty count, bias count, key low, key high,
              first word of the mask or 0, scored or -1, forced or -1, 0  (room for limits.outputs)
@@ -32,7 +34,7 @@ if TYPE_CHECKING:  # a plan needs the table's size, and should not wait for NumP
 MAX_BIASES = 1024
 MAX_SCORED = 20
 
-HEADER_WORDS, SPAN_WORDS, OUTPUT_WORDS, ROW_WORDS = 4, 4, 16, 4
+HEADER_WORDS, SPAN_WORDS, OUTPUT_WORDS, ROW_WORDS = 4, 12, 16, 4
 RESULT_WORDS = 4 + 2 * MAX_SCORED  # token, step number, owner, log-probability; the likeliest tokens, and theirs
 
 _OUTPUT = struct.Struct("<2i4f4iQ4i")
@@ -80,6 +82,18 @@ class Carry(NamedTuple):
     owner: int
 
 
+class Slots(NamedTuple):
+    """Where a span's fixed state comes from and goes to."""
+
+    source: int = -1  # which stands for zeros
+    own: int = 0
+    snapshot: int = -1  # gets the state as it is after `snapshot_rows` of the span's rows, if that is not 0
+    snapshot_rows: int = 0
+
+
+_FRESH = Slots()
+
+
 @dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence. `pages` covers every position up to the last of them."""
@@ -88,6 +102,9 @@ class Span:
     start: int
     pages: Sequence[int]
     carry: Carry | None = None  # stands for its one token; only for a back end that overlaps steps
+    first_recent: int = 0
+    recent: Sequence[int] = ()  # in caches that roll, the pages from `first_recent` on: all that the rows can see
+    slots: Slots = _FRESH
 
 
 @dataclass(slots=True)
@@ -118,7 +135,9 @@ class StepTable:
         self.rows = self.outputs + limits.outputs * OUTPUT_WORDS
         pairs = min(limits.context, vocabulary) + min(MAX_BIASES, vocabulary)
         heap = pages_for(limits.context) + 2 * pairs + -(-vocabulary // 32)
+        self._rolls = bool(program.windows)
         self.words = self.rows + limits.rows * ROW_WORDS + limits.sequences * heap
+        self.words += sum(map(limits.window_pages, program.windows))
 
     def write(self, step: Step, table: "NDArray[np.int32]") -> int:
         """Fill `table`, and return how many of its words are live."""
@@ -129,11 +148,15 @@ class StepTable:
         pages: list[int] = []
         for index, span in enumerate(step.spans):
             carry = span.carry
-            spans += (len(rows) // ROW_WORDS, len(span.tokens), *(carry[1:] if carry else (0, 0)))
             page_table = first_heap + len(pages)
+            recent = page_table + len(span.pages) - span.first_recent
+            spans += (len(rows) // ROW_WORDS, len(span.tokens), *(carry[1:] if carry else (0, 0)))
+            spans += (recent, *span.slots, 0, 0, 0)
             for position, token in enumerate([-1 - carry.output] if carry else span.tokens, span.start):
                 rows += (token, position, page_table, index)
             pages += span.pages
+            if self._rolls:
+                pages += span.recent
         end = first_heap + len(pages)
         table[: self.spans + len(spans)] = [count, len(step.outputs), len(step.spans), step.number, *spans]
         table[self.rows : end] = rows + pages

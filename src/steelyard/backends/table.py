@@ -3,11 +3,33 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from steelyard.spec.formats import FLOATS, Format
+from steelyard.backends import matrices
+from steelyard.spec import expert_ops, ops, rank_ops, recurrent_ops
+from steelyard.spec.formats import F32, FLOATS, Format, Packing
 from steelyard.spec.ops import Op
 from steelyard.spec.program import Program
 
 MIB = 1 << 20
+MAX_TAPS = 8
+
+# Kernels number them in this order.
+ACTIVATIONS = ("silu", "sigmoid", "gelu_pytorch_tanh", "gelu_new", "gelu", "relu", "relu2")
+
+# What every back end runs. A table that runs more, or less, says so.
+_OPS = frozenset[type[Op]](
+    {ops.Embed, ops.Normalise, ops.AddNormed, ops.Project, ops.Gate, ops.Accumulate, ops.RotateAndStore, ops.Attend}
+    | {ops.Activate, ops.Weigh, ops.Unfuse, ops.SoftCap, ops.Sample, expert_ops.Route, expert_ops.ApplyExperts}
+    | {recurrent_ops.Convolve, recurrent_ops.DeltaRule, recurrent_ops.NormaliseThenGate}
+    | {rank_ops.KeepOnce, rank_ops.AllReduce, rank_ops.AllGather, rank_ops.Send, rank_ops.Receive}
+)
+_VARIANTS = frozenset(
+    {"a scaled embedding", "a norm whose scale is stored less one", "a soft cap on attention scores"}
+    | {"RoPE on part of a head", "LongRoPE", *(f"the activation {name}" for name in ACTIVATIONS)}
+)
+_MATRIX_FORMATS = frozenset(
+    {*FLOATS, "FP8", "AWQ", "GPTQ"}
+    | {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"}
+)
 
 
 class KernelTable(ABC):
@@ -18,11 +40,10 @@ class KernelTable(ABC):
     serving_batch: int = 16  # beyond which more sequences add little
     operand_bytes: int  # of one element of an operand buffer
 
-    # A back end dispatches on these same collections, so admission cannot drift from it.
-    ops: frozenset[type[Op]]
-    matrix_formats: frozenset[str]
+    ops = _OPS
+    variants = _VARIANTS  # see Op.variants
+    matrix_formats = _MATRIX_FORMATS
     cache_formats: frozenset[str]
-    variants: frozenset[str] = frozenset()  # see spec.tree.variant
 
     def missing(self, program: Program) -> list[str]:
         """A sentence for each kernel that the program needs and this back end lacks."""
@@ -32,19 +53,29 @@ class KernelTable(ABC):
         trace = program.trace
         yield from (f"the op {type(op).__name__}" for op in trace.ops if type(op) not in self.ops)
         yield from (what for what in trace.variants if what not in self.variants)
-        matrices = set(trace.matrices)
-        unsupported: dict[str, str] = {}
-        for weight in trace.weights:
-            format = program.formats[weight].name
-            if format not in (self.matrix_formats if weight in matrices else FLOATS):
-                unsupported.setdefault(format, weight.name)
-        yield from (f"the format {format} (first in {name})" for format, name in unsupported.items())
+        yield from self._lacking_formats(program)
         if program.cache_format.name not in self.cache_formats:
             yield f"a cache in {program.cache_format.name}"
-        for cache in trace.caches:
-            if cache.window is not None and cache.window < program.limits.context:
-                yield f"a context longer than the model's sliding_window of {cache.window:,} tokens"
+        yield from (f"a recurrent state in {state.format.name}" for state in trace.states if state.format != F32)
+        for op in trace.ops:
+            if isinstance(op, recurrent_ops.Convolve) and not 2 <= (taps := op.convolution.taps.shape[-1]) <= MAX_TAPS:
+                yield f"a convolution of {taps} taps (2 to {MAX_TAPS} run)"
+        if len(program.windows) > 1:
+            yield "windows of several widths"
         yield from self.unsupported_shapes(program)
+
+    def _lacking_formats(self, program: Program) -> Iterator[str]:
+        trace = program.trace
+        multiplied, embedded = set(trace.matrices), {op.table for op in trace.ops if isinstance(op, ops.Embed)}
+        first_with: dict[str, str] = {}
+        for weight in trace.weights:
+            format = program.formats[weight]
+            if format.name not in (self.matrix_formats if weight in multiplied else FLOATS):
+                first_with.setdefault(f"the format {format.name}", weight.name)
+            elif isinstance(format, Packing):
+                for what in matrices.unsupported(weight, format, weight in embedded):
+                    first_with.setdefault(what, weight.name)
+        return (f"{what} (first in {name.replace('{}', '0')})" for what, name in first_with.items())
 
     def unsupported_shapes(self, program: Program) -> Iterator[str]:
         """Noun phrases, such as 'a head size of 20 (multiples of 8 run)'."""

@@ -45,7 +45,7 @@ class Stopwatch:
         prompts = [self._tokens(rng, self.depth + read) for _ in range(runner.scheduler.limits.sequences)]
         draws = [(ids, Draws(self.sampling, ids)) for ids in prompts]
         requests = [Request(ids, generate, draw, draw.looks_back, pause_at=self.depth) for ids, draw in draws]
-        runner.scheduler.pool.forget()
+        runner.scheduler.forget()
         with runner.running(*requests):
             runner.run_until(requests[-1], lambda: not any(request.pending for request in requests))
             for request in requests:

@@ -26,12 +26,13 @@ class Experts:
         """out += experts(x)"""
         top_k, routed = self.router.top_k, self.routed
         routes = Buffer("routes", Axis("chosen", top_k, 2), x.rows)
-        op.add(Route(route_by or x, self.router, routes))
+        scores = Buffer("scores", self.router.linear.outputs, x.rows)
+        op.add(Route(route_by or x, self.router, scores, routes))
         # At worst, every row of every replica chooses only experts of this rank.
         most = op.sharing_experts * min(top_k, routed.down.matrix.shape[0])
         activated = Buffer("activated", Axis("routed", most, routed.down.inputs.size), x.rows, operand=True)
-        settings = routed.activation, routed.limit, top_k, op.sharing_experts
-        op.add(ApplyExperts(x, routes, routed.inner, routed.down, *settings, activated, out))
+        matrices, variants = (routed.inner, routed.down), (routed.limit, op.sharing_experts)
+        op.add(ApplyExperts(x, routes, *matrices, routed.activation, top_k, activated, out, *variants))
         if self.shared:
             activated = self.shared.activate(op, x)
             if self.shared_gate:

@@ -157,11 +157,12 @@ def _awq(settings: Config, config: Config) -> Choose:
 
 
 def _gptq(settings: Config, config: Config) -> Choose:
-    settings.choice(settings.first("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
+    zero_offsets = {"gptq": 1, "gptq_v2": 0}
+    zero_offset = zero_offsets[settings.choice(settings.first("checkpoint_format", "format"), zero_offsets, "gptq")]
     settings.choice("pack_dtype", ("int32",), "int32")
 
     def packing(own: Config) -> Packing:
-        return packings.gptq(own.count("bits", least=2, most=8), _group(own), own.flag("desc_act"))
+        return packings.gptq(own.count("bits", least=2, most=8), _group(own), own.flag("desc_act"), zero_offset)
 
     # `dynamic` maps expressions to settings of their own; "-:" leaves the modules as they are.
     rules, dynamic = [], settings.section("dynamic")

@@ -2,20 +2,16 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from steelyard.backends.backend import Backend, Read
+from steelyard.backends.backend import Read
 from steelyard.backends.registry import TABLES, backend_class
-from steelyard.checkpoint.files import reading
 from steelyard.checkpoint.join import Model, join
 from steelyard.engine.dialogue import Dialogue
 from steelyard.engine.engine import Engine
+from steelyard.engine.reading import weights_of
 from steelyard.engine.runner import Runner
-from steelyard.errors import BadUsage, Refused, Unreadable
+from steelyard.errors import BadUsage, Refused
 from steelyard.planner.admission import Admission, Planner
 from steelyard.planner.options import Options
 from steelyard.planner.request import planner_for
@@ -57,7 +53,8 @@ class Prepared:
             if self.stand_in:
                 backend.open(self.stand_in(stage.program))
             else:
-                _open(backend, self.model, progress)
+                with weights_of(self.model, self.options.topology, 0, progress) as reader:
+                    backend.open(reader)
             return Engine(self.admission.plan, Runner(backend, TABLES[device.backend].shared_chunk), self.dialogue)
         except BaseException:
             backend.close()
@@ -86,30 +83,3 @@ def _admitted(planner: Planner, options: Options) -> tuple[Model, Admission]:
     if not admission.plan.admitted or planner.model is None:
         raise Refused(admission.plan.refusal)
     return planner.model, admission
-
-
-def _open(backend: Backend, model: Model, progress: Callable[[int], None]) -> None:
-    """Weights arrive by positioned reads, so no page of a file is ever mapped into this process."""
-    files = model.checkpoint.files
-    with ExitStack() as stack:
-        descriptors = {}
-        for file in model.files:
-            with reading(files.label(file)):
-                descriptors[file] = stack.enter_context(files.path(file).open("rb", buffering=0)).fileno()
-
-        def reader(weight: Weight) -> Read:
-            (stored,) = model.stored[weight]
-
-            def read(offset: int, into: NDArray[np.uint8]) -> None:
-                view, position = into.data.cast("B"), stored.offset + offset
-                while view:
-                    with reading(files.label(stored.file)):
-                        count = os.preadv(descriptors[stored.file], [view], position)
-                    if not count:
-                        raise Unreadable(f"{files.label(stored.file)} was cut short while {stored.name} was loading")
-                    view, position = view[count:], position + count
-                progress(into.nbytes)
-
-            return read
-
-        backend.open(reader)

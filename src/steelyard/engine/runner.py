@@ -25,7 +25,8 @@ class _Flight(NamedTuple):
 class Runner:
     def __init__(self, backend: Backend, shared_chunk: int) -> None:
         self.backend = backend
-        self.scheduler = Scheduler(backend.program.limits, shared_chunk)
+        program = backend.program
+        self.scheduler = Scheduler(program.limits, shared_chunk, program.windows, bool(program.trace.states))
         self.failure: Exception | None = None  # of the last step, if it failed as a whole
         self._flying: _Flight | None = None
         self.closed = False

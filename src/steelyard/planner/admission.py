@@ -87,9 +87,7 @@ class Planner:
         host += server_bytes(self.model.trace.vocabulary) if table.on_host and self.verb == "serve" else 0
         scales = Scales(stages, topology, table, options.cache_format, plan.budget, host, options.cache_tokens)
         own, batch = self.model.decoder.context, options.batch
-        # No kernel has windows, so what is to run here stops where a window would first matter.
-        windows = [cache.window for cache in self.model.trace.caches if cache.window and device.present]
-        longest = min([max(own, options.context or 0), *windows])
+        longest = max(own, options.context or 0)
         if options.cache_tokens:
             if options.cache_tokens < (options.context or 0):
                 raise BadUsage(f"--cache-tokens must hold at least one whole --context of {options.context:,} tokens")
@@ -110,7 +108,7 @@ class Planner:
         if context > own:
             plan.notes.append(f"the model was made for {own:,} tokens of context; expect nonsense beyond that")
         elif options.context is None and context < own and fits:
-            why = "its sliding window" if context in windows else f"what fits in {show_bytes(plan.budget)}"
+            why = f"what fits in {show_bytes(plan.budget)}"
             why = "all that the cache holds" if context == options.cache_tokens else why
             plan.notes.append(f"the context is shortened from the model's {own:,} tokens to {context:,}, {why}")
         if missing:

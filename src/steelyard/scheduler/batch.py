@@ -13,6 +13,7 @@ class Share(NamedTuple):
 
     owner: int  # as it was when the step was scheduled
     rows: range
+    span: Span
     end: int  # the position after its last row
     carry: Carry | None  # where its token will be, if it draws one
 
@@ -35,14 +36,15 @@ class Batch:
         share = self.shares.get(request)
         return share if share and share.owner == request.owner else None
 
-    def add(self, request: Request, start: int, count: int, carry: Carry | None = None) -> None:
+    def add(self, request: Request, start: int, count: int, carry: Carry | None = None) -> Span:
         end, drawing = start + count, None
         tokens = [0] if carry else request.tokens[start:end]
-        self.spans.append(Span(tokens, start, request.pages[: pages_for(end)], carry))
+        self.spans.append(span := Span(tokens, start, request.pages[: pages_for(end)], carry))
         if end >= len(request.tokens) and request.max_tokens:
             drawing = Carry(len(self.outputs), self.number, request.owner)
             self.outputs.append(Output(self.rows + count - 1, request.owner, request.draw(request.tokens, end)))
         if count > 1:
             self.filling.update(map(request.digest, range(start // PAGE, end // PAGE)))
-        self.shares[request] = Share(request.owner, range(self.rows, self.rows + count), end, drawing)
+        self.shares[request] = Share(request.owner, range(self.rows, self.rows + count), span, end, drawing)
         self.rows += count
+        return span

@@ -67,7 +67,6 @@ class PagePool:
                     self._returned.append(page)
 
     def forget(self) -> None:
-        """Drop every prefix, for those who measure or spoil the cache."""
         self._returned += reversed(self._idle)
         for known in (self._idle, self._pages, self._digests):
             known.clear()

@@ -23,6 +23,8 @@ class Request:
     owner: int = field(init=False, default=0)  # its stamp while it holds a slot; a new one each time
     cached: int = field(init=False, default=0)  # leading tokens whose keys and values are committed
     reused: int = field(init=False, default=0)  # tokens of the prompt that came from the prefix cache
+    known_pages: int = field(init=False, default=0)  # the most that it found cached, whether or not it could use them
+    opening_pages: int = field(init=False, default=0)  # that its like could reuse, as of when it took its slot
     preempted: bool = field(init=False, default=False)  # ever
     pages: list[int] = field(init=False, default_factory=list)
     cancelled: bool = field(init=False, default=False)  # any thread may set this; the scheduler acts on it

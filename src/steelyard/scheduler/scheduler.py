@@ -4,11 +4,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steelyard.backends.step import Drawn
+from steelyard.backends.step import Carry, Drawn
 from steelyard.errors import Refused
 from steelyard.scheduler.batch import Batch, Share
+from steelyard.scheduler.keeper import Keeper
 from steelyard.scheduler.pages import PagePool
 from steelyard.scheduler.request import Request
+from steelyard.scheduler.states import States
+from steelyard.scheduler.windows import Windows
 from steelyard.spec.state import PAGE, Limits, pages_for
 
 _LAST_STAMP = 0x7FFFFFFF  # stamps travel as 32-bit words
@@ -24,16 +27,19 @@ class Counts:
 
 
 class Scheduler:
-    """Only `commit` advances a request, so a step that was scheduled and never committed leaves no trace.
+    """Only `commit` advances a request, so a step that was scheduled and never committed leaves no trace;
+    or where it changed recurrent state, the request starts again from what is cached.
 
     `running` is in order of arrival, and only a younger request is pre-empted for an older. The cache holds at
     least one whole context, so the oldest always finishes.
     """
 
-    def __init__(self, limits: Limits, shared_chunk: int) -> None:
+    def __init__(self, limits: Limits, shared_chunk: int, windows: Sequence[int] = (), recurs: bool = False) -> None:
         self.limits = limits
         self.shared_chunk = shared_chunk
         self.pool = PagePool(limits.pages)
+        self.keepers: list[Keeper] = [States(limits)] if recurs else []
+        self.keepers += (Windows(limits, window) for window in windows)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.counts = Counts()
@@ -48,6 +54,15 @@ class Scheduler:
         self._stamp = self._stamp % _LAST_STAMP + 1  # never 0, which is what a fresh buffer holds
         return self._stamp
 
+    @property
+    def pools(self) -> list[PagePool]:
+        return [self.pool, *(keeper.pool for keeper in self.keepers)]
+
+    def forget(self) -> None:
+        """Drop every prefix, for those who measure or spoil the cache."""
+        for pool in self.pools:
+            pool.forget()
+
     # Scheduling
 
     def schedule(self, flying: Batch | None = None) -> Batch | None:
@@ -59,14 +74,17 @@ class Scheduler:
         self.release_cancelled()
         if flying and any(_needs_its_results(request, flying) for request in flying.shares):
             return None
+        for request in self.running[::-1] if self.keepers else ():
+            if any(keeper.is_lost(request, _next_position(request, flying)) for keeper in self.keepers):
+                self._preempt(request)
         batch, prompts = Batch(self.next_stamp()), []
         for request in self.running:  # which pre-empting shortens, from the end
             share = flying.share_of(request) if flying else None
-            start = share.end if share else request.cached
+            start = _next_position(request, flying)
             if start < len(request.tokens) - 1 or start < request.prompt_length:
                 prompts.append(request)
             elif _may_run(request, start) and self._grow(request, start + 1):
-                batch.add(request, start, 1, share.carry if share else None)
+                self._add(request, batch, start, start + 1, share.carry if share else None)
         most = min(self.limits.rows, batch.rows + self.shared_chunk) if batch.rows else self.limits.rows
         for request in prompts:
             if request.owner:
@@ -94,7 +112,7 @@ class Scheduler:
         if needed + sum(other.may_grow for other in self.running) > pool.free:
             return None
         self.running.append(self.waiting.popleft())
-        request.owner = self.next_stamp()
+        request.owner, request.opening_pages = self.next_stamp(), request.reusable_pages
         self._reuse(request, known)
         request.pages += [pool.take() for _ in range(pages_for(len(request.tokens)) - len(request.pages))]
         return request
@@ -109,16 +127,26 @@ class Scheduler:
                 digest = request.digest(start // PAGE)
                 if digest in batch.filling or (flying and digest in flying.filling):
                     return
-        if (count := min(request.cached + request.pending - start, most - batch.rows)) > 0:
-            batch.add(request, start, count)
+        self._add(request, batch, start, min(request.cached + request.pending, start + most - batch.rows))
+
+    def _add(self, request: Request, batch: Batch, start: int, end: int, carry: Carry | None = None) -> None:
+        reach = min((keeper.reach(request, start, end) for keeper in self.keepers), default=end)
+        # With a step in flight, what holds it back may be about to come free: wait, and spare a sliver of a step.
+        if reach > start and (reach == end or start == request.cached):
+            span = batch.add(request, start, reach - start, carry)
+            for keeper in self.keepers:
+                keeper.fill(request, span)
 
     def _known_pages(self, request: Request) -> list[int]:
-        """The published pages that continue what it has cached."""
-        known = []
-        for index in range(request.cached // PAGE, request.reusable_pages):
+        """The published pages that continue what it has cached, as far as it can resume from."""
+        known, first = [], request.cached // PAGE
+        for index in range(first, request.reusable_pages):
             if (page := self.pool.find(request.digest(index))) is None:
                 break
             known.append(page)
+            request.known_pages = index + 1
+        while known and not all(keeper.can_resume(request, first + len(known)) for keeper in self.keepers):
+            known.pop()
         return known
 
     def _reuse(self, request: Request, known: Sequence[int]) -> None:
@@ -126,6 +154,8 @@ class Scheduler:
             replaced = slice(request.cached // PAGE, request.cached // PAGE + len(known))
             own, request.pages[replaced] = request.pages[replaced], map(self.pool.share, known)
             self.pool.give_back(own)
+            for keeper in self.keepers:
+                keeper.resume(request, replaced.stop)
             if not request.preempted:
                 request.reused += replaced.stop * PAGE - request.cached
                 self.counts.reused_tokens += replaced.stop * PAGE - request.cached
@@ -150,6 +180,8 @@ class Scheduler:
             check_stamps(drawn, share.carry.step, share.owner)
         for index in range(request.cached // PAGE, share.end // PAGE):
             self.pool.publish(request.pages[index], request.digest(index))
+        for keeper in self.keepers:
+            keeper.commit(request, share.span)
         self.counts.prompt_tokens += max(0, min(share.end, request.prompt_length) - request.cached)
         request.cached = share.end
         if drawn:
@@ -182,6 +214,8 @@ class Scheduler:
         """The one way out, for a request that finished, was cancelled, failed or is pre-empted."""
         (self.running if request.owner else self.waiting).remove(request)
         self.pool.give_back(request.pages)
+        for keeper in self.keepers:
+            keeper.release(request)
         request.pages, request.cached, request.owner, request.error = [], 0, 0, error
         request.finish_reason = reason  # last: other threads read it without the lock
 
@@ -191,6 +225,11 @@ def check_stamps(drawn: Drawn, step: int, owner: int) -> None:
         raise RuntimeError(f"step {step} returned a token stamped for step {drawn.step} and owner {drawn.owner}")
     if drawn.token < 0:
         raise Refused("the model's logits are not finite; its weights may be damaged")
+
+
+def _next_position(request: Request, flying: Batch | None) -> int:
+    share = flying.share_of(request) if flying else None
+    return share.end if share else request.cached
 
 
 def _needs_its_results(request: Request, flying: Batch) -> bool:

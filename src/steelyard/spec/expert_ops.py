@@ -1,11 +1,13 @@
 """The ops of a mixture of experts. Routing stays in buffers, sized for the worst case."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from steelyard.spec.ops import Buffer, Op
 from steelyard.spec.rank_ops import LINK_FORMAT
-from steelyard.spec.weights import Linear, Weight
+from steelyard.spec.tree import variant
+from steelyard.spec.weights import Axis, Linear, Weight
 from steelyard.spec.work import Load, Work
 
 if TYPE_CHECKING:
@@ -18,22 +20,26 @@ class Router:
 
     linear: Linear
     top_k: int
-    scoring: str = "softmax"
+    scoring: str = variant("softmax", "a router without a softmax")
     renormalise: bool = True  # the chosen weights sum to 1, before `scale`
-    scale: float = 1.0
-    correction: Weight | None = None
-    groups: tuple[int, int] = (1, 1)  # experts come in this many groups, and only that many of them are chosen from
-    by_token: Weight | None = None  # a table of each token's experts, which replaces the choice
-    temperature: float = 1.0  # divides linear(x)
-    gains: Weight | None = None  # a learnt factor of each expert's weight, after `scale`
+    scale: float = variant(1.0, "scaled routing weights")
+    correction: Weight | None = variant(None, "a corrected router")
+    groups: tuple[int, int] = variant((1, 1), "experts in groups")  # how many there are, and are chosen from
+    by_token: Weight | None = variant(None, "routing by token")  # each token's experts, which replace the choice
+    temperature: float = variant(1.0, "a router with a temperature")  # divides linear(x)
+    gains: Weight | None = variant(None, "a gain for each expert")  # a factor of its weight, after `scale`
 
 
 @dataclass(frozen=True, eq=False)
 class Route(Op):
-    """routes = each row's experts and their weights"""
+    """scores = router.linear(x); routes = each row's experts, best first, as pairs of an int32 and a weight.
+
+    Among equal scores the lower expert comes first. Scores that are not finite give real experts, weighted by NaN.
+    """
 
     x: Buffer
     router: Router
+    scores: Buffer
     routes: Buffer
 
     def count(self, work: Work, program: "Program", load: Load) -> None:
@@ -57,18 +63,29 @@ class ApplyExperts(Op):
     inner: tuple[Linear, ...]
     down: Linear
     activation: str
-    limit: float | None
     top_k: int
-    sharing: int
     activated: Buffer
     out: Buffer
+    limit: float | None = variant(None, "a clamped gate")
+    sharing: int = variant(1, "experts that replicas share")
+
+    @property
+    def experts(self) -> Axis:
+        return self.down.matrix.axes[0]
+
+    def variants(self) -> Iterator[str]:
+        yield from super().variants()
+        if len(self.inner) == 1 and not self.inner[0].outputs.pieces:
+            yield "experts whose gate is interleaved or absent"
+        if any(linear.bias for linear in (*self.inner, self.down)):
+            yield "experts with biases"
 
     def partial_sums(self) -> dict[Buffer, int]:
-        return {self.out: self.down.matrix.axes[0].ranks * self.down.inputs.ranks // self.sharing}
+        return {self.out: self.experts.ranks * self.down.inputs.ranks // self.sharing}
 
     def count(self, work: Work, program: "Program", load: Load) -> None:
         """Rows are taken to choose their experts uniformly and independently."""
-        experts = self.down.matrix.axes[0]
+        experts = self.experts
         chance, rows = self.top_k / (experts.size * experts.ranks), load.rows * self.sharing
         work.read += (1 - (1 - chance) ** rows) * sum(map(program.weight_bytes, self.find(Weight)))
         for matrix in self.matrices:

@@ -81,6 +81,9 @@ class Part:
     def shape(self, weight: Weight) -> tuple[int, ...]:
         return (*weight.shape[:-2], *(extent.size(weight) for extent in self.extents))
 
+    def nbytes(self, weight: Weight) -> int:
+        return self.formats[0].nbytes(math.prod(self.shape(weight)))
+
 
 @dataclass(frozen=True)
 class Packing(Format):
@@ -90,12 +93,14 @@ class Packing(Format):
     block_bytes: int = field(default=0, compare=False)
     parts: tuple[Part, ...] = ()
     activations: str | None = None
+    bits: int | None = None  # of a code, where the name leaves it open
+    zero_offset: int = 0  # by which a stored zero point is too low, modulo the codes' range
 
     def nbytes(self, elements: int) -> int:
         raise TypeError(f"{self.name} sizes whole matrices only")
 
     def weight_bytes(self, weight: Weight) -> int:
-        return sum(part.formats[0].nbytes(math.prod(part.shape(weight))) for part in self.parts)
+        return sum(part.nbytes(weight) for part in self.parts)
 
     def granule(self, axis: int) -> int:
         extents = [each for part in self.parts for each in part.extents if each.axis == axis and not each.replicated]

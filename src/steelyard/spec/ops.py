@@ -4,6 +4,7 @@
 are in the `*_ops` modules beside this one.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from steelyard.spec.rope import Rope
 from steelyard.spec.state import FixedState, PagedCache
-from steelyard.spec.tree import nodes, variant
+from steelyard.spec.tree import nodes, variant, variants
 from steelyard.spec.weights import Axis, Linear, RmsNorm, Weight
 from steelyard.spec.work import Load, Work
 
@@ -65,6 +66,13 @@ class Op:
     def rows(self) -> Rows:
         """Which count the op's work follows."""
         return self.buffers[-1].rows
+
+    def variants(self) -> Iterator[str]:
+        """What it asks for beyond the plainest op of its kind. Admission looks each up in the kernel table."""
+        for node in self.nodes:
+            yield from variants(node)
+            if hasattr(node, "activation"):
+                yield f"the activation {node.activation}"
 
     def partial_sums(self) -> dict[Buffer, int]:
         """The buffers that the op leaves holding one rank's share of a sum, each with how many ranks have a share."""
@@ -154,7 +162,7 @@ class Gate(Op):
     gate: Linear
     up: Linear
     out: Buffer
-    activation: str = variant("silu", "an activation other than SiLU")
+    activation: str = "silu"
     limit: float | None = variant(None, "a clamped gate")
 
 
@@ -183,6 +191,11 @@ class Unfuse(Op):
     x: Buffer
     outs: tuple[Buffer, ...]
     by_head: bool = False  # the pieces alternate head by head, and do not follow one another
+
+    @property
+    def turns(self) -> int:
+        """How often each piece comes in a row of x."""
+        return self.x.axis.parts if self.by_head else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,7 +252,7 @@ class Store(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attend(Op):
-    """out = softmax(scale * q @ K.T) @ V, over the row's own sequence up to its own position.
+    """out = softmax(scale * q @ K.T) @ V, over the row's own sequence up to its own position, within the window.
 
     Scores pass through `soft_cap` as in `SoftCap`. A head's sink is one more score, whose value is zero.
     """

@@ -83,10 +83,10 @@ def awq(bits: int, group: int | None) -> Packing:
         _part("{module}.qzeros", I32, _groups(group), _words(OUTPUTS, bits)),
         _part("{module}.scales", (F16, BF16, F32), _groups(group), _ROWS),
     )
-    return Packing("AWQ", parts=parts)
+    return Packing("AWQ", parts=parts, bits=bits)
 
 
-def gptq(bits: int, group: int | None, reordered: bool) -> Packing:
+def gptq(bits: int, group: int | None, reordered: bool, zero_offset: int = 1) -> Packing:
     """In activation order a shard's columns belong to any group, so every rank needs every group."""
     groups = _groups(group, replicated=reordered)
     parts = (
@@ -95,7 +95,7 @@ def gptq(bits: int, group: int | None, reordered: bool) -> Packing:
         _part("{module}.scales", (F16, BF16, F32), groups, _ROWS),
         _part("{module}.g_idx", I32, _COLUMNS, optional=not reordered),
     )
-    return Packing("GPTQ", parts=parts)
+    return Packing("GPTQ", parts=parts, bits=bits, zero_offset=zero_offset)
 
 
 def packed_integers(

@@ -1,17 +1,17 @@
 """A forward pass, recorded as a flat list of ops."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
 from steelyard.spec import ops
 from steelyard.spec.formats import Format
 from steelyard.spec.ops import Buffer, Op, Rows
+from steelyard.spec.rank_ops import Exchange
 from steelyard.spec.rope import Rope
 from steelyard.spec.state import FixedState, Limits, PagedCache
-from steelyard.spec.tree import variants
-from steelyard.spec.weights import Weight
+from steelyard.spec.weights import Across, Axis, Linear, Weight
 from steelyard.spec.work import Load, Work
 
 T = TypeVar("T")
@@ -52,11 +52,19 @@ class Trace:
 
     @cached_property
     def variants(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(what for op in self.ops for node in op.nodes for what in variants(node)))
+        return tuple(dict.fromkeys(what for op in self.ops for what in op.variants()))
 
     @cached_property
     def vocabulary(self) -> int:
         return max((op.logits.width for op in self.ops if isinstance(op, ops.Sample)), default=0)
+
+    @cached_property
+    def segments(self) -> tuple[tuple[range, Exchange | None], ...]:
+        """The runs of ops that a rank does alone, each with the exchange that follows it."""
+        cuts = [(index, op) for index, op in enumerate(self.ops) if isinstance(op, Exchange)]
+        starts = [0, *(index + 1 for index, _ in cuts)]
+        ends = [*cuts, (len(self.ops), None)]
+        return tuple((range(start, end), op) for start, (end, op) in zip(starts, ends, strict=True))
 
     @cached_property
     def lifetimes(self) -> dict[Buffer, range]:
@@ -68,6 +76,25 @@ class Trace:
         return lifetimes | {buffer: range(len(self.ops)) for buffer in self.results}
 
 
+@dataclass(frozen=True)
+class Seat:
+    """Which rank of a stage runs a program, and which of each kind of share it holds."""
+
+    rank: int = 0
+    shares: Mapping[Across, int] = field(default_factory=dict)
+
+    def first(self, axis: Axis) -> int:
+        """Where its share of a vocabulary or of the experts begins."""
+        return self.shares.get(axis.across, 0) * axis.size if axis.ranks > 1 else 0
+
+    def leads(self, ranks: int) -> bool:
+        return self.rank % ranks == 0
+
+    def bias(self, linear: Linear) -> Weight | None:
+        """Of the ranks whose products are summed, one adds it."""
+        return linear.bias if self.leads(linear.inputs.ranks) else None
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A trace with everything that fixes its sizes."""
@@ -76,6 +103,12 @@ class Program:
     formats: Mapping[Weight, Format]
     cache_format: Format
     limits: Limits
+    seat: Seat = field(default_factory=Seat)
+
+    @cached_property
+    def windows(self) -> list[int]:
+        """The widths of the caches that roll."""
+        return sorted({cache.window for cache in self.trace.caches if cache.window and cache.rolls(self.limits)})
 
     def weight_bytes(self, weight: Weight) -> int:
         return self.formats[weight].weight_bytes(weight)

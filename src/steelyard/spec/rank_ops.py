@@ -18,8 +18,16 @@ def _link_bytes(buffer: Buffer, load: Load) -> float:
 
 
 @dataclass(frozen=True, eq=False)
+class KeepOnce(Op):
+    """x = 0 on all but the first of `ranks`, which are about to add their shares of a sum to it."""
+
+    x: Buffer
+    ranks: int
+
+
+@dataclass(frozen=True, eq=False)
 class AllReduce(Op):
-    """x = its sum over the ranks. In a ring, each sends all but its own share of x twice."""
+    """x = its sum over a run of neighbouring ranks. In a ring, each sends all but its own share of x twice."""
 
     x: Buffer
     ranks: int
@@ -52,3 +60,6 @@ class Send(Op):
 @dataclass(frozen=True, eq=False)
 class Receive(Op):
     outs: tuple[Buffer, ...]
+
+
+Exchange = AllReduce | AllGather | Send | Receive

@@ -15,17 +15,21 @@ class Recorder:
         self._ops: list[Op] = []
         self._layer_starts: list[int] = []
         self._partial: dict[Buffer, int] = {}
+        self._written: set[Buffer] = set()
 
     def add(self, op: Op) -> None:
         """A sum that is spread over ranks is completed only when something reads it, so a block reduces once."""
-        adds_to = op.partial_sums()
+        shares = op.partial_sums()
         for buffer in op.buffers:
-            if buffer not in adds_to:
+            if self._partial.get(buffer) != shares.get(buffer):
                 self._complete(buffer)
-        self._ops.append(op)
-        for buffer, ranks in adds_to.items():
-            if ranks > self._partial.get(buffer, 1):
+        for buffer, ranks in shares.items():
+            if ranks > 1 and buffer not in self._partial:
                 self._partial[buffer] = ranks
+                if buffer in self._written:
+                    self._ops.append(rank_ops.KeepOnce(buffer, ranks))
+        self._written.update(op.buffers)
+        self._ops.append(op)
 
     def _complete(self, buffer: Buffer) -> None:
         if buffer in self._partial:

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from steelyard.spec.formats import BF16
+from steelyard.spec.formats import BF16, F32
 from steelyard.spec.ops import Buffer, Op
 from steelyard.spec.state import FixedState
+from steelyard.spec.tree import variant
 from steelyard.spec.weights import Axis, RmsNorm, Weight
 from steelyard.spec.work import Load, Work
 
@@ -19,17 +20,17 @@ class Convolution:
     """y[t] = activation(bias + the sum over i of taps[-1 - i] * x[t - i]), channel by channel."""
 
     taps: Weight
-    bias: Weight | None
     activation: str
-    history: FixedState  # the inputs before the step's first, one fewer than the taps
+    history: FixedState  # the inputs before the step's first, one fewer than the taps; unrounded, as the step's are
+    bias: Weight | None = variant(None, "a convolution with a bias")
 
     @classmethod
     def named(cls, name: str, channels: Axis, taps: int, activation: str, bias: bool = False) -> "Convolution":
         return cls(
             Weight(f"{name}.weight", (channels, Axis.replicated("inputs", 1), Axis.replicated("taps", taps))),
-            Weight(f"{name}.bias", (channels,)) if bias else None,
             activation,
-            FixedState(name, (channels, Axis.replicated("earlier tokens", taps - 1)), BF16),
+            FixedState(name, (channels, Axis.replicated("earlier tokens", taps - 1)), F32),
+            Weight(f"{name}.bias", (channels,)) if bias else None,
         )
 
     @property
@@ -44,7 +45,7 @@ class Decay:
     rate: Weight
     bias: Weight
     exponentiated: bool  # the weight holds -exp(rate), as in GGUF
-    least_step: float = 0.0
+    least_step: float = variant(0.0, "a least step of decay")
 
 
 def _count_recurrence(work: Work, load: Load, state: FixedState, products: int) -> None:

@@ -31,6 +31,10 @@ class Rope:
     unturned: int = variant(0, "RoPE on part of a head")  # channels at the head's end that stay as they are
     long: LongRope | None = variant(None, "LongRoPE")
 
+    def within(self, context: int) -> "Rope | LongRope":
+        """Whose frequencies and divisors a planned context takes."""
+        return self.long if self.long and context > self.long.trained_context else self
+
 
 def plain_frequencies(head_size: int, theta: float) -> list[float]:
     return [theta ** -(channel / head_size) for channel in range(0, head_size, 2)]

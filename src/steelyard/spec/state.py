@@ -14,6 +14,10 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def pages_of_window(window: int) -> int:
+    return pages_for(window) + 1  # it may straddle one more
+
+
 @dataclass(frozen=True)
 class Limits:
     """The largest of everything that a program is planned for."""
@@ -28,6 +32,15 @@ class Limits:
     def pages(self) -> int:
         whole = self.sequences * pages_for(self.context)
         return whole if self.cache_tokens is None else min(whole, pages_for(max(self.cache_tokens, self.context)))
+
+    def window_pages(self, window: int) -> int:
+        """A window for each sequence, and one step's rows on top of them all."""
+        return self.sequences * pages_of_window(window) + pages_for(self.rows)
+
+    @property
+    def snapshots(self) -> int:
+        """Of fixed state, for the prefix cache: where each sequence's prompt ended, and one more to replace them."""
+        return self.sequences + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,18 +64,25 @@ class PagedCache:
         """Bytes a token, once the window is full."""
         return 0 if self.window else self.entry_bytes(format) / self.ratio
 
+    def rolls(self, limits: Limits) -> bool:
+        """Whether it holds only its window, on pages of their own. Where that saves nothing, it holds everything."""
+        return self.window is not None and limits.window_pages(self.window) < limits.pages
+
     def nbytes(self, format: Format, limits: Limits) -> int:
         pages = limits.sequences * pages_for(-(-limits.context // self.ratio))
         pages = min(pages, limits.pages if self.ratio == 1 else limits.pages // self.ratio + limits.sequences)
         if self.window:
-            # Each window may straddle one more page, and one step's rows come on top of them all.
-            pages = min(pages, limits.sequences * (pages_for(self.window) + 1) + pages_for(limits.rows))
+            pages = min(pages, limits.window_pages(self.window))
         return pages * PAGE * self.entry_bytes(format)
 
 
 @dataclass(frozen=True, eq=False)
 class FixedState:
-    """What one layer keeps for each sequence, however long: a recurrence's matrix, or a convolution's last inputs."""
+    """What one layer keeps for each sequence, however long: a recurrence's matrix, or a convolution's last inputs.
+
+    It has a slot for each sequence, then one for each snapshot. A step changes a slot for good, so rolling back is
+    starting again from a snapshot.
+    """
 
     name: str
     axes: tuple[Axis, ...]
@@ -71,3 +91,6 @@ class FixedState:
     @property
     def sequence_bytes(self) -> int:
         return self.format.nbytes(math.prod(axis.size for axis in self.axes))
+
+    def nbytes(self, limits: Limits) -> int:
+        return (limits.sequences + limits.snapshots) * self.sequence_bytes

@@ -81,7 +81,7 @@ class Weight:
     axes: tuple[Axis, ...]  # outermost first; a matrix ends with (outputs, inputs)
     role: Role = Role.OTHER
     usual_format: "Format | None" = None  # where not the config's dtype; used only when there are no headers
-    transposed: bool = False  # stored with its last two axes swapped, unless packed
+    transposed: bool = variant(False, "a matrix that is stored transposed")  # its last two axes, unless packed
 
     @cached_property
     def shape(self) -> tuple[int, ...]:

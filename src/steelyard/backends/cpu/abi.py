@@ -1,73 +1,120 @@
 """The structures that kernels read, field for field as the C file named on each declares them."""
 
 from ctypes import Structure, c_bool, c_float, c_int32, c_size_t, c_void_p
+from typing import Any
 
 MAX_LINEARS = 3
+ELEMENTS = ("F32", "F16", "BF16")  # formats.h
+
+
+def _each(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
 
 
 class Context(Structure):  # step.h
-    _fields_ = tuple(
-        (name, c_void_p) for name in ("pool", "table", "spans", "outputs", "rows", "quantised", "rounded", "partials")
-    )
+    _fields_ = _each(c_void_p, "pool table spans outputs rows quantised rounded partials gathered inner sorted")
 
 
 class Call(Structure):  # step.h
-    _fields_ = (("op", c_void_p), ("arguments", c_void_p))
+    _fields_ = _each(c_void_p, "op arguments")
 
 
 class Buffer(Structure):  # step.h
     _fields_ = (("values", c_void_p), ("width", c_int32), ("output_rows", c_bool))
 
 
+class Table(Structure):  # formats.h
+    _fields_ = (("bytes", c_void_p), ("stride", c_size_t))
+
+
+class Tables(Structure):  # formats.h
+    _fields_ = (
+        *_each(Table, "scales zeros groups"),
+        *_each(c_int32, "element row_shift column_shift across zero_offset"),
+    )
+
+
 class Weight(Structure):  # formats.h
     _fields_ = (
-        ("bytes", c_void_p),
-        ("format", c_void_p),
-        ("rows", c_int32),
-        ("width", c_int32),
+        *_each(c_void_p, "bytes format"),
+        *_each(c_int32, "rows width"),
         ("row_bytes", c_size_t),
+        ("tables", Tables),
     )
 
 
 class RmsNorm(Structure):  # norm.h
-    _fields_ = (("scale", Weight), ("eps", c_float))
+    _fields_ = (("scale", Weight), *_each(c_float, "eps offset"))
 
 
 class Cache(Structure):  # cache.h
-    _fields_ = (("data", c_void_p), ("format", c_void_p), ("heads", c_int32), ("head_size", c_int32))
+    _fields_ = (*_each(c_void_p, "data format"), *_each(c_int32, "heads head_size window"), ("rolls", c_bool))
 
 
 class Embed(Structure):  # embed.c
-    _fields_ = (("table", Weight), ("out", Buffer))
+    _fields_ = (("table", Weight), ("out", Buffer), ("scale", c_float), ("first_token", c_int32))
 
 
 class Normalise(Structure):  # norm.c
-    _fields_ = (("x", Buffer), ("out", Buffer), ("norm", RmsNorm))
+    _fields_ = (*_each(Buffer, "x out"), ("norm", RmsNorm), ("gate", Buffer))
 
 
-class Linear(Structure):  # products.c
-    _fields_ = (("matrix", Weight), ("bias", Weight), ("out", Buffer))
+class Rowwise(Structure):  # rowwise.c
+    _fields_ = (*_each(Buffer, "x out"), ("activation", c_int32), ("cap", c_float))
 
 
-class Product(Structure):  # products.c
-    _fields_ = (("x", Buffer), ("count", c_int32), ("linears", Linear * MAX_LINEARS))
+class Unfuse(Structure):  # rowwise.c
+    _fields_ = (("x", Buffer), *_each(c_int32, "turns count"), ("outs", Buffer * 4))
 
 
-class Rope(Structure):  # rotate.c
-    _fields_ = (("frequencies", c_void_p), ("divisors", Weight), ("magnitude", c_float), ("interleaved", c_bool))
+class Linear(Structure):  # products.h
+    _fields_ = (*_each(Weight, "matrix bias"), ("out", Buffer))
 
 
-class RotateAndStore(Structure):  # rotate.c
+class Product(Structure):  # products.h
+    _fields_ = (("x", Buffer), *_each(c_int32, "count activation"), ("linears", Linear * MAX_LINEARS))
+
+
+class Route(Structure):  # experts.c
+    _fields_ = (("scoring", Product), ("routes", Buffer), ("renormalise", c_bool))
+
+
+class ApplyExperts(Structure):  # experts.c
     _fields_ = (
-        ("q", Buffer),
-        ("k", Buffer),
-        ("v", Buffer),
-        ("q_norm", RmsNorm),
-        ("k_norm", RmsNorm),
-        ("rope", Rope),
-        ("cache", Cache),
+        *_each(Buffer, "x routes activated out"),
+        ("inner", Weight * 2),
+        ("down", Weight),
+        *_each(c_int32, "activation first_expert experts"),
     )
 
 
+class Convolve(Structure):  # recurrent.c
+    _fields_ = (*_each(Buffer * 3, "inputs outs"), ("taps", Weight), ("activation", c_int32), ("history", c_void_p))
+
+
+class DeltaRule(Structure):  # recurrent.c
+    _fields_ = (
+        *_each(Buffer, "q k v beta dt out"),
+        *_each(Weight, "rate bias"),
+        ("state", c_void_p),
+        ("key_size", c_int32),
+        *_each(c_bool, "exponentiated tiled"),
+    )
+
+
+class Rope(Structure):  # rotate.c
+    _fields_ = (
+        ("frequencies", c_void_p),
+        ("divisors", Weight),
+        ("pairs", c_int32),
+        ("magnitude", c_float),
+        ("interleaved", c_bool),
+    )
+
+
+class RotateAndStore(Structure):  # rotate.c
+    _fields_ = (*_each(Buffer, "q k v"), *_each(RmsNorm, "q_norm k_norm"), ("rope", Rope), ("cache", Cache))
+
+
 class Attend(Structure):  # attention.c
-    _fields_ = (("q", Buffer), ("out", Buffer), ("cache", Cache), ("scale", c_float))
+    _fields_ = (*_each(Buffer, "q out"), ("cache", Cache), *_each(c_float, "scale cap"))

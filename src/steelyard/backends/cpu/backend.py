@@ -36,10 +36,11 @@ class CpuBackend(HostBackend):
         self._calls = Calls(kernels, pool, self.program, self.layout, self.arena.ctypes.data)
         matrices = []
         for weight in self.program.trace.weights:
-            if len(weight.axes) > 1:
-                matrices.append((self._calls.weight(weight), reader(weight)))
-            else:
-                reader(weight)(0, self.bytes_of(weight))
+            read, stack = reader(weight), self._calls.stacks.get(weight)
+            if stack:
+                matrices.append((self._calls.weight(weight), stack, read))
+            repacked = stack.code_bytes if stack else 0
+            read(repacked, self.bytes_of(weight)[repacked:])
         load_matrices(kernels, matrices, self.bytes_of(STAGING), self.threads)
         self._ask_for_huge_pages()
 
@@ -55,7 +56,10 @@ class CpuBackend(HostBackend):
 
     def run(self, step: Step) -> list[Drawn]:
         self._table.write(step, self.bytes_of(STEP).view(np.int32))
-        self._calls.run()
+        for native_ops, exchange in self.program.trace.segments:
+            self._calls.run(native_ops.start, native_ops.stop)
+            if exchange:
+                self.exchange(exchange, step)
         return self.sample(self._logits, step) if self._logits else []
 
     def run_op(self, index: int, step: Step) -> None:

@@ -3,12 +3,12 @@
 import ctypes
 from collections.abc import Iterable
 
-from steelyard.backends.cpu import abi
-from steelyard.backends.cpu.table import PARTIALS, QUANTISED, ROUNDED
+from steelyard.backends import matrices
+from steelyard.backends.cpu import abi, table
 from steelyard.backends.layout import STEP, Key, Layout
 from steelyard.backends.step import StepTable
-from steelyard.spec import ops
-from steelyard.spec.formats import Format
+from steelyard.backends.table import ACTIVATIONS
+from steelyard.spec import expert_ops, ops, rank_ops, recurrent_ops
 from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.program import Program
 from steelyard.spec.rope import Rope
@@ -17,58 +17,97 @@ from steelyard.spec.weights import Linear, RmsNorm, Weight
 
 
 class Calls:
-    """Every op but Sample. It points into the arena at `base` and at `pool`, so it must not outlive either."""
+    """One for each op, empty where it is not native. It must not outlive the arena at `base`, or `pool`."""
 
     def __init__(self, kernels: ctypes.CDLL, pool: int, program: Program, layout: Layout, base: int) -> None:
         self._kernels, self._program, self._layout, self._base = kernels, program, layout, base
-        table, sections = self._address(STEP), StepTable(program)
+        self.stacks = matrices.stacks(program)
+        words, sections = self._address(STEP), StepTable(program)
         self._context = abi.Context(
             pool,
-            table,
-            *(table + 4 * word for word in (sections.spans, sections.outputs, sections.rows)),
-            *(self._address(name) for name in (QUANTISED, ROUNDED, PARTIALS)),
+            words,
+            *(words + 4 * word for word in (sections.spans, sections.outputs, sections.rows)),
+            *map(self._address, table.OF_KERNELS),
         )
         # The array holds only addresses: this list keeps the arguments alive.
-        self._bound = [self._bind(op) for op in program.trace.ops if not isinstance(op, ops.Sample)]
+        self._bound = [self._bind(op) for op in program.trace.ops]
         self._array = (abi.Call * len(self._bound))()
-        for call, (kernel, arguments) in zip(self._array, self._bound, strict=True):
-            call.op = ctypes.cast(getattr(kernels, kernel), ctypes.c_void_p)
-            call.arguments = ctypes.addressof(arguments)
+        for call, bound in zip(self._array, self._bound, strict=True):
+            if bound:
+                call.op = ctypes.cast(getattr(kernels, f"op_{bound[0]}"), ctypes.c_void_p)
+                call.arguments = ctypes.addressof(bound[1])
 
-    def run(self, first: int = 0, end: int | None = None) -> None:
-        """Run the step that the table holds, or some of its ops."""
-        done, count = first, end or len(self._array)
-        while done < count:  # once, unless the step is long enough to deserve a chance of being interrupted
-            done = self._kernels.run_step(ctypes.byref(self._context), self._array, done, count)
+    def run(self, first: int, end: int) -> None:
+        """Run some ops of the step that the table holds."""
+        while first < end:  # once, unless the step is long enough to deserve a chance of being interrupted
+            first = self._kernels.run_step(ctypes.byref(self._context), self._array, first, end)
 
-    def _bind(self, op: ops.Op) -> tuple[str, ctypes.Structure]:
-        buffer, norm = self._buffer, self._norm
+    def _bind(self, op: ops.Op) -> tuple[str, ctypes.Structure] | None:
+        buffer, norm, weight, seat = self._buffer, self._norm, self.weight, self._program.seat
         match op:
             case ops.Embed():
-                return "op_embed", abi.Embed(self.weight(op.table), buffer(op.out))
+                return "embed", abi.Embed(weight(op.table), buffer(op.out), op.scale, seat.first(op.table.axes[0]))
             case ops.Normalise():
-                return "op_normalise", abi.Normalise(buffer(op.x), buffer(op.out), norm(op.norm))
+                return "normalise", abi.Normalise(buffer(op.x), buffer(op.out), norm(op.norm))
+            case ops.AddNormed():
+                return "add_normed", abi.Normalise(buffer(op.x), buffer(op.residual), norm(op.norm))
+            case recurrent_ops.NormaliseThenGate():
+                arguments = buffer(op.x), buffer(op.out), norm(op.norm), buffer(op.gate)
+                return "normalise_then_gate", abi.Normalise(*arguments)
             case ops.Project():
-                return "op_project", self._product(op.x, zip(op.linears, op.outs, strict=True))
+                return "project", self._product(op.x, zip(op.linears, op.outs, strict=True))
             case ops.Gate():
-                return "op_gate", self._product(op.x, [(op.gate, op.out), (op.up, op.out)])
+                return "gate", self._product(op.x, [(op.gate, op.out), (op.up, op.out)], op.activation)
             case ops.Accumulate():
-                return "op_accumulate", self._product(op.x, [(op.linear, op.residual)])
+                return "accumulate", self._product(op.x, [(op.linear, op.residual)])
+            case ops.Activate():
+                return "activate", abi.Rowwise(buffer(op.x), buffer(op.out), ACTIVATIONS.index(op.activation))
+            case ops.Weigh():
+                return "weigh", abi.Rowwise(buffer(op.gate), buffer(op.x), ACTIVATIONS.index(op.activation))
+            case ops.SoftCap():
+                return "soft_cap", abi.Rowwise(out=buffer(op.x), cap=op.cap)
+            case ops.Unfuse():
+                return "unfuse", abi.Unfuse(buffer(op.x), op.turns, len(op.outs), tuple(map(buffer, op.outs)))
             case ops.RotateAndStore():
                 qkv, norms = map(buffer, (op.q, op.k, op.v)), map(norm, (op.q_norm, op.k_norm))
-                return "op_rotate_and_store", abi.RotateAndStore(
-                    *qkv, *norms, self._rope(op.rope), self._cache(op.cache)
-                )
+                return "rotate_and_store", abi.RotateAndStore(*qkv, *norms, self._rope(op.rope), self._cache(op.cache))
             case ops.Attend():
-                return "op_attend", abi.Attend(buffer(op.q), buffer(op.out), self._cache(op.cache), op.scale)
-        raise NotImplementedError(type(op).__name__)
+                cache = self._cache(op.cache)
+                return "attend", abi.Attend(buffer(op.q), buffer(op.out), cache, op.scale, op.soft_cap or 0)
+            case expert_ops.Route():
+                scoring = self._product(op.x, [(op.router.linear, op.scores)])
+                return "route", abi.Route(scoring, buffer(op.routes), op.router.renormalise)
+            case expert_ops.ApplyExperts():
+                return "apply_experts", abi.ApplyExperts(
+                    *map(buffer, (op.x, op.routes, op.activated, op.out)),
+                    tuple(weight(linear.matrix) for linear in op.inner),
+                    weight(op.down.matrix),
+                    *(ACTIVATIONS.index(op.activation), seat.first(op.experts), op.experts.size),
+                )
+            case recurrent_ops.Convolve():
+                return "convolve", abi.Convolve(
+                    *(tuple(map(buffer, each)) for each in (op.inputs, op.outs)),
+                    weight(op.convolution.taps),
+                    ACTIVATIONS.index(op.convolution.activation),
+                    self._address(op.convolution.history),
+                )
+            case recurrent_ops.DeltaRule():
+                return "delta_rule", abi.DeltaRule(
+                    *map(buffer, (op.q, op.k, op.v, op.beta, op.dt, op.out)),
+                    *map(weight, (op.decay.rate, op.decay.bias)),
+                    *(self._address(op.state), op.state.axes[1].size, op.decay.exponentiated, op.tiled),
+                )
+            case rank_ops.KeepOnce():
+                return None if seat.leads(op.ranks) else ("clear", buffer(op.x))
+        assert isinstance(op, ops.Sample | rank_ops.Exchange), op
+        return None
 
     def _address(self, key: Key) -> int:
         return self._base + self._layout.regions[key].offset
 
-    def _format(self, format: Format) -> int:
-        address: int | None = self._kernels.find_format(format.name.encode())
-        assert address, f"{format.name} was admitted without a kernel"
+    def _format(self, name: str) -> int:
+        address: int | None = self._kernels.find_format(name.encode())
+        assert address, f"{name} was admitted without a kernel"
         return address
 
     def _buffer(self, buffer: Buffer) -> abi.Buffer:
@@ -77,24 +116,37 @@ class Calls:
     def weight(self, weight: Weight | None) -> abi.Weight:
         if weight is None:
             return abi.Weight()
-        format, width = self._format(self._program.formats[weight]), weight.shape[-1]
-        return abi.Weight(
-            self._address(weight), format, weight.elements // width, width, self._program.row_bytes(weight)
-        )
+        address, stack = self._address(weight), self.stacks.get(weight)
+        if stack is None:
+            format, width = self._program.formats[weight], weight.shape[-1]
+            return abi.Weight(address, self._format(format.name), weight.elements // width, width, format.nbytes(width))
+        own = abi.Weight(address, self._format(stack.coding), stack.rows, stack.width, stack.matrix_bytes // stack.rows)
+        if tables := stack.tables:
+            own.tables = abi.Tables(
+                *(
+                    abi.Table(address + each.offset, each.stride) if each else abi.Table()
+                    for each in (tables.scales, tables.zeros, tables.groups)
+                ),
+                abi.ELEMENTS.index(tables.scale_format.name),
+                *(tables.row_shift, tables.column_shift, tables.across, tables.zero_offset),
+            )
+        return own
 
     def _norm(self, norm: RmsNorm | None) -> abi.RmsNorm:
-        return abi.RmsNorm(self.weight(norm.scale), norm.eps) if norm else abi.RmsNorm()
+        return abi.RmsNorm(self.weight(norm.scale), norm.eps, norm.offset) if norm else abi.RmsNorm()
 
     def _rope(self, rope: Rope) -> abi.Rope:
-        return abi.Rope(self._address(rope), self.weight(rope.divisors), rope.magnitude, rope.interleaved)
+        divisors = self.weight(rope.within(self._program.limits.context).divisors)
+        return abi.Rope(self._address(rope), divisors, len(rope.frequencies), rope.magnitude, rope.interleaved)
 
     def _cache(self, cache: PagedCache) -> abi.Cache:
-        format = self._format(self._program.cache_format)
-        return abi.Cache(self._address(cache), format, cache.heads.parts, cache.heads.width)
+        format, limits = self._format(self._program.cache_format.name), self._program.limits
+        sizes = cache.heads.parts, cache.heads.width, cache.window or limits.context
+        return abi.Cache(self._address(cache), format, *sizes, cache.rolls(limits))
 
-    def _product(self, x: Buffer, targets: Iterable[tuple[Linear, Buffer]]) -> abi.Product:
+    def _product(self, x: Buffer, targets: Iterable[tuple[Linear, Buffer]], activation: str = "silu") -> abi.Product:
         linears = tuple(
-            abi.Linear(self.weight(linear.matrix), self.weight(linear.bias), self._buffer(out))
+            abi.Linear(self.weight(linear.matrix), self.weight(self._program.seat.bias(linear)), self._buffer(out))
             for linear, out in targets
         )
-        return abi.Product(self._buffer(x), len(linears), linears)
+        return abi.Product(self._buffer(x), len(linears), ACTIVATIONS.index(activation), linears)

@@ -11,33 +11,32 @@ from numpy.typing import NDArray
 
 from steelyard.backends.backend import Read
 from steelyard.backends.cpu import abi
-from steelyard.backends.cpu.table import LOADERS, PANEL
+from steelyard.backends.cpu.table import LOADERS, PANEL, PIECE_BYTES
+from steelyard.backends.matrices import Stack
 
 
 def load_matrices(
-    kernels: ctypes.CDLL, matrices: Iterable[tuple[abi.Weight, Read]], staging: NDArray[np.uint8], threads: int
+    kernels: ctypes.CDLL, matrices: Iterable[tuple[abi.Weight, Stack, Read]], staging: NDArray[np.uint8], threads: int
 ) -> None:
     """No thread is still writing when this returns or raises."""
     waiting = deque(matrices)
     stop = threading.Event()
 
-    def load(matrix: abi.Weight, read: Read, part: NDArray[np.uint8]) -> None:
-        fitting = len(part) // matrix.row_bytes
-        at_once = matrix.rows if matrix.rows <= fitting else fitting // PANEL * PANEL
-        for first in range(0, matrix.rows, at_once):
+    def load(matrix: abi.Weight, stack: Stack, read: Read, part: NDArray[np.uint8]) -> None:
+        for piece in stack.pieces(PIECE_BYTES, PANEL):
             if stop.is_set():
                 return
-            rows = min(at_once, matrix.rows - first)
-            read(first * matrix.row_bytes, part[: rows * matrix.row_bytes])
-            kernels.repack(ctypes.byref(matrix), first, rows, part.ctypes.data)
+            offset, nbytes = stack.extent(piece)
+            read(offset, part[:nbytes])
+            kernels.repack(ctypes.byref(matrix), *piece, part.ctypes.data, stack.line_bytes)
 
     def load_waiting(part: NDArray[np.uint8]) -> None:
         while True:
             try:
-                matrix, read = waiting.popleft()
+                matrix = waiting.popleft()
             except IndexError:
                 return
-            load(matrix, read, part)
+            load(*matrix, part)
 
     parts = np.split(staging, LOADERS)[:threads]
     with ThreadPoolExecutor(len(parts), "steelyard-load") as executor:

@@ -21,7 +21,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "pool_open": (c_void_p, c_int),
     "pool_close": (None, c_void_p),
     "find_format": (c_void_p, c_char_p),
-    "repack": (None, c_void_p, c_int, c_int, c_void_p),
+    "repack": (None, c_void_p, c_int, c_int, c_int, c_int, c_void_p, c_size_t),
     "run_step": (c_int, c_void_p, c_void_p, c_int, c_int),
     "probe_reading": (c_double, c_void_p, c_void_p, c_size_t, c_int, c_int),
     "probe_arithmetic": (c_double, c_void_p, c_int, c_int),

@@ -1,11 +1,13 @@
 """The CPU back end's kernel table and scratch sizes. Importing it loads no native code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from steelyard.backends.matrices import distinct_stacks
 from steelyard.backends.table import KernelTable, host_runtime_bytes
-from steelyard.spec import ops
-from steelyard.spec.formats import BF16, F16, F32, FLOATS, Format
+from steelyard.spec import expert_ops, ops
+from steelyard.spec.formats import BF16, F16, F32, Format
 from steelyard.spec.program import Program
+from steelyard.spec.weights import Weight
 
 # The kernels' own constants. Tests check that no kernel writes outside the regions that these size.
 PANEL = 32  # rows of a matrix that are interleaved
@@ -14,21 +16,20 @@ GROUP_BYTES = 48
 SEGMENT = 256  # positions under one softmax maximum
 SPLIT_ROWS = 8  # up to here, threads share out the segments of one row
 MAX_HEAD_SIZE = 256
+SORTED_WORDS = 6  # for each pair of a row and an expert
 
 LOADERS = 8  # threads that read and repack at once, each in its own part of the staging region
-_PIECE_BYTES = 512 << 10  # small enough to be repacked from the L2 cache
+PIECE_BYTES = 512 << 10  # small enough to be repacked from the L2 cache
 
 QUANTISED, ROUNDED, PARTIALS, STAGING = "quantised activations", "bf16 activations", "attention partials", "staging"
+GATHERED, INNER, SORTED = "experts' rows", "experts' inner products", "experts' order"
+OF_KERNELS = QUANTISED, ROUNDED, PARTIALS, GATHERED, INNER, SORTED  # as abi.Context has them
 
 
 class CpuTable(KernelTable):
     name = "cpu"
     chunk = 512
     operand_bytes = F32.block_bytes
-    ops = frozenset(
-        {ops.Embed, ops.Normalise, ops.Project, ops.Gate, ops.Accumulate, ops.RotateAndStore, ops.Attend, ops.Sample}
-    )
-    matrix_formats = frozenset({*FLOATS, "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"})
     cache_formats = frozenset({F16.name, BF16.name})
 
     def unsupported_shapes(self, program: Program) -> Iterator[str]:
@@ -38,7 +39,7 @@ class CpuTable(KernelTable):
                 yield f"a head size of {size} (even sizes up to {MAX_HEAD_SIZE} run)"
 
     def scratch(self, program: Program) -> dict[str, int]:
-        sizes = dict.fromkeys((QUANTISED, ROUNDED, PARTIALS, STAGING), 0)
+        sizes = dict.fromkeys((*OF_KERNELS, STAGING), 0)
         for name, nbytes in _needs(program):
             sizes[name] = max(sizes[name], nbytes)
         return sizes
@@ -47,25 +48,32 @@ class CpuTable(KernelTable):
         return host_runtime_bytes(program)
 
     def arithmetic(self, format: Format) -> str:
-        if format.quantised:
+        if format.quantised and format.name != "FP8":
             return "int8"
         return "bf16" if format == BF16 else "f32"
 
 
 def _needs(program: Program) -> Iterator[tuple[str, int]]:
     """What each weight and op needs of a scratch region. They run one at a time, so the largest need is its size."""
-    for weight in program.trace.weights:
-        if len(weight.axes) > 1:
-            piece = max(_PIECE_BYTES, PANEL * program.row_bytes(weight))
-            yield STAGING, LOADERS * min(piece, program.weight_bytes(weight))
+
+    def converted(rows: int, matrices: Iterable[Weight]) -> Iterator[tuple[str, int]]:
+        for matrix in matrices:
+            if program.formats[matrix].quantised:
+                yield QUANTISED, rows * matrix.shape[-1] // GROUP * GROUP_BYTES
+            elif program.formats[matrix] == BF16:
+                yield ROUNDED, BF16.nbytes(rows * matrix.shape[-1])
+
+    for stack in distinct_stacks(program):
+        yield STAGING, LOADERS * stack.staging_bytes(PIECE_BYTES, PANEL)
     for op in program.trace.ops:
-        if isinstance(op, ops.Project | ops.Gate | ops.Accumulate):
-            rows, width = program.capacity(op.x.rows), op.x.width
-            for matrix in op.matrices:
-                if program.formats[matrix].quantised:
-                    yield QUANTISED, rows * width // GROUP * GROUP_BYTES
-                elif program.formats[matrix] == BF16:
-                    yield ROUNDED, BF16.nbytes(rows * width)
+        if isinstance(op, expert_ops.ApplyExperts):
+            kept = program.limits.rows * op.activated.axis.parts
+            yield from converted(kept, op.matrices)
+            yield GATHERED, F32.nbytes(kept * max(op.x.width, op.out.width))
+            yield INNER, F32.nbytes(kept * 2 * op.down.inputs.size)
+            yield SORTED, 4 * (op.experts.size + SORTED_WORDS * program.limits.rows * op.top_k)
+        elif op.matrices:
+            yield from converted(program.capacity(op.rows), op.matrices)
         elif isinstance(op, ops.Attend):
             queries = min(program.limits.rows, SPLIT_ROWS) * op.q.axis.parts
             segments = -(-program.limits.context // SEGMENT)

@@ -14,7 +14,9 @@ from steelyard.backends.cuda import table
 from steelyard.backends.cuda.calls import Call, Gemm, Launch, Shape
 from steelyard.backends.cuda.cublas import ROW_STEP, Cublas
 from steelyard.backends.cuda.driver import Session
-from steelyard.backends.cuda.lowering import BUCKETS, MANY, Lowering, bucket_of
+from steelyard.backends.cuda.lowering import lower
+from steelyard.backends.cuda.lowering.arguments import Arguments
+from steelyard.backends.cuda.table import BUCKETS, MANY, bucket_of
 from steelyard.backends.cuda.upload import upload_weights
 from steelyard.backends.layout import RESULTS, STEP, Layout, Region
 from steelyard.backends.reference.decode import decode
@@ -27,14 +29,16 @@ from steelyard.spec.weights import Weight
 _BoundOp = tuple[Rows, dict[int, list[Callable[[Shape], None]]]]
 
 
-def lower_program(program: Program, lowering: Lowering) -> list[tuple[Rows, dict[int, list[Call]]]]:
-    """For each op: the count that it follows, and its calls for every bucket that the limits allow."""
-    lowered = []
-    for op in program.trace.ops:
-        rows = op.rows
-        largest = bucket_of(program.capacity(rows))
-        lowered.append((rows, {bucket: lowering.calls(op, bucket) for bucket in (*BUCKETS, MANY) if bucket <= largest}))
-    return lowered
+class _Rows:
+    """Float32 rows on the device, as other libraries take them."""
+
+    def __init__(self, address: int, rows: int, width: int) -> None:
+        self.__cuda_array_interface__ = {
+            "data": (address, False),
+            "shape": (rows, width),
+            "typestr": "<f4",
+            "version": 2,
+        }
 
 
 def _shapes(step: Step) -> tuple[Shape, Shape]:
@@ -66,24 +70,24 @@ class CudaBackend(Backend):
         self._base = session.allocate_zeroed(self.layout.nbytes)
         self._lanes = cycle([_Lane(session, self.layout, self._cleanup) for _ in range(2)])
 
-        lowering = Lowering(program, self.layout, self._base, session.processors)
-        upload_weights(session, program, lowering, reader)
+        own = Arguments(program, self.layout, self._base, session.processors)
+        upload_weights(session, own, reader)
         for rope in program.trace.ropes:
-            frequencies = np.array(rope.frequencies, np.float32)
-            session.upload(lowering.address(rope), frequencies.ctypes.data, frequencies.nbytes)
+            frequencies = np.array(rope.within(program.limits.context).frequencies, np.float32)
+            session.upload(own.address(rope), frequencies.ctypes.data, frequencies.nbytes)
             session.wait()
-        self._prepare(lowering)
+        self._prepare(own)
         self._cleanup.callback(session.enter)  # the first thing done on closing, from whichever thread
 
-    def _prepare(self, lowering: Lowering) -> None:
+    def _prepare(self, own: Arguments) -> None:
         """Load every kernel and capture every graph now, so that no step loads or allocates anything."""
         session, limits = self._session, self.program.limits
-        lowered = lower_program(self.program, lowering)
+        lowered = [(op.rows, lower(own, op)) for op in self.program.trace.ops]
         calls = [call for _, buckets in lowered for each in buckets.values() for call in each]
         session.load(call.kernel for call in calls if isinstance(call, Launch))
         gemms = {replace(call, x=0, weights=0, out=0): call for call in calls if isinstance(call, Gemm)}
         if gemms:
-            workspace = lowering.address(table.CUBLAS), self.layout.regions[table.CUBLAS].nbytes
+            workspace = own.address(table.CUBLAS), self.layout.regions[table.CUBLAS].nbytes
             cublas = Cublas(self._cleanup, int(session.stream), *workspace)
         for gemm in gemms.values():  # cuBLAS loads each of its kernels at the first shape that needs it
             warm = cublas.bind(gemm)
@@ -97,10 +101,14 @@ class CudaBackend(Backend):
             (rows, {bucket: [bind(call) for call in each] for bucket, each in buckets.items()})
             for rows, buckets in lowered
         ]
+        self._segments = [self._ops[ops.start : ops.stop] for ops, _ in self.program.trace.segments]
         self._graphs = {}
         for bucket in BUCKETS[: BUCKETS.index(bucket_of(min(limits.rows, table.FEW_ROWS))) + 1]:
-            bounds = Shape(min(bucket, limits.rows)), Shape(min(bucket, limits.outputs))
-            self._graphs[bucket] = session.capture(partial(self._enqueue, self._ops, *bounds))
+            bound = Shape(min(bucket, limits.rows), min(bucket, limits.sequences))
+            enqueues = (
+                partial(self._enqueue, ops, bound, Shape(min(bucket, limits.outputs))) for ops in self._segments
+            )
+            self._graphs[bucket] = [session.capture(enqueue) for enqueue in enqueues]
         session.wait()
 
     @staticmethod
@@ -119,10 +127,14 @@ class CudaBackend(Backend):
         try:
             words = self._sections.write(step, lane.table)
             session.upload(self._base + regions[STEP].offset, lane.table_address, 4 * words)
-            if outputs <= rows and (graph := self._graphs.get(bucket_of(rows))):
-                graph()
-            else:
-                self._enqueue(self._ops, *_shapes(step))
+            graphs = self._graphs.get(bucket_of(rows)) if outputs <= rows else None
+            for index, (_, exchange) in enumerate(self.program.trace.segments):
+                if graphs:
+                    graphs[index]()
+                else:
+                    self._enqueue(self._segments[index], *_shapes(step))
+                if exchange and (live := rows if exchange.rows is Rows.STEP else outputs):
+                    self.link.exchange(exchange, partial(self._rows, live), int(session.stream))
             if outputs:
                 session.download(lane.results_address, self._base + regions[RESULTS].offset, 4 * RESULT_WORDS * outputs)
         finally:
@@ -134,6 +146,9 @@ class CudaBackend(Backend):
             return read_results(step, lane.results)
 
         return results
+
+    def _rows(self, rows: int, buffer: Buffer) -> _Rows:
+        return _Rows(self._base + self.layout.regions[buffer].offset, rows, buffer.width)
 
     def run(self, step: Step) -> list[Drawn]:
         return self.launch(step)()

@@ -33,7 +33,8 @@ class Kernel:
 
     @classmethod
     def of(cls, header: str, name: str, *arguments: object) -> "Kernel":
-        return cls(header, f"{name}<{', '.join(map(str, arguments))}>" if arguments else name)
+        spelt = (str(int(each) if isinstance(each, bool) else each) for each in arguments)
+        return cls(header, f"{name}<{', '.join(spelt)}>" if arguments else name)
 
 
 @dataclass(frozen=True)

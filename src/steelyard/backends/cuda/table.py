@@ -2,45 +2,60 @@
 
 from collections.abc import Iterator
 
+from steelyard.backends.matrices import Stack, distinct_stacks
 from steelyard.backends.table import MIB, KernelTable
 from steelyard.spec import ops
+from steelyard.spec.expert_ops import ApplyExperts
 from steelyard.spec.formats import BF16, F16, F32, FLOATS, Format
 from steelyard.spec.program import Program
+from steelyard.spec.recurrent_ops import DeltaRule
 from steelyard.spec.weights import Weight
 
 FEW_ROWS = 64  # up to here products read the stored layout directly, and a step is one graph
+# An op is lowered once for each bucket that its rows may fall in. MANY stands for more than the last.
+BUCKETS = (1, 2, 4, 8, 16, 32, FEW_ROWS)
+MANY = FEW_ROWS + 1
 MAX_HEAD_SIZE = 256
+MAX_TOP_K = 32  # a lane for each
 HEADS_AT_ONCE = 8  # query heads in one block of the few-rows attention kernel
 ATTENTION_BLOCKS = 256  # that kernel cuts contexts into splits until it has about this many blocks
 MAX_SPLITS = 32
 ROW_GROUP = 8  # rows that a quantised layout interleaves
 
 _EXPANDED_BYTES = 128 * MIB
-_STAGING_BYTES = 16 * MIB
+STAGING_BYTES = 16 * MIB
 CUBLAS_BYTES = 32 * MIB  # what its manual advises from Hopper on
 
 # Scratch regions. Loading stages its pieces in STAGING.
 EXPANDED, UP, CUBLAS = "expanded", "up", "cublas"
 PARTIALS, ARRIVALS, STAGING = "partials", "arrivals", "staging"
+EXPERT_TILES, SORTED_PAIRS, EXPERT_RESULTS = "experts' tiles", "experts' order", "experts' results"
+
+
+def bucket_of(rows: int) -> int:
+    return next((bucket for bucket in BUCKETS if rows <= bucket), MANY)
 
 
 def operand_format(program: Program) -> Format:
-    """BF16 models multiply in BF16. Any other weights become F16 in registers, for its three more bits."""
+    """BF16 models multiply in BF16, though their routers be F32. Other weights become F16, for its three more bits."""
     formats = {program.formats[matrix] for op in program.trace.ops for matrix in op.matrices}
-    return BF16 if formats == {BF16} else F16
-
-
-def rows_within(nbytes: int, row_bytes: int, rows: int) -> int:
-    """How many of a matrix's rows to take at once: all of them, or whole groups within `nbytes`."""
-    return min(rows, max(nbytes // row_bytes // ROW_GROUP, 1) * ROW_GROUP)
+    return BF16 if formats - {F32} == {BF16} else F16
 
 
 def expanded_rows(matrix: Weight) -> int:
-    return rows_within(_EXPANDED_BYTES, F16.nbytes(matrix.shape[-1]), matrix.shape[-2])
+    """How many of a matrix's rows to expand at once: all of them, or whole groups."""
+    rows, width = matrix.shape
+    return min(rows, max(_EXPANDED_BYTES // F16.nbytes(width) // ROW_GROUP, 1) * ROW_GROUP)
 
 
-def staged_rows(program: Program, matrix: Weight) -> int:
-    return rows_within(_STAGING_BYTES, program.row_bytes(matrix), matrix.shape[-2])
+def is_repacked(stack: Stack) -> bool:
+    return stack.coding not in (*FLOATS, "FP8")
+
+
+def expert_tiles(op: ApplyExperts, rows: int, size: int) -> int:
+    """The most that any routing can need: each expert's last may be nearly empty."""
+    pairs = rows * op.activated.axis.parts
+    return min(pairs, op.experts.size + (pairs - 1) // size)
 
 
 def attention_groups(op: ops.Attend) -> int:
@@ -60,10 +75,6 @@ class CudaTable(KernelTable):
     shared_chunk = 512
     serving_batch = FEW_ROWS
     operand_bytes = 2
-    ops = frozenset(
-        {ops.Embed, ops.Normalise, ops.Project, ops.Gate, ops.Accumulate, ops.RotateAndStore, ops.Attend, ops.Sample}
-    )
-    matrix_formats = frozenset({*FLOATS, "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"})  # structs in formats.cuh
     cache_formats = frozenset({"F16", "BF16"})
 
     def unsupported_shapes(self, program: Program) -> Iterator[str]:
@@ -73,18 +84,28 @@ class CudaTable(KernelTable):
         for cache in program.trace.caches:
             if cache.heads.width % 8 or cache.heads.width > MAX_HEAD_SIZE:
                 yield f"a head size of {cache.heads.width} (multiples of 8 up to {MAX_HEAD_SIZE} run)"
+        for op in program.trace.ops:
+            if isinstance(op, DeltaRule) and ((size := op.state.axes[1].size) % 4 or size > MAX_HEAD_SIZE):
+                yield f"a delta net's key size of {size} (multiples of 4 up to {MAX_HEAD_SIZE} run)"
+            elif isinstance(op, ApplyExperts) and op.top_k > MAX_TOP_K:
+                yield f"{op.top_k} experts for each token (up to {MAX_TOP_K} run)"
 
     def scratch(self, program: Program) -> dict[str, int]:
         operand = operand_format(program)
-        quantised = [matrix for matrix in program.trace.matrices if program.formats[matrix].quantised]
-        staging = max((staged_rows(program, matrix) * program.row_bytes(matrix) for matrix in quantised), default=0)
-        sizes = {EXPANDED: 0, UP: 0, CUBLAS: 0, PARTIALS: 0, ARRIVALS: 0, STAGING: staging}
+        repacked = filter(is_repacked, distinct_stacks(program))
+        staged = (stack.staging_bytes(STAGING_BYTES, ROW_GROUP) for stack in repacked)
+        sizes = dict.fromkeys((EXPANDED, UP, CUBLAS, PARTIALS, ARRIVALS), 0) | {STAGING: max(staged, default=0)}
 
         def need(name: str, nbytes: int) -> None:
-            sizes[name] = max(sizes[name], nbytes)
+            sizes[name] = max(sizes.get(name, 0), nbytes)
 
         for op in program.trace.ops:
-            if isinstance(op, ops.Project | ops.Gate | ops.Accumulate) and program.capacity(op.x.rows) > FEW_ROWS:
+            if isinstance(op, ApplyExperts):
+                rows = max(program.limits.rows, FEW_ROWS)
+                need(EXPERT_TILES, 16 * expert_tiles(op, rows, 8))
+                need(SORTED_PAIRS, 4 * program.limits.rows * op.top_k)
+                need(EXPERT_RESULTS, F32.nbytes(program.limits.rows * op.top_k * op.out.width))
+            elif op.matrices and program.capacity(op.rows) > FEW_ROWS:
                 need(CUBLAS, CUBLAS_BYTES)
                 for matrix in op.matrices:
                     if program.formats[matrix] != operand:

@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 
 from steelyard.backends.backend import Read
 from steelyard.backends.cuda import table
 from steelyard.backends.cuda.calls import Launch, Shape
 from steelyard.backends.cuda.driver import Session
-from steelyard.backends.cuda.lowering import Lowering
-from steelyard.spec.program import Program
+from steelyard.backends.cuda.lowering.arguments import Arguments
+from steelyard.backends.cuda.lowering.products import repack
 from steelyard.spec.weights import Weight
 
 _READERS = 4  # one thread copies from the file cache at a fraction of the link's speed
@@ -25,24 +26,20 @@ class _Piece:
     repack: Launch | None = None
 
 
-def _pieces(program: Program, lowering: Lowering) -> Iterator[_Piece]:
-    """Floats go straight to their region. Quantised rows stop in the staging region, and a kernel repacks them."""
-    for weight in program.trace.weights:
-        if len(weight.axes) == 1:
-            yield _Piece(weight, 0, program.weight_bytes(weight), lowering.address(weight))
-            continue
-        at_once, row_bytes = table.staged_rows(program, weight), program.row_bytes(weight)
-        for first in range(0, weight.shape[0], at_once):
-            rows = min(at_once, weight.shape[0] - first)
-            extent = first * row_bytes, rows * row_bytes
-            if program.formats[weight].quantised:
-                yield _Piece(weight, *extent, lowering.address(table.STAGING), lowering.repack(weight, first, rows))
-            else:
-                yield _Piece(weight, *extent, lowering.address(weight) + first * row_bytes)
+def pieces_of(own: Arguments) -> Iterator[_Piece]:
+    """Codes stop in the staging region, and a kernel repacks them. All else goes straight to its region."""
+    for weight in own.program.trace.weights:
+        stack, done, nbytes = own.stacks.get(weight), 0, own.program.weight_bytes(weight)
+        if stack and table.is_repacked(stack):
+            done = stack.code_bytes
+            for piece in stack.pieces(table.STAGING_BYTES, table.ROW_GROUP):
+                yield _Piece(weight, *stack.extent(piece), own.address(table.STAGING), repack(own, weight, piece))
+        for offset in range(done, nbytes, table.STAGING_BYTES):
+            yield _Piece(weight, offset, min(table.STAGING_BYTES, nbytes - offset), own.address(weight) + offset)
 
 
-def upload_weights(session: Session, program: Program, lowering: Lowering, reader: Callable[[Weight], Read]) -> None:
-    pieces = list(_pieces(program, lowering))
+def upload_weights(session: Session, own: Arguments, reader: Callable[[Weight], Read]) -> None:
+    pieces, reader = list(pieces_of(own)), lru_cache(1)(reader)
     session.load(piece.repack.kernel for piece in pieces if piece.repack)
     size = max(piece.nbytes for piece in pieces)
     with session.pinned(_READERS * size) as pinned, ThreadPoolExecutor(_READERS) as pool:

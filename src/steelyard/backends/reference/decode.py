@@ -6,9 +6,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.spec.formats import Format
+from steelyard.spec.formats import Format, Packing
+from steelyard.spec.weights import Weight
 
 DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+_PART_DTYPES = DTYPES | {"F8_E4M3": ml_dtypes.float8_e4m3fn, "I32": np.uint32, "I8": np.int8}
+_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs is
 
 
 def decode(stored: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
@@ -18,3 +22,27 @@ def decode(stored: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
     import gguf
 
     return gguf.dequantize(stored, gguf.GGMLQuantizationType[format.name])
+
+
+def unpack(stored: NDArray[np.uint8], weight: Weight, packing: Packing, expert: int = 0) -> NDArray[np.float32]:
+    """One matrix of a weight whose parts follow one another in `stored`."""
+    parts, (rows, width) = [], weight.shape[-2:]
+    for part in packing.parts:
+        own, stored = stored[: part.nbytes(weight)], stored[part.nbytes(weight) :]
+        shape = [extent.size(weight) for extent in part.extents] or [1, 1]
+        parts.append(own.view(_PART_DTYPES[part.formats[0].name]).reshape(-1, *shape)[expert])
+    if packing.name == "FP8":
+        sizes = [extent.per if extent.axis else width for extent in packing.parts[1].extents] or [rows, width]
+        scales = parts[1].astype(np.float32)[np.arange(rows)[:, None] // sizes[0], np.arange(width) // sizes[1]]
+        return parts[0].astype(np.float32) * scales
+
+    def nibbles(words: NDArray[np.uint32]) -> NDArray[np.int32]:
+        shifts = 4 * np.array(_AWQ_NIBBLES if packing.name == "AWQ" else range(8), np.uint32)
+        return (words[..., None] >> shifts & 15).reshape(len(words), -1).astype(np.int32)
+
+    codes = nibbles(parts[0]) if packing.name == "AWQ" else nibbles(parts[0].T).T
+    zeros, scales = (nibbles(parts[1]) + packing.zero_offset) % 16, parts[2].astype(np.float32)
+    grouping = packing.parts[2].extents[0]
+    groups = np.arange(width) // (grouping.per if grouping.axis else width)
+    groups = np.minimum(parts[3], len(scales) - 1) if grouping.replicated else groups
+    return ((codes - zeros[groups]).astype(np.float32) * scales[groups]).T

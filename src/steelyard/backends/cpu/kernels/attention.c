@@ -5,6 +5,7 @@
 
 #include "cache.h"
 #include "floats.h"
+#include "functions.h"
 
 enum {
     SEGMENT = 8 * PAGE,
@@ -15,7 +16,7 @@ enum {
 typedef struct {
     Buffer q, out;
     Cache cache;
-    float scale;
+    float scale, cap;  // a cap of 0 is none
 } Attend;
 
 typedef struct {
@@ -23,14 +24,15 @@ typedef struct {
     const Attend *op;
     int sharers;   // query heads for each cache head
     int bundles;   // for each cache head
-    int segments;  // of the longest sequence
+    int segments;  // the most that one span sees
 } Job;
 
 // Queries of one span that read one cache head, in order of position.
 typedef struct {
     const Row *sequence;  // any row of the span: it names the page table
     int head, count;
-    int seen[BUNDLE];     // positions that each query sees
+    int from[BUNDLE];     // the first position that each query sees
+    int seen[BUNDLE];     // and the one after the last
     int indices[BUNDLE];  // of each query, among the step's [row][query head]
     _Alignas(CACHE_LINE) float queries[BUNDLE][ROW_PITCH];
 } Bundle;
@@ -48,6 +50,13 @@ typedef float Scores[BUNDLE][ROW_PITCH];
 
 static int bundles_of(const Job *job, const Span *span) { return divide_up(span->rows * job->sharers, BUNDLE); }
 
+static int first_seen(const Job *job, const Row *row) { return larger(0, row->position + 1 - job->op->cache.window); }
+
+// That any row of this one's span sees.
+static int first_segment(const Job *job, const Row *row) {
+    return first_seen(job, &job->context->rows[job->context->spans[row->span].first_row]) / SEGMENT;
+}
+
 static void gather_bundle(const Job *job, int number, Bundle *bundle) {
     const Attend *op = job->op;
     int size = op->cache.head_size, index = number % job->bundles;
@@ -59,6 +68,7 @@ static void gather_bundle(const Job *job, int number, Bundle *bundle) {
     bundle->count = smaller(BUNDLE, span->rows * job->sharers - index * BUNDLE);
     for (int query = 0; query < bundle->count; query++) {
         int within = index * BUNDLE + query, row = span->first_row + within / job->sharers;
+        bundle->from[query] = first_seen(job, &job->context->rows[row]);
         bundle->seen[query] = job->context->rows[row].position + 1;
         bundle->indices[query] = (row * op->cache.heads + bundle->head) * job->sharers + within % job->sharers;
         const float *q = op->q.values + (size_t)bundle->indices[query] * size;
@@ -74,12 +84,13 @@ static const uint16_t *values(const Job *job, const Bundle *bundle, int position
     return values_at(job->context, &job->op->cache, bundle->sequence, position, bundle->head);
 }
 
-// Scores whole pages. Whatever lies past a query's position, NaN perhaps, stays in its own lane.
-static void score_pages(const Job *job, const Bundle *bundle, int start, int end, Scores scores) {
+// Scores whole pages of the segment at `start`, from the one that holds `from`. Whatever lies past a query's
+// position, NaN perhaps, stays in its own lane.
+static void score_pages(const Job *job, const Bundle *bundle, int start, int from, int end, Scores scores) {
     for (int query = 0; query < bundle->count; query++) {
         memset(scores[query], 0, divide_up(end - start, PAGE) * PAGE * sizeof(float));
     }
-    for (int position = start; position < end; position += PAGE) {
+    for (int position = from - from % PAGE; position < end; position += PAGE) {
         multiply_page(&(PageProduct){
             .element = job->op->cache.format->element,
             .panel = keys(job, bundle, position),
@@ -88,13 +99,17 @@ static void score_pages(const Job *job, const Bundle *bundle, int start, int end
             .rows = bundle->count,
             .x = bundle->queries[0],
             .sums = scores[0] + position - start,
-            .next = position + PAGE < end ? keys(job, bundle, position + PAGE) : values(job, bundle, start),
+            .next = position + PAGE < end ? keys(job, bundle, position + PAGE) : values(job, bundle, from),
         });
     }
 }
 
-// Turns the first `count` scores into weights, and starts their partial.
-static void weigh_scores(float *scores, int count, int head_size, Partial *partial) {
+// Turns the first `count` scores into weights, of which the first `unseen` are zero, and starts their partial.
+static void weigh_scores(const Attend *op, float *scores, int unseen, int count, Partial *partial) {
+    for (int index = 0; op->cap && index < count; index += LANES) {
+        store(scores + index, soft_cap(load(scores + index), op->cap));
+    }
+    for (int index = 0; index < unseen; index++) scores[index] = -INFINITY;
     store(scores + count, splat(-INFINITY));
     floats largest = splat(-INFINITY), sum = {0};
     for (int index = 0; index < count; index += LANES) largest = maximum(load(scores + index), largest);
@@ -107,7 +122,7 @@ static void weigh_scores(float *scores, int count, int head_size, Partial *parti
     }
     partial->largest = top;
     partial->sum = sum_lanes(sum);
-    memset(partial->values, 0, divide_up(head_size, PANEL) * PANEL * sizeof(float));
+    memset(partial->values, 0, divide_up(op->cache.head_size, PANEL) * PANEL * sizeof(float));
 }
 
 // Adds the values from `from` to `to` to the partials of `count` queries. weights[0] belongs to `from`.
@@ -134,34 +149,39 @@ static void add_values(const Job *job, const Bundle *bundle, int from, int to, c
     }
 }
 
-// The partials of the segment at `start`. Returns the first query that sees any of it; the earlier have none.
-static int attend_segment(const Job *job, const Bundle *bundle, int start, Partial *partials) {
-    int count = bundle->count, first = 0;
+typedef struct {
+    int first, end;
+} Queries;
+
+// The partials of the segment at `start`. Returns the queries that see any of it; the others have none.
+static Queries attend_segment(const Job *job, const Bundle *bundle, int start, Partial *partials) {
+    int count = bundle->count, first = 0, limit = start + SEGMENT;
     while (first < count && bundle->seen[first] <= start) first++;
-    if (first == count) return first;
+    while (count > first && bundle->from[count - 1] >= limit) count--;
+    if (first == count) return (Queries){first, count};
 
     _Alignas(CACHE_LINE) Scores scores;
-    int limit = start + SEGMENT;
-    score_pages(job, bundle, start, smaller(limit, bundle->seen[count - 1]), scores);
+    int from = larger(start, bundle->from[first]);
+    score_pages(job, bundle, start, from, smaller(limit, bundle->seen[count - 1]), scores);
     for (int query = first; query < count; query++) {
-        weigh_scores(scores[query], smaller(limit, bundle->seen[query]) - start, job->op->cache.head_size,
-                     &partials[query]);
+        int unseen = bundle->from[query] - start, seen = smaller(limit, bundle->seen[query]) - start;
+        weigh_scores(job->op, scores[query], unseen, seen, &partials[query]);
     }
 
     // A zero weight would not hide a later value that is infinite. So the queries go together as far as all
     // of them see, and then those of each row go on alone.
     int shared = smaller(limit, bundle->seen[first]);
-    add_values(job, bundle, start, shared, scores[first], count - first, &partials[first]);
+    add_values(job, bundle, from, shared, scores[first] + from - start, count - first, &partials[first]);
     for (int query = first, next = first; query < count; query = next) {
         while (next < count && bundle->seen[next] == bundle->seen[query]) next++;
         int end = smaller(limit, bundle->seen[query]);
         add_values(job, bundle, shared, end, scores[query] + shared - start, next - query, &partials[query]);
     }
-    return first;
+    return (Queries){first, count};
 }
 
-static void fold(Partial *total, int segment, const float *values, float largest, float sum, int size) {
-    if (segment == 0) {
+static void fold(Partial *total, bool is_first, const float *values, float largest, float sum, int size) {
+    if (is_first) {
         memcpy(total->values, values, size * sizeof(float));
         total->largest = largest;
         total->sum = sum;
@@ -187,16 +207,19 @@ static void attend_bundle(const void *argument, int item) {
     Bundle bundle;
     gather_bundle(job, item, &bundle);
     Partial totals[BUNDLE], partials[BUNDLE];
-    for (int segment = 0; segment * SEGMENT < bundle.seen[bundle.count - 1]; segment++) {
-        for (int query = attend_segment(job, &bundle, segment * SEGMENT, partials); query < bundle.count; query++) {
+    for (int start = bundle.from[0] / SEGMENT * SEGMENT; start < bundle.seen[bundle.count - 1]; start += SEGMENT) {
+        Queries seeing = attend_segment(job, &bundle, start, partials);
+        for (int query = seeing.first; query < seeing.end; query++) {
             const Partial *partial = &partials[query];
-            fold(&totals[query], segment, partial->values, partial->largest, partial->sum, job->op->cache.head_size);
+            fold(&totals[query], bundle.from[query] >= start, partial->values, partial->largest, partial->sum,
+                 job->op->cache.head_size);
         }
     }
     for (int query = 0; query < bundle.count; query++) write_query(job->op, bundle.indices[query], &totals[query]);
 }
 
 // In the scratch region a partial is its largest score, its sum, then its values.
+// Segments are counted from the span's first.
 static float *kept_partial(const Job *job, int index, int segment) {
     return job->context->partials + ((size_t)index * job->segments + segment) * (job->op->cache.head_size + 2);
 }
@@ -207,7 +230,8 @@ static void attend_one_segment(const void *argument, int item) {
     Bundle bundle;
     gather_bundle(job, item / job->segments, &bundle);
     Partial partials[BUNDLE];
-    for (int query = attend_segment(job, &bundle, segment * SEGMENT, partials); query < bundle.count; query++) {
+    Queries seeing = attend_segment(job, &bundle, (first_segment(job, bundle.sequence) + segment) * SEGMENT, partials);
+    for (int query = seeing.first; query < seeing.end; query++) {
         float *kept = kept_partial(job, bundle.indices[query], segment);
         kept[0] = partials[query].largest;
         kept[1] = partials[query].sum;
@@ -218,12 +242,13 @@ static void attend_one_segment(const void *argument, int item) {
 // An item is one row's queries of one cache head.
 static void fold_segments(const void *argument, int item) {
     const Job *job = argument;
-    int position = job->context->rows[item / job->op->cache.heads].position;
+    const Row *row = &job->context->rows[item / job->op->cache.heads];
+    int first = first_seen(job, row) / SEGMENT;
     for (int index = item * job->sharers; index < (item + 1) * job->sharers; index++) {
         Partial total = {0};
-        for (int segment = 0; segment <= position / SEGMENT; segment++) {
-            const float *kept = kept_partial(job, index, segment);
-            fold(&total, segment, kept + 2, kept[0], kept[1], job->op->cache.head_size);
+        for (int segment = first; segment <= row->position / SEGMENT; segment++) {
+            const float *kept = kept_partial(job, index, segment - first_segment(job, row));
+            fold(&total, segment == first, kept + 2, kept[0], kept[1], job->op->cache.head_size);
         }
         write_query(job->op, index, &total);
     }
@@ -235,7 +260,9 @@ EXPORT void op_attend(const Context *context, const Attend *op) {
     for (const Span *span = context->spans; span < context->spans + context->header->spans; span++) {
         job.bundles += bundles_of(&job, span);
     }
-    for (int row = 0; row < rows; row++) job.segments = larger(job.segments, context->rows[row].position / SEGMENT + 1);
+    for (const Row *row = context->rows; row < context->rows + rows; row++) {
+        job.segments = larger(job.segments, row->position / SEGMENT + 1 - first_segment(&job, row));
+    }
 
     if (rows <= SPLIT_ROWS && job.segments > 1) {
         pool_run(context->pool, attend_one_segment, &job, heads * job.bundles * job.segments);

@@ -6,9 +6,9 @@
 #pragma once
 
 #include "activations.h"
-#include "formats.h"
+#include "nibbles.h"
 
-typedef enum { Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K } Coding;
+typedef enum { Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, AWQ, GPTQ } Coding;
 
 typedef struct {
     int values;
@@ -19,16 +19,28 @@ typedef struct {
 } Shape;
 
 // Each coding, with the fields of its Shape.
-#define EACH_CODING(DO)            \
+#define EACH_GGUF_CODING(DO)       \
     DO(Q4_0, 32, 32, 4, 1, 0, 4)   \
+    DO(Q4_1, 32, 32, 4, 2, 0, 4)   \
     DO(Q5_0, 32, 32, 5, 1, 1, 4)   \
+    DO(Q5_1, 32, 32, 5, 2, 1, 4)   \
     DO(Q8_0, 32, 32, 8, 1, 0, 8)   \
+    DO(Q2_K, 256, 16, 2, 2, 4, 16) \
+    DO(Q3_K, 256, 16, 3, 1, 3, 24) \
     DO(Q4_K, 256, 32, 4, 2, 3, 32) \
     DO(Q5_K, 256, 32, 5, 2, 3, 40) \
-    DO(Q6_K, 256, 16, 6, 1, 4, 48)
+    DO(Q6_K, 256, 16, 6, 1, 4, 48) \
+    DO(IQ4_NL, 32, 32, 8, 1, 0, 4) \
+    DO(IQ4_XS, 256, 32, 8, 2, 1, 32)
+#define EACH_BANDED_CODING(DO)  \
+    DO(AWQ, 32, 32, 4, 0, 0, 4) \
+    DO(GPTQ, 32, 32, 4, 0, 0, 4)
 
 #define SHAPE(coding, ...) [coding] = {__VA_ARGS__},
-static const Shape SHAPES[] = {EACH_CODING(SHAPE)};
+static const Shape SHAPES[] = {EACH_GGUF_CODING(SHAPE) EACH_BANDED_CODING(SHAPE)};
+
+// What an IQ4 nibble stands for, plus 128.
+static const uint8_t IQ4_CODES[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
 
 INLINE int runs_of(Coding coding) { return SHAPES[coding].values / SHAPES[coding].run; }
 INLINE int side_bytes(Coding coding) { return 2 * SHAPES[coding].halves + 4 * SHAPES[coding].side_words; }
@@ -38,15 +50,20 @@ INLINE int plane_bytes(Coding coding) { return 4 * SHAPES[coding].code_words / P
 typedef struct {
     const uint8_t *planes, *side;
     size_t pitch, lanes, first;
+    const Panel *panel;
+    size_t index;
 } Block;
 
 INLINE Block block_of(Coding coding, const Panel *panel, size_t lanes, size_t index) {
     const uint8_t *planes = panel->planes + index * plane_bytes(coding) * lanes;
-    return (Block){planes, panel->side + index * side_bytes(coding) * lanes, panel->pitch, lanes, 0};
+    return (Block){planes, panel->side + index * side_bytes(coding) * lanes, panel->pitch, lanes, 0, panel, index};
 }
 
 INLINE floats side_half(Block block, size_t offset) {
     return load_f16(block.side + offset * block.lanes + 2 * block.first);
+}
+INLINE words side_bits(Block block, size_t offset) {
+    return (words)load_bf16(block.side + offset * block.lanes + 2 * block.first) >> 16;
 }
 INLINE words side_word(Block block, size_t offset) {
     return load_words(block.side + offset * block.lanes + 4 * block.first);
@@ -69,11 +86,24 @@ INLINE words unpack_codes(Coding coding, Block block, int run, int word) {
     switch (coding) {
     case Q8_0:
         return code_word(block, 0, word);
-    case Q4_0:  // all the low nibbles come before the high ones
+    case Q4_0:
+    case Q4_1:  // all the low nibbles come before the high ones
         return byte_bits(code_word(block, 0, word % 4), word / 4 * 4, 4, 0);
-    case Q5_0:  // likewise, and word i's fifth bits are bit i of each byte of the side's word
+    case Q5_0:
+    case Q5_1:  // likewise, and word i's fifth bits are bit i of each byte of the side's word
         return byte_bits(code_word(block, 0, word % 4), word / 4 * 4, 4, 0) |
-               byte_bits(side_word(block, 2), word, 1, 4);
+               byte_bits(side_word(block, 2 * SHAPES[coding].halves), word, 1, 4);
+    case IQ4_NL:
+    case IQ4_XS:  // each run as in Q4_0
+        return look_up(IQ4_CODES, byte_bits(code_word(block, 4 * run, word % 4), word / 4 * 4, 4, 0));
+    case AWQ:
+    case GPTQ:
+        return byte_bits(code_word(block, 0, word / 2), word % 2 * 4, 4, 0);
+    case Q2_K:  // eight words for each eight runs: each pair of bits serves two
+        return byte_bits(code_word(block, run / 8 * 8 + run % 2 * 4, word), run % 8 / 2 * 2, 2, 0);
+    case Q3_K:  // likewise, after eight words in whose bytes bit r is the third bit of runs 2r and 2r + 1
+        return byte_bits(code_word(block, 8 + run / 8 * 8 + run % 2 * 4, word), run % 8 / 2 * 2, 2, 0) |
+               byte_bits(code_word(block, run % 2 * 4, word), run / 2, 1, 2);
     case Q4_K:  // eight words for each two runs, the first run in the low nibbles
         return byte_bits(code_word(block, run / 2 * 8, word), run % 2 * 4, 4, 0);
     case Q5_K:  // likewise, after eight words in whose bytes bit r is run r's fifth bit
@@ -109,13 +139,47 @@ INLINE Scaling unpack_scale_and_minimum(Block block, int run) {
     return (Scaling){side_half(block, 0) * byte_of(scales, run % 4), side_half(block, 2) * byte_of(minima, run % 4)};
 }
 
-INLINE Scaling unpack_scaling(Coding coding, Block block, int run) {
-    if (coding == Q4_K || coding == Q5_K) return unpack_scale_and_minimum(block, run);
-    floats scale = side_half(block, 0);
-    if (coding == Q6_K) {  // times a signed byte for each run
-        scale *= to_floats((ints)(side_word(block, 2 + run / 4 * 4) << (24 - run % 4 * 8)) >> 24);
+// The factor that a run has of its own, where codes are centred on zero.
+INLINE floats run_factor(Coding coding, Block block, int run) {
+    switch (coding) {
+    case Q3_K: {  // two words of nibbles and one of bit pairs
+        words low = byte_bits(side_word(block, 2 + run % 8 / 4 * 4), run / 8 * 4, 4, 0);
+        return byte_of(low | byte_bits(side_word(block, 10), run / 4 * 2, 2, 4), run % 4) - 32;
     }
-    return (Scaling){scale, scale * -(float)(1 << (SHAPES[coding].code_bits - 1))};
+    case Q6_K:  // a signed byte
+        return to_floats((ints)(side_word(block, 2 + run / 4 * 4) << (24 - run % 4 * 8)) >> 24);
+    case IQ4_XS:  // bit pairs, then nibbles
+        return to_floats((ints)((side_word(block, 4) >> 4 * run & 15) | (side_bits(block, 2) >> 2 * run & 3) << 4)) - 32;
+    default:
+        return splat(1);
+    }
+}
+
+INLINE Scaling unpack_scaling(Coding coding, Block block, int run) {
+    switch (coding) {
+    case Q4_1:
+    case Q5_1:
+        return (Scaling){side_half(block, 0), side_half(block, 2)};
+    case Q2_K: {  // two factors, then a byte for each run: a scale, and above it a minimum
+        words both = side_word(block, 4 + run / 4 * 4) >> run % 4 * 8;
+        return (Scaling){side_half(block, 0) * to_floats((ints)(both & 15)),
+                         side_half(block, 2) * to_floats((ints)(both >> 4 & 15))};
+    }
+    case Q4_K:
+    case Q5_K:
+        return unpack_scale_and_minimum(block, run);
+    case AWQ:
+    case GPTQ: {
+        size_t group = block.index * BAND >> block.panel->tables->column_shift;
+        floats scale = group_scales(block.panel, group, block.first);
+        return (Scaling){scale, -scale * group_zeros(coding == AWQ, block.panel, group, block.first)};
+    }
+    default: {
+        floats scale = side_half(block, 0);
+        if (SHAPES[coding].values > GROUP) scale *= run_factor(coding, block, run);
+        return (Scaling){scale, scale * -(float)(1 << (SHAPES[coding].code_bits - 1))};
+    }
+    }
 }
 
 // GGUF's Q6_K is 128 bytes of nibbles, 64 of high bits, 16 scales and a factor. Each half of it spreads
@@ -146,12 +210,24 @@ INLINE void recode_q6_k(uint8_t *block) {
 INLINE void recode(Coding coding, uint8_t *block) {
     if (coding == Q8_0) {  // signed codes
         for (int code = 0; code < 32; code++) block[2 + code] ^= 0x80;
-    } else if (coding == Q5_0) {  // fifth bits in the order of their weights
+    } else if (coding == Q5_0 || coding == Q5_1) {  // fifth bits in the order of their weights
         uint32_t stored, moved = 0;
-        memcpy(&stored, block + 2, sizeof stored);
+        memcpy(&stored, block + 2 * SHAPES[coding].halves, sizeof stored);
         // The product copies a nibble's bit i to bit 8i, among others.
         for (int word = 0; word < 8; word++) moved |= ((stored >> 4 * word & 0xF) * 0x204081 & 0x01010101) << word;
-        memcpy(block + 2, &moved, sizeof moved);
+        memcpy(block + 2 * SHAPES[coding].halves, &moved, sizeof moved);
+    } else if (coding == Q2_K) {  // stored as scales, codes, factors; and a minimum is subtracted
+        uint8_t stored[84];
+        memcpy(stored, block, sizeof stored);
+        memcpy(block, stored + 80, 4);
+        memcpy(block + 4, stored, 80);
+        block[3] ^= 0x80;
+    } else if (coding == Q3_K) {  // stored as codes, scales, factor
+        uint8_t stored[110];
+        memcpy(stored, block, sizeof stored);
+        memcpy(block, stored + 108, 2);
+        memcpy(block + 2, stored + 96, 12);
+        memcpy(block + 14, stored, 96);
     } else if (coding == Q4_K || coding == Q5_K) {  // a minimum is subtracted, an offset added
         block[3] ^= 0x80;
     } else if (coding == Q6_K) {

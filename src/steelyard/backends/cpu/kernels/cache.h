@@ -13,11 +13,14 @@ typedef struct {
     uint16_t *data;
     const Format *format;
     int32_t heads, head_size;
+    int32_t window;  // or the whole context
+    bool rolls;
 } Cache;
 
 // The page that holds `position` of a row's sequence.
 INLINE uint16_t *keys_at(const Context *context, const Cache *cache, const Row *row, int position, int head) {
-    size_t page = context->table[row->page_table + position / PAGE];
+    int table = cache->rolls ? context->spans[row->span].window_table : row->page_table;
+    size_t page = context->table[table + position / PAGE];
     return cache->data + (page * cache->heads + head) * 2 * PAGE * cache->head_size;
 }
 

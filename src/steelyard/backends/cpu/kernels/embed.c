@@ -5,6 +5,8 @@
 typedef struct {
     Weight table;
     Buffer out;
+    float scale;
+    int32_t first_token;  // of this rank's rows
 } Embed;
 
 typedef struct {
@@ -14,9 +16,16 @@ typedef struct {
 
 static void embed_row(const void *argument, int row) {
     const Job *job = argument;
-    int token = job->context->rows[row].token;
-    Panel panel = panel_of(&job->op->table, token / PANEL);
-    job->op->table.format->decode(&panel, token % PANEL, row_of(&job->op->out, row));
+    const Embed *op = job->op;
+    int token = job->context->rows[row].token - op->first_token;
+    float *out = row_of(&op->out, row);
+    if (token < 0 || token >= op->table.rows) {
+        memset(out, 0, op->out.width * sizeof *out);
+        return;
+    }
+    Panel panel = panel_of(&op->table, token / PANEL);
+    op->table.format->decode(&panel, token % PANEL, out);
+    for (int column = 0; column < op->out.width; column++) out[column] *= op->scale;
 }
 
 EXPORT void op_embed(const Context *context, const Embed *op) {

@@ -125,6 +125,22 @@ void multiply_page(const PageProduct *page) {
     }
 }
 
+void multiply_widened(const float (*widened)[PANEL], int first, int columns, int width, const Tile *x,
+                      float (*sums)[PANEL]) {
+    const FloatProduct product = {
+        .panel = (const uint8_t *)widened,
+        .lanes = PANEL,
+        .columns = columns,
+        .rows = x->rows,
+        .x = x->values + first,
+        .x_row_bytes = width * sizeof(float),
+        .sums = sums[0],
+        .sums_row_floats = PANEL,
+        .next = (const uint8_t *)widened,
+    };
+    multiply_elements(F32, 1, &product);
+}
+
 INLINE Element unpaired(Element element) { return element == BF16_PAIRS ? BF16 : element; }
 INLINE int block_columns(Element element) { return PLANES * field_columns(element); }
 
@@ -198,9 +214,9 @@ FORMAT_KERNELS(F16)
 FORMAT_KERNELS(BF16_PAIRS)
 
 const Format FLOAT_FORMATS[] = {
-    {"F32", PLANES, 4, F32, READS_VALUES, repack_F32, multiply_F32, decode_F32},
-    {"F16", PLANES, 2, F16, READS_VALUES, repack_F16, multiply_F16, decode_F16},
+    {"F32", PLANES, 4, F32, READS_VALUES, repack_F32, multiply_F32, decode_F32, NULL},
+    {"F16", PLANES, 2, F16, READS_VALUES, repack_F16, multiply_F16, decode_F16, NULL},
     {"BF16", 2 * PLANES, 4, BF16, HAS_BF16_DOT ? READS_ROUNDED : READS_VALUES, repack_BF16_PAIRS, multiply_BF16_PAIRS,
-     decode_BF16_PAIRS},
+     decode_BF16_PAIRS, NULL},
     {0},
 };

@@ -1,4 +1,4 @@
-// The float product as attention uses it, on one panel of a page of keys or values.
+// The float product, for a page of keys or values, and for weights that are first widened.
 #pragma once
 
 #include "formats.h"
@@ -18,3 +18,7 @@ typedef struct {
 } PageProduct;
 
 void multiply_page(const PageProduct *page);
+
+// Adds the product of `columns` of x, from `first` on, with widened[column][lane]. A row of x is `width` long.
+void multiply_widened(const float (*widened)[PANEL], int first, int columns, int width, const Tile *x,
+                      float (*sums)[PANEL]);

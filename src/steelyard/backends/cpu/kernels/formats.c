@@ -1,14 +1,24 @@
 // Formats by name, where a panel lies, and the repacking of a matrix at load.
 #include "formats.h"
 
-static const Format *search(const Format *format, const char *name) {
-    while (format->name && strcmp(format->name, name) != 0) format++;
-    return format->name ? format : NULL;
+EXPORT const Format *find_format(const char *name) {
+    const Format *lists[] = {FLOAT_FORMATS, QUANTISED_FORMATS, WIDENED_FORMATS};
+    for (size_t list = 0; list < sizeof lists / sizeof *lists; list++) {
+        for (const Format *format = lists[list]; format->name; format++) {
+            if (strcmp(format->name, name) == 0) return format;
+        }
+    }
+    return NULL;
 }
 
-EXPORT const Format *find_format(const char *name) {
-    const Format *format = search(FLOAT_FORMATS, name);
-    return format ? format : search(QUANTISED_FORMATS, name);
+Weight expert_of(const Weight *experts, size_t index) {
+    Weight own = *experts;
+    own.bytes += index * own.rows * own.row_bytes;
+    Table *tables[] = {&own.tables.scales, &own.tables.zeros, &own.tables.groups};
+    for (int table = 0; table < 3; table++) {
+        if (tables[table]->bytes) tables[table]->bytes += index * tables[table]->stride;
+    }
+    return own;
 }
 
 Panel panel_of(const Weight *matrix, int index) {
@@ -21,13 +31,33 @@ Panel panel_of(const Weight *matrix, int index) {
         .side = matrix->bytes + PLANES * pitch + first * side_row_bytes,
         .lanes = smaller(PANEL, matrix->rows - first),
         .width = matrix->width,
+        .first_row = first,
+        .rows = matrix->rows,
+        .tables = &matrix->tables,
     };
 }
 
-// Puts `rows` stored rows in their places, and may overwrite them. `first_row` begins a panel.
-EXPORT void repack(const Weight *matrix, int first_row, int rows, uint8_t *stored) {
-    for (int row = 0; row < rows; row += PANEL) {
-        Panel panel = panel_of(matrix, (first_row + row) / PANEL);
-        matrix->format->repack(&panel, stored + row * matrix->row_bytes, matrix->row_bytes);
+static void repack_lines(const Weight *matrix, int first, int lines, uint8_t *stored, size_t line_bytes) {
+    if (matrix->format->repack) {
+        for (int row = 0; row < lines; row += PANEL) {
+            Panel panel = panel_of(matrix, (first + row) / PANEL);
+            matrix->format->repack(&panel, stored + row * line_bytes, line_bytes);
+        }
+        return;
+    }
+    for (int index = 0; index * PANEL < matrix->rows; index++) {
+        Panel panel = panel_of(matrix, index);
+        for (int band = 0; band < lines; band++) {
+            matrix->format->repack_band(&panel, first + band, stored + band * line_bytes);
+        }
+    }
+}
+
+// Puts a `Piece` of backends/matrices.py in its place, and may overwrite it. A first row begins a panel.
+EXPORT void repack(const Weight *stack, int matrix, int count, int first, int lines, uint8_t *stored,
+                   size_t line_bytes) {
+    for (int index = 0; index < count; index++) {
+        Weight own = expert_of(stack, matrix + index);
+        repack_lines(&own, first, lines, stored + (size_t)index * lines * line_bytes, line_bytes);
     }
 }

@@ -32,10 +32,24 @@ typedef enum {
 } Element;
 
 typedef struct {
+    const uint8_t *bytes;
+    size_t stride;  // from one expert's to the next
+} Table;
+
+// Of FP8, AWQ and GPTQ; backends/matrices.py describes them.
+typedef struct {
+    Table scales, zeros, groups;
+    Element element;  // of a scale
+    int32_t row_shift, column_shift, across, zero_offset;
+} Tables;
+
+typedef struct {
     uint8_t *planes;  // its part of the first plane
     size_t pitch;     // from one plane to the next
     uint8_t *side;
     int lanes, width;
+    int first_row, rows;  // of its matrix
+    const Tables *tables;
 } Panel;
 
 // Up to TILE_ROWS rows of activations, in each form that the op's matrices read.
@@ -55,23 +69,28 @@ typedef struct {
     Element element;         // of a float format
     Reads reads;
 
-    // Fills a panel from its stored rows, which it may overwrite.
+    // Fills a panel from its stored rows, which it may overwrite. NULL for a format that is stored in bands.
     void (*repack)(const Panel *panel, uint8_t *stored, size_t row_bytes);
     // Adds x @ panel.T to sums[row][lane].
     void (*multiply)(const Panel *panel, const Tile *x, float (*sums)[PANEL]);
-    // Writes out one row of a panel.
+    // Writes out one row of a panel. NULL for a format that no embedding has.
     void (*decode)(const Panel *panel, int lane, float *out);
+    // Fills a panel's block number `index` from that stored band.
+    void (*repack_band)(const Panel *panel, int index, const uint8_t *band);
 } Format;
 
-// A vector is one row, as it is stored. `bytes` is NULL for a weight that the op does not have.
+// A vector is one row, as it is stored, and experts are the first of a run of matrices.
+// `bytes` is NULL for a weight that the op does not have.
 typedef struct {
     uint8_t *bytes;
     const Format *format;
     int32_t rows, width;
     size_t row_bytes;
+    Tables tables;
 } Weight;
 
-extern const Format FLOAT_FORMATS[], QUANTISED_FORMATS[];  // each ends with a format without a name
+// Each ends with a format without a name.
+extern const Format FLOAT_FORMATS[], QUANTISED_FORMATS[], WIDENED_FORMATS[];
 
 // Defines a format's three kernels, as a file's `repack_rows`, `multiply` and `decode` with a constant `kind`.
 #define FORMAT_KERNELS(kind)                                                              \
@@ -83,6 +102,7 @@ extern const Format FLOAT_FORMATS[], QUANTISED_FORMATS[];  // each ends with a f
     }                                                                                     \
     static void decode_##kind(const Panel *panel, int lane, float *out) { decode(kind, panel, lane, out); }
 
+Weight expert_of(const Weight *experts, size_t index);
 Panel panel_of(const Weight *matrix, int index);
 
 // Gathers one field of each of `lanes` stored rows.

@@ -1,26 +1,19 @@
-// Normalise.
+// Normalise, AddNormed and NormaliseThenGate.
 #include "norm.h"
 
-#include <math.h>
-
+#include "functions.h"
 #include "step.h"
-
-enum { VALUES_PER_ITEM = 16 << 10 };
 
 typedef struct {
     Buffer x, out;
     RmsNorm norm;
+    Buffer gate;
 } Normalise;
 
-typedef struct {
-    const Context *context;
-    const Normalise *op;
-    int rows, item_rows;
-} Job;
-
-void rms_norm(const RmsNorm *norm, const float *x, float *out) {
-    const Weight scale = norm->scale;
-    const int width = scale.width;
+INLINE void write_normed(const RmsNorm *norm, const float *x, float *out, bool add) {
+    const Weight scale = {.bytes = norm->scale.bytes, .format = norm->scale.format};
+    const int width = norm->scale.width;
+    const float offset = norm->offset;
     floats squares = {0};
     for (int column = 0; column < width; column += LANES) {
         floats value = load_first(x + column, width - column);
@@ -28,21 +21,42 @@ void rms_norm(const RmsNorm *norm, const float *x, float *out) {
     }
     float factor = 1 / sqrtf(sum_lanes(squares) / width + norm->eps);
     for (int column = 0; column < width; column += LANES) {
-        floats value = load_first(x + column, width - column) * factor;
-        store_first(out + column, value * load_vector(&scale, column), width - column);
+        floats value = load_first(x + column, width - column) * factor * (load_vector(&scale, column) + offset);
+        store_first(out + column, add ? value + load_first(out + column, width - column) : value, width - column);
     }
 }
 
-static void normalise_rows(const void *argument, int item) {
-    const Job *job = argument;
-    const Normalise *op = job->op;
-    for (int row = item * job->item_rows; row < smaller((item + 1) * job->item_rows, job->rows); row++) {
-        int source = op->out.output_rows ? job->context->outputs[row].row : row;
-        rms_norm(&op->norm, row_of(&op->x, source), row_of(&op->out, row));
+void rms_norm(const RmsNorm *norm, const float *x, float *out) { write_normed(norm, x, out, false); }
+
+static void normalise_row(const Context *context, const void *argument, int row) {
+    const Normalise *op = argument;
+    rms_norm(&op->norm, row_of(&op->x, op->out.output_rows ? context->outputs[row].row : row), row_of(&op->out, row));
+}
+
+static void add_normed_row(const Context *context, const void *argument, int row) {
+    (void)context;
+    const Normalise *op = argument;
+    write_normed(&op->norm, row_of(&op->x, row), row_of(&op->out, row), true);
+}
+
+static void normalise_then_gate_row(const Context *context, const void *argument, int row) {
+    (void)context;
+    const Normalise *op = argument;
+    float *out = row_of(&op->out, row);
+    for (int first = 0; first < op->x.width; first += op->norm.scale.width) {
+        rms_norm(&op->norm, row_of(&op->x, row) + first, out + first);
     }
+    apply_gate(SILU, row_of(&op->gate, row), out, out, op->out.width);
 }
 
 EXPORT void op_normalise(const Context *context, const Normalise *op) {
-    Job job = {context, op, live_rows(context, &op->out), divide_up(VALUES_PER_ITEM, op->out.width)};
-    pool_run(context->pool, normalise_rows, &job, divide_up(job.rows, job.item_rows));
+    each_row(context, normalise_row, op, &op->out);
+}
+
+EXPORT void op_add_normed(const Context *context, const Normalise *op) {
+    each_row(context, add_normed_row, op, &op->out);
+}
+
+EXPORT void op_normalise_then_gate(const Context *context, const Normalise *op) {
+    each_row(context, normalise_then_gate_row, op, &op->out);
 }

@@ -4,7 +4,7 @@
 
 typedef struct {
     Weight scale;
-    float eps;
+    float eps, offset;
 } RmsNorm;
 
 // out = norm(x), as wide as the norm's scale. `out` may be `x`.

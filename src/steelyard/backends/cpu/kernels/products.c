@@ -1,144 +1,104 @@
 // Project, Gate and Accumulate. A work item is one panel of a matrix with one tile of rows.
+#include "products.h"
+
 #include "activations.h"
-#include "formats.h"
-#include "step.h"
-
-enum { MAX_LINEARS = 3, CONVERTED_PER_ITEM = 16 << 10 };
 
 typedef struct {
-    Weight matrix, bias;
-    Buffer out;
-} Linear;
-
-// For Gate: the gate, then the up projection, both with the one output.
-typedef struct {
-    Buffer x;
-    int32_t count;
-    Linear linears[MAX_LINEARS];
-} Product;
-
-typedef struct {
-    const Context *context;
     const Product *op;
+    Operand operand;
     int rows, tile_rows;
-    int panels;          // that each tile meets
-    int converted_rows;  // by one item
-    bool rounds, quantises, limits_pairs;
+    int panels;  // that each tile meets
 } Job;
 
-typedef float Sums[TILE_ROWS][PANEL];
+void prepare_for(Operand *operand, const Weight *matrix) {
+    Reads reads = matrix->format->reads;
+    operand->rounds |= reads == READS_ROUNDED;
+    operand->quantises |= reads == READS_QUANTISED || reads == READS_LIMITED_PAIRS;
+    operand->limits_pairs |= reads == READS_LIMITED_PAIRS;
+}
 
-static int panels_of(const Linear *linear) { return divide_up(linear->matrix.rows, PANEL); }
-
-static Tile tile_at(const Job *job, int first_row) {
-    size_t first = (size_t)first_row * job->op->x.width;
+Tile tile_of(const Operand *operand, int first_row, int rows) {
+    size_t first = (size_t)first_row * operand->x.width;
     return (Tile){
-        .rows = smaller(job->tile_rows, job->rows - first_row),
-        .values = job->op->x.values + first,
-        .rounded = job->rounds ? job->context->rounded + first : NULL,
-        .quantised = job->quantises ? job->context->quantised + first / GROUP : NULL,
+        .rows = rows,
+        .values = operand->x.values + first,
+        .rounded = operand->rounds ? operand->context->rounded + first : NULL,
+        .quantised = operand->quantises ? operand->context->quantised + first / GROUP : NULL,
     };
 }
 
-static void round_row(const Job *job, int row) {
-    int width = job->op->x.width, column = 0;
-    const float *values = row_of(&job->op->x, row);
-    uint16_t *rounded = job->context->rounded + (size_t)row * width, last[LANES];
+static void round_row(const float *values, int width, uint16_t *rounded) {
+    uint16_t last[LANES];
+    int column = 0;
     for (; column + LANES <= width; column += LANES) store_bf16(rounded + column, load(values + column));
     store_bf16(last, load_first(values + column, width - column));
     memcpy(rounded + column, last, (width - column) * sizeof *last);
 }
 
-static void quantise_row(const Job *job, int row) {
-    int groups = job->op->x.width / GROUP, within = row % job->tile_rows, tile_rows = tile_at(job, row - within).rows;
-    const float *values = row_of(&job->op->x, row);
-    Group *first = job->context->quantised + (size_t)(row - within) * groups + within;
-    quantise(values, groups, job->limits_pairs, first, tile_rows);
-}
-
-static void convert_rows(const void *argument, int item) {
-    const Job *job = argument;
-    for (int row = item * job->converted_rows; row < smaller((item + 1) * job->converted_rows, job->rows); row++) {
-        if (job->rounds) round_row(job, row);
-        if (job->quantises) quantise_row(job, row);
+void convert_row(const Operand *operand, int first_row, int rows, int row) {
+    const size_t width = operand->x.width, groups = width / GROUP;
+    const float *values = row_of(&operand->x, row);
+    if (operand->rounds) round_row(values, width, operand->context->rounded + row * width);
+    if (operand->quantises) {
+        Group *first = operand->context->quantised + first_row * groups + (row - first_row);
+        quantise(values, groups, operand->limits_pairs, first, rows);
     }
 }
 
-// sums = x @ panel.T + bias
-static void apply_panel(const Linear *linear, int index, const Tile *x, Sums sums) {
+void apply_panel(const Weight *matrix, const Weight *bias, int index, const Tile *x, Sums sums) {
     for (int lane = 0; lane < PANEL; lane += LANES) {
-        floats bias = linear->bias.bytes ? load_vector(&linear->bias, index * PANEL + lane) : splat(0);
-        for (int row = 0; row < x->rows; row++) store(sums[row] + lane, bias);
+        floats start = bias && bias->bytes ? load_vector(bias, index * PANEL + lane) : splat(0);
+        for (int row = 0; row < x->rows; row++) store(sums[row] + lane, start);
     }
-    Panel panel = panel_of(&linear->matrix, index);
-    linear->matrix.format->multiply(&panel, x, sums);
+    Panel panel = panel_of(matrix, index);
+    matrix->format->multiply(&panel, x, sums);
+}
+
+static int panels_of(const Linear *linear) { return divide_up(linear->matrix.rows, PANEL); }
+static int rows_from(const Job *job, int first_row) { return smaller(job->tile_rows, job->rows - first_row); }
+
+static void convert(const Context *context, const void *argument, int row) {
+    (void)context;
+    const Job *job = argument;
+    int first_row = row - row % job->tile_rows;
+    convert_row(&job->operand, first_row, rows_from(job, first_row), row);
 }
 
 INLINE void write_panel(const Buffer *out, int index, int first_row, int rows, Sums sums, bool add) {
-    int lanes = smaller(PANEL, out->width - index * PANEL);
-    for (int row = 0; row < rows; row++) {
-        float *to = row_of(out, first_row + row) + index * PANEL;
-        for (int lane = 0; lane < lanes; lane += LANES) {
-            floats value = load(sums[row] + lane);
-            store_first(to + lane, add ? value + load_first(to + lane, lanes - lane) : value, lanes - lane);
-        }
-    }
+    write_sums(row_of(out, first_row) + index * PANEL, out->width, out->width - index * PANEL, rows, sums, add);
 }
 
 INLINE void linear_panel(const Job *job, int item, bool add) {
     int first_row = item / job->panels * job->tile_rows, index = item % job->panels;
     const Linear *linear = job->op->linears;
     for (; index >= panels_of(linear); linear++) index -= panels_of(linear);
-    Tile x = tile_at(job, first_row);
+    Tile x = tile_of(&job->operand, first_row, rows_from(job, first_row));
     _Alignas(CACHE_LINE) Sums sums;
-    apply_panel(linear, index, &x, sums);
+    apply_panel(&linear->matrix, &linear->bias, index, &x, sums);
     write_panel(&linear->out, index, first_row, x.rows, sums, add);
 }
 
 static void project_panel(const void *job, int item) { linear_panel(job, item, false); }
 static void accumulate_panel(const void *job, int item) { linear_panel(job, item, true); }
 
-// x / (1 + e^-x), by way of e^-|x|, which cannot overflow.
-INLINE floats silu(floats x) {
-    floats decay = exp_negative((floats)((words)x | 0x80000000));
-    ints negative = x < 0;
-    floats numerator = (floats)(((ints)decay & negative) | ((ints)splat(1) & ~negative));
-    return x * numerator / (1 + decay);
-}
-
 static void gate_panel(const void *argument, int item) {
     const Job *job = argument;
+    const Linear *linears = job->op->linears;
     int first_row = item / job->panels * job->tile_rows, index = item % job->panels;
-    Tile x = tile_at(job, first_row);
+    Tile x = tile_of(&job->operand, first_row, rows_from(job, first_row));
     _Alignas(CACHE_LINE) Sums gate, up;
-    apply_panel(&job->op->linears[0], index, &x, gate);
-    apply_panel(&job->op->linears[1], index, &x, up);
-    for (int row = 0; row < x.rows; row++) {
-        for (int lane = 0; lane < PANEL; lane += LANES) {
-            store(up[row] + lane, silu(load(gate[row] + lane)) * load(up[row] + lane));
-        }
-    }
-    write_panel(&job->op->linears[0].out, index, first_row, x.rows, up, false);
+    apply_panel(&linears[0].matrix, &linears[0].bias, index, &x, gate);
+    apply_panel(&linears[1].matrix, &linears[1].bias, index, &x, up);
+    apply_gate(job->op->activation, gate[0], up[0], up[0], x.rows * PANEL);
+    write_panel(&linears[0].out, index, first_row, x.rows, up, false);
 }
 
 static void run_product(const Context *context, const Product *op, Task *task, int panels) {
     int rows = live_rows(context, &op->x), tiles = divide_up(rows, TILE_ROWS);
     if (!rows) return;
-    Job job = {
-        .context = context,
-        .op = op,
-        .rows = rows,
-        .tile_rows = divide_up(rows, tiles),
-        .panels = panels,
-        .converted_rows = divide_up(CONVERTED_PER_ITEM, op->x.width),
-    };
-    for (int index = 0; index < op->count; index++) {
-        Reads reads = op->linears[index].matrix.format->reads;
-        job.rounds |= reads == READS_ROUNDED;
-        job.quantises |= reads == READS_QUANTISED || reads == READS_LIMITED_PAIRS;
-        job.limits_pairs |= reads == READS_LIMITED_PAIRS;
-    }
-    if (job.rounds || job.quantises) pool_run(context->pool, convert_rows, &job, divide_up(rows, job.converted_rows));
+    Job job = {op, {.context = context, .x = op->x}, rows, divide_up(rows, tiles), panels};
+    for (int index = 0; index < op->count; index++) prepare_for(&job.operand, &op->linears[index].matrix);
+    if (job.operand.rounds || job.operand.quantises) each_row(context, convert, &job, &op->x);
     pool_run(context->pool, task, &job, tiles * panels);
 }
 

@@ -3,7 +3,7 @@
 // integers; `add_dot` is the only place that rounds, whatever the row count.
 #include "blocks.h"
 
-#define LIMITS_PAIRS(coding) (!HAS_BYTE_DOT && coding == Q8_0)
+#define LIMITS_PAIRS(coding) (!HAS_BYTE_DOT && (coding == Q8_0 || coding == IQ4_NL || coding == IQ4_XS))
 
 // A dot product of codes under way, in each lane.
 typedef struct {
@@ -24,7 +24,7 @@ INLINE Dot add_word(Coding coding, Dot dot, int word, words weights, words x) {
     const int fitting = INT16_MAX / (largest_code * (LIMITS_PAIRS(coding) ? PAIR_LIMIT : 2 * CODE_LIMIT));
     dot.pairs += multiply_pairs(weights, x);
     PIN(dot.pairs);
-    if ((word + 1) % fitting == 0) {
+    if ((word + 1) % smaller(fitting, SHAPES[coding].run / 4) == 0) {
         dot = (Dot){.sum = dot.sum + widen(dot.pairs)};
         PIN(dot.sum);
     }
@@ -52,7 +52,12 @@ INLINE void prefetch_run(Coding coding, Block block, int run, int part, int part
         const uint8_t *ahead = block.planes + plane * block.pitch + run * plane_share + AHEAD_BYTES;
         UNROLL for (int offset = 0; offset < plane_share; offset += CACHE_LINE) __builtin_prefetch(ahead + offset);
     }
-    if (part == 0) {
+    if (part == 0 && side_bytes(coding) == 0) {  // the next panel's part of the tables
+        size_t next = (block.index * BAND >> block.panel->tables->column_shift) * block.panel->rows + PANEL;
+        next += block.panel->first_row;
+        __builtin_prefetch(block.panel->tables->scales.bytes + next * (block.panel->tables->element == F32 ? 4 : 2));
+        __builtin_prefetch(block.panel->tables->zeros.bytes + next / 2);
+    } else if (part == 0) {
         const int side_share = side_bytes(coding) * PANEL / runs_of(coding);
         const uint8_t *ahead = block.side + side_bytes(coding) * PANEL + run * side_share + AHEAD_BYTES / 2;
         UNROLL for (int offset = 0; offset < side_share; offset += CACHE_LINE) __builtin_prefetch(ahead + offset);
@@ -185,17 +190,21 @@ INLINE void repack_rows(Coding coding, const Panel *panel, uint8_t *stored, size
     }
 }
 
-#define KERNELS(coding, ...) FORMAT_KERNELS(coding)
-EACH_CODING(KERNELS)
+#define GGUF_KERNELS(coding, ...) FORMAT_KERNELS(coding)
+EACH_GGUF_CODING(GGUF_KERNELS)
 
-#define FORMAT(coding, values, run, code_bits, halves, side_words, code_words) \
-    {                                                                          \
-        .name = #coding,                                                       \
-        .block = values,                                                       \
-        .plane_bytes = 4 * code_words / PLANES,                                \
-        .reads = LIMITS_PAIRS(coding) ? READS_LIMITED_PAIRS : READS_QUANTISED, \
-        .repack = repack_##coding,                                             \
-        .multiply = multiply_##coding,                                         \
-        .decode = decode_##coding,                                             \
-    },
-const Format QUANTISED_FORMATS[] = {EACH_CODING(FORMAT){0}};
+#define BANDED_KERNELS(coding, ...)                                                         \
+    static void repack_##coding(const Panel *panel, int index, const uint8_t *band) {       \
+        repack_nibbles(coding == AWQ, panel, index, band);                                  \
+    }                                                                                       \
+    static void multiply_##coding(const Panel *panel, const Tile *x, float(*sums)[PANEL]) { \
+        multiply(coding, panel, x, sums);                                                   \
+    }
+EACH_BANDED_CODING(BANDED_KERNELS)
+
+#define FIELDS(coding, values, run, code_bits, halves, side_words, code_words)                              \
+    .name = #coding, .block = values, .plane_bytes = 4 * code_words / PLANES, .multiply = multiply_##coding, \
+    .reads = LIMITS_PAIRS(coding) ? READS_LIMITED_PAIRS : READS_QUANTISED
+#define GGUF_FORMAT(coding, ...) {FIELDS(coding, __VA_ARGS__), .repack = repack_##coding, .decode = decode_##coding},
+#define BANDED_FORMAT(coding, ...) {FIELDS(coding, __VA_ARGS__), .repack_band = repack_##coding},
+const Format QUANTISED_FORMATS[] = {EACH_GGUF_CODING(GGUF_FORMAT) EACH_BANDED_CODING(BANDED_FORMAT){0}};

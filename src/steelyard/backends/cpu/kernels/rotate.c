@@ -9,6 +9,7 @@ enum { ITEM_HEADS = 8 };
 typedef struct {
     const float *frequencies;
     Weight divisors;
+    int32_t pairs;
     float magnitude;
     bool interleaved;
 } Rope;
@@ -31,10 +32,10 @@ typedef struct {
     float cos[MAX_HEAD_SIZE / 2], sin[MAX_HEAD_SIZE / 2];
 } Rotation;
 
-static void find_rotation(const Rope *rope, int pairs, int position, Rotation *rotation) {
-    rotation->pairs = pairs;
+static void find_rotation(const Rope *rope, int position, Rotation *rotation) {
+    rotation->pairs = rope->pairs;
     rotation->interleaved = rope->interleaved;
-    for (int pair = 0; pair < pairs; pair++) {
+    for (int pair = 0; pair < rope->pairs; pair++) {
         float frequency = rope->frequencies[pair];
         if (rope->divisors.bytes) frequency /= load_vector(&rope->divisors, pair)[0];
         float angle = position * frequency;
@@ -97,7 +98,7 @@ static void rotate_and_store(const void *argument, int item) {
     const Row *row = &context->rows[index];
 
     Rotation rotation;
-    find_rotation(&op->rope, size / 2, row->position, &rotation);
+    find_rotation(&op->rope, row->position, &rotation);
     for (int head = first_head; head < smaller(first_head + ITEM_HEADS, cache->heads); head++) {
         for (int query = head * sharers; query < (head + 1) * sharers; query++) {
             norm_and_rotate(&op->q_norm, &rotation, row_of(&op->q, index) + query * size);

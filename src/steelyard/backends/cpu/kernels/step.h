@@ -12,7 +12,13 @@ typedef struct {
 } Header;
 
 typedef struct {
-    int32_t first_row, rows, carry[2];
+    int32_t source, own, snapshot, snapshot_rows;
+} Slots;
+
+typedef struct {
+    int32_t first_row, rows, carry[2], window_table;
+    Slots slots;
+    int32_t unused[3];
 } Span;
 
 typedef struct {
@@ -39,6 +45,8 @@ typedef struct {
     struct Group *quantised;
     uint16_t *rounded;
     float *partials;
+    float *gathered, *inner;
+    int32_t *sorted;
 } Context;
 
 typedef struct {
@@ -57,3 +65,7 @@ static inline int live_rows(const Context *context, const Buffer *buffer) {
 }
 
 static inline float *row_of(const Buffer *buffer, int row) { return buffer->values + (size_t)row * buffer->width; }
+
+// Calls task(context, op, row) for each live row of `buffer`, sharing them out in runs that are worth a thread's while.
+typedef void RowTask(const Context *context, const void *op, int row);
+void each_row(const Context *context, RowTask *task, const void *op, const Buffer *buffer);

@@ -5,6 +5,7 @@
 //
 //   multiply_add(a, b, c)     a * b + c. The build forbids contraction, so nothing else is ever fused.
 //   maximum(a, b)             b where either is NaN
+//   look_up(table, indices)   for each byte, which is below 16, that entry of a table of 16 bytes
 //   load_f16, load_bf16       LANES stored values, as floats
 //   store_f16, store_bytes    LANES floats, rounded to nearest; LANES small integers
 //
@@ -54,6 +55,16 @@ INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 INLINE floats splat(float value) { return value - (floats){0}; }  // adding zero would lose the sign of -0
 INLINE floats to_floats(ints value) { return __builtin_convertvector(value, floats); }
+
+INLINE floats choose_floats(ints mask, floats yes, floats no) {
+    return (floats)(((ints)yes & mask) | ((ints)no & ~mask));
+}
+
+INLINE words lane_numbers(void) {
+    words numbers;
+    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
 
 INLINE floats load(const void *from) {
     floats value;

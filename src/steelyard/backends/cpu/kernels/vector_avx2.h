@@ -21,6 +21,11 @@ typedef int16_t shorts __attribute__((vector_size(32)));
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE floats maximum(floats a, floats b) { return _mm256_max_ps(a, b); }
 
+INLINE words look_up(const uint8_t *table, words indices) {
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (words)_mm256_shuffle_epi8(twice, (__m256i)indices);
+}
+
 INLINE floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE floats load_bf16(const void *from) {
     return (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);

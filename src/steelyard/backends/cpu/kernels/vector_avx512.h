@@ -25,6 +25,10 @@ typedef uint32_t words __attribute__((vector_size(64)));
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE floats maximum(floats a, floats b) { return _mm512_max_ps(a, b); }
 
+INLINE words look_up(const uint8_t *table, words indices) {
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
+}
+
 INLINE floats load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE floats load_bf16(const void *from) {
     return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);

@@ -16,6 +16,14 @@ INLINE words choose(ints mask, words yes, words no) { return (yes & (words)mask)
 INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 INLINE floats maximum(floats a, floats b) { return (floats)choose(a > b, (words)a, (words)b); }
 
+static __attribute__((noinline, unused)) words look_up(const uint8_t *table, words indices) {
+    uint8_t bytes[sizeof indices];
+    memcpy(bytes, &indices, sizeof bytes);
+    for (size_t index = 0; index < sizeof bytes; index++) bytes[index] = table[bytes[index]];
+    memcpy(&indices, bytes, sizeof bytes);
+    return indices;
+}
+
 INLINE words load_halves(const void *from) {
     uint16_t halves __attribute__((vector_size(8)));
     memcpy(&halves, from, sizeof halves);

@@ -19,10 +19,10 @@ struct Partial {
     }
 };
 
-template <class T, class C, int HEAD_SIZE, int WARPS>
+template <class T, class C, int HEAD_SIZE, bool CAPPED, int WARPS>
 __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const float* q, int heads,
-                                                             Cache<HEAD_SIZE> cache, float log2_scale, u16* out,
-                                                             float* partials, u32* arrivals) {
+                                                             Cache<HEAD_SIZE> cache, Scoring<CAPPED> scoring,
+                                                             u16* out, float* partials, u32* arrivals) {
     constexpr int CHUNKS = (HEAD_SIZE + 31) / 32, SLABS = (HEAD_SIZE + 63) / 64, TILE = 16,
                   TILES_BEFORE_A_SPLIT = 2 * WARPS;
     static_assert(HEADS_AT_ONCE == 8 && PAGE % TILE == 0);
@@ -33,10 +33,10 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     const u64 first_head = (u64)blockIdx.z * heads + cache_head * sharing + skipped;
 
     const Row row = blockIdx.z < step.row_count() ? step.rows[blockIdx.z] : Row{0, -1, 0, 0};
-    const int* pages = step.words + row.pages;
-    const int tiles = (row.position + TILE) / TILE;
-    const int splits = min((int)gridDim.x, (tiles + TILES_BEFORE_A_SPLIT - 1) / TILES_BEFORE_A_SPLIT);
-    const int first_tile = split * WARPS + warp(), stride = splits * WARPS;
+    const int* pages = cache.pages_of(step, row);
+    const int earliest = cache.first_seen(row.position), tiles = (row.position + TILE) / TILE;
+    const int splits = min((int)gridDim.x, (tiles - earliest / TILE + TILES_BEFORE_A_SPLIT - 1) / TILES_BEFORE_A_SPLIT);
+    const int first_tile = earliest / TILE + split * WARPS + warp(), stride = splits * WARPS;
     auto prefetch_tile = [&](int tile) {
         if (tile >= tiles || split >= splits) return;
         const u16* keys = cache.keys(pages, cache_head, tile * TILE);
@@ -62,7 +62,7 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     float largest = NEGATIVE_INFINITY, weight = 0, sums[SLABS][4][4] = {};
     for (int tile = first_tile; tile < tiles; tile += stride) {
         const u16* keys = cache.keys(pages, cache_head, tile * TILE);
-        const int last = row.position - tile * TILE;
+        const int first = earliest - tile * TILE, last = row.position - tile * TILE;
         auto load = [&](const u16* from, int position, int channel) {
             return position <= last && channel < HEAD_SIZE ? *(const uint4*)(from + position * HEAD_SIZE + channel)
                                                            : uint4{};
@@ -90,8 +90,9 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
                 C::mma(lower, a, k[half][chunk].z, k[half][chunk].w);
             }
             UNROLL for (int i = 0; i < 2; i++) {
-                bool seen = 8 * half + 2 * quad_lane() + i <= last;
-                scores[half][i] = seen ? (upper[i] + lower[2 + i]) * log2_scale : NEGATIVE_INFINITY;
+                int position = 8 * half + 2 * quad_lane() + i;
+                float score = scoring.capped(upper[i] + lower[2 + i]) * scoring.outer;
+                scores[half][i] = position >= first && position <= last ? score : NEGATIVE_INFINITY;
                 top = fmaxf(top, scores[half][i]);
             }
         }

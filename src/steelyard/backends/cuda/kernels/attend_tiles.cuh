@@ -42,9 +42,9 @@ DEVICE float fast_exp2(float x) {
     return result;
 }
 
-template <class T, class C, int HEAD_SIZE, int TILES>
+template <class T, class C, int HEAD_SIZE, bool CAPPED, int TILES>
 __global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, int heads, Cache<HEAD_SIZE> cache,
-                                                    float log2_scale, u16* out) {
+                                                    Scoring<CAPPED> scoring, u16* out) {
     constexpr int QUERIES = 64 * TILES, KEYS = 64, SLICES = (HEAD_SIZE + 15) / 16, PIECES = 2 * SLICES;
     constexpr int PITCH = 16 * SLICES + 8;  // the padding keeps ldmatrix free of bank conflicts
     extern __shared__ __align__(16) u16 shared[];
@@ -55,17 +55,18 @@ __global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, i
     const int first = ((count - 1) / QUERIES - (int)blockIdx.y) * QUERIES;  // the longest tiles start first
     if (first < 0) return;
     const Row start = step.rows[span.first_row];
-    const int* pages = step.words + start.pages;
+    const int* pages = cache.pages_of(step, start);
     auto position_of = [&](int query) { return start.position + min(query, count - 1) / sharing; };
     auto offset_of = [&](int query) {
         return ((u64)(span.first_row + query / sharing) * heads + cache_head * sharing + query % sharing) * HEAD_SIZE;
     };
     const int earliest = position_of(first), latest = position_of(first + QUERIES - 1);
+    const int begin = cache.first_seen(earliest) / PAGE * PAGE, seen_by_all = cache.first_seen(latest);
 
     auto copy_tile = [&](u16* to, int first_key, int offset) {
         UNROLL for (int page = 0; page < KEYS / PAGE; page++) {
             int base = first_key + page * PAGE;
-            const u16* from = cache.keys(pages, cache_head, base <= latest ? base : 0) + offset;
+            const u16* from = cache.keys(pages, cache_head, base <= latest ? base : begin) + offset;
             UNROLL for (int round = 0; round < (PAGE * PIECES + 127) / 128; round++) {
                 int i = threadIdx.x + 128 * round, key = i / PIECES, channel = i % PIECES * 8;
                 bool live = base + key <= latest && channel < HEAD_SIZE;
@@ -75,7 +76,7 @@ __global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, i
             }
         }
     };
-    copy_tile(keys, 0, 0);
+    copy_tile(keys, begin, 0);
     for (int i = threadIdx.x; i < QUERIES * PIECES; i += 128) {
         int query = i / PIECES, channel = i % PIECES * 8;
         bool live = first + query < count && channel < HEAD_SIZE;
@@ -87,9 +88,9 @@ __global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, i
     const int warp_first = 16 * TILES * warp();
     float sums[TILES][2 * SLICES][4] = {}, largest[TILES][2], weight[TILES][2] = {};
     UNROLL for (int tile = 0; tile < TILES; tile++)
-        largest[tile][0] = largest[tile][1] = NEGATIVE_INFINITY;
+        largest[tile][0] = largest[tile][1] = -1e30f;  // finite, since a window may hide a whole tile of keys
 
-    for (int first_key = 0; first_key <= latest; first_key += KEYS) {
+    for (int first_key = begin; first_key <= latest; first_key += KEYS) {
         await_copies();
         copy_tile(values, first_key, cache.keys_to_values());
         float scores[TILES][KEYS / 8][4] = {};
@@ -114,19 +115,21 @@ __global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, i
         UNROLL for (int tile = 0; tile < TILES; tile++) {
             UNROLL for (int half = 0; half < 2; half++) {
                 auto score = [&](int i) -> float& { return scores[tile][i / 2][2 * half + i % 2]; };
-                if (first_key + KEYS - 1 > earliest) {
+                UNROLL for (int i = 0; i < KEYS / 4; i++)
+                    score(i) = scoring.capped(score(i));
+                if (first_key + KEYS - 1 > earliest || first_key < seen_by_all) {
                     int last =
                         position_of(first + warp_first + 16 * tile + 8 * half + quad()) - first_key - 2 * quad_lane();
                     UNROLL for (int i = 0; i < KEYS / 4; i++)
-                        score(i) = i / 2 * 8 + i % 2 <= last ? score(i) : NEGATIVE_INFINITY;
+                        score(i) = (u32)(last - (i / 2 * 8 + i % 2)) < (u32)cache.window ? score(i) : NEGATIVE_INFINITY;
                 }
                 float top = largest[tile][half];
                 UNROLL for (int i = 0; i < KEYS / 4; i++)
                     top = fmaxf(top, score(i));
                 top = max_across<4>(top);
-                float shrink = fast_exp2((largest[tile][half] - top) * log2_scale), total = 0;
+                float shrink = fast_exp2((largest[tile][half] - top) * scoring.outer), total = 0;
                 UNROLL for (int i = 0; i < KEYS / 4; i++)
-                    total += score(i) = fast_exp2((score(i) - top) * log2_scale);
+                    total += score(i) = fast_exp2((score(i) - top) * scoring.outer);
                 largest[tile][half] = top;
                 weight[tile][half] = weight[tile][half] * shrink + total;
                 UNROLL for (int n = 0; n < 2 * SLICES; n++)

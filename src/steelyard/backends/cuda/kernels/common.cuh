@@ -23,7 +23,8 @@ DEVICE int quad() { return lane() / 4; }
 DEVICE int quad_lane() { return lane() % 4; }
 
 // From Hopper on, a kernel starts while the one before it still runs. Until `await_previous` it may read
-// only weights and the step table, and write nothing. Every thread awaits before it exits, so that one
+// only weights, the step table and what earlier steps kept, and write nothing.
+// Every thread awaits before it exits, so that one
 // kernel's end implies the end of all before it.
 DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
@@ -43,6 +44,7 @@ DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
 // `mma` is c += a (16 x 16) @ b (16 x 8), accumulated in float32.
 #define DEFINE_PAIR_TYPE(NAME, PTX, WIDEN)                                                                \
     struct NAME {                                                                                         \
+        using Bits = u16;                                                                                 \
         static DEVICE u32 pack(float first, float second) {                                               \
             u32 pair;                                                                                     \
             asm("cvt.rn.satfinite." PTX "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));     \
@@ -63,6 +65,11 @@ DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
     };
 DEFINE_PAIR_TYPE(Half, "f16", "cvt.f32.f16 %0, %1;")
 DEFINE_PAIR_TYPE(Brain, "bf16", "mov.b32 %0, {0, %1};")
+
+struct Single {
+    using Bits = float;
+    static DEVICE float widen(float value) { return value; }
+};
 
 DEVICE u32 word(const uint4& words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
 
@@ -108,7 +115,37 @@ struct Vector {
     }
 };
 
-DEVICE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+// Up to four buffers that lie side by side.
+struct Pieces {
+    float* data[4];
+    int widths[4];
+
+    struct Column {
+        float* top;
+        int pitch;
+
+        DEVICE float& operator[](u64 row) const { return top[row * pitch]; }
+    };
+
+    DEVICE Column column(int index) const {
+        Column found = {};
+        UNROLL for (int piece = 0; piece < 4; piece++) {
+            if (index >= 0 && index < widths[piece]) found = {data[piece] + index, widths[piece]};
+            index -= widths[piece];
+        }
+        return found;
+    }
+};
+
+// In the order of ACTIVATIONS in backends/table.py.
+enum Activation : int { SILU, SIGMOID, GELU_TANH, GELU_NEW, GELU, RELU, RELU_SQUARED };
+
+template <int A> DEVICE float activated(float x) {
+    if (A == GELU) return x / 2 * (1 + erff(x * 0.70710678f));
+    if (A == RELU || A == RELU_SQUARED) return (x < 0 ? 0 : x) * (A == RELU ? 1 : x);
+    float y = A == GELU_TANH || A == GELU_NEW ? 1.59576912f * (x + 0.044715f * x * x * x) : x;  // tanh as a sigmoid
+    return __fdividef(A == SIGMOID ? 1 : x, 1 + __expf(-y));
+}
 
 template <int LANES = 32> DEVICE float sum_across(float value) {
     UNROLL for (int step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);

@@ -9,9 +9,27 @@
 #pragma once
 #include "common.cuh"
 
+struct Table {
+    const u8* data;
+    u64 stride;  // from one expert's to the next
+};
+
+// For experts, the first of a run of matrices. backends/matrices.py describes the tables.
 struct Matrix {
     u8* data;
     int rows, width;
+    u64 stride;
+    Table scales, zeros, groups;
+    int row_shift, column_shift, across, zero_offset;
+
+    DEVICE Matrix of_expert(int expert) const {
+        Matrix own = *this;
+        own.data += expert * stride;
+        own.scales.data += expert * scales.stride;
+        own.zeros.data += expert * zeros.stride;
+        own.groups.data += expert * groups.stride;
+        return own;
+    }
 };
 
 // What `visit` does to each field. Weights are read once a step, so loads leave L1 to the activations.
@@ -162,129 +180,5 @@ template <class F> struct Quantised {
     }
     template <class Raw> static DEVICE Eight values(const Raw& raw, int chunk) {
         return Eight::unpack<Half>(F::halves(raw, chunk));
-    }
-};
-
-// Stored: a half scale, 32 signed bytes. Here the bytes are biased by 128.
-struct Q8_0 : Quantised<Q8_0> {
-    static constexpr int BLOCK = 32, STRIDE = 128, STORED_BYTES = 34;
-    struct Raw { uint2 codes; u16 scale; };
-
-    template <class C> static DEVICE void fields(Raw& raw, C cell) {
-        cell.template field<4>(raw.codes);
-        cell.template field<1>(raw.scale);
-    }
-    static DEVICE Raw from_stored(const u8* block) {
-        const u8* codes = block + 2 + 8 * quad_lane();
-        return {{stored_word(codes) ^ 0x80808080, stored_word(codes + 4) ^ 0x80808080}, stored_half(block)};
-    }
-    static DEVICE uint4 halves(const Raw& raw, int) {
-        u32 scale = twice(raw.scale, 0);
-        return four([&](int p) { return times(byte_pair(p < 2 ? raw.codes.x : raw.codes.y, p % 2, 128), scale); });
-    }
-};
-
-// Q4_0 and Q5_0. Stored: a half scale, (32 fifth bits,) then 16 bytes with weights i and i + 16 in byte i.
-// The lanes of a quad share one word of fifth bits, as if each were a chunk.
-template <int HIGH> struct Nibbles : Quantised<Nibbles<HIGH>> {
-    static constexpr int BLOCK = 32, STRIDE = 128, STORED_BYTES = 18 + 4 * HIGH;
-    struct Raw { u32 low, high; u16 scale; };
-
-    template <class C> static DEVICE void fields(Raw& raw, C cell) {
-        cell.template field<4>(raw.low);
-        if (HIGH) cell.template field<1>(raw.high);
-        cell.template field<1>(raw.scale);
-    }
-    static DEVICE Raw from_stored(const u8* block) {
-        Raw raw = {0, 0, stored_half(block)};
-        for (int i = 0; i < 32; i++) {
-            u32 code = block[2 + 4 * HIGH + i % 16] >> i / 16 * 4 & 15, others = 0;
-            if (HIGH) code |= (stored_word(block + 2) >> i & 1) << 4;
-            Codes<HIGH>::put(i / 8 == quad_lane() ? raw.low : others, raw.high, i / 8, i % 8, code);
-        }
-        return raw;
-    }
-    static DEVICE uint4 halves(const Raw& raw, int) {
-        u32 high = HIGH ? raw.high >> Codes<HIGH>::high_position(quad_lane(), 0) : 0, scale = twice(raw.scale, 0);
-        return four([&](int p) { return times(Codes<HIGH>::pair(raw.low, high, 0, p, 8 << HIGH), scale); });
-    }
-};
-using Q4_0 = Nibbles<0>;
-using Q5_0 = Nibbles<1>;
-
-// Q4_K and Q5_K. Stored: halves d and dmin, a 6-bit scale and minimum for each chunk in 12 bytes, (32 bytes
-// with chunk c's fifth bits in bit c,) then 4 runs of 32 bytes that each hold two chunks' nibbles.
-template <int HIGH> struct ScaledNibbles : Quantised<ScaledNibbles<HIGH>> {
-    static constexpr int BLOCK = 256, STRIDE = 256, STORED_BYTES = 144 + 32 * HIGH;
-    struct Raw { uint4 low[2]; uint2 high; uint4 head; };
-
-    template <class C> static DEVICE void fields(Raw& raw, C cell) {
-        cell.template field<4>(raw.low[0]);
-        cell.template field<4>(raw.low[1]);
-        if (HIGH) cell.template field<4>(raw.high);
-        cell.template field<1>(raw.head);
-    }
-    static DEVICE Raw from_stored(const u8* block) {
-        u32 low[8] = {}, high[2] = {};
-        UNROLL for (int chunk = 0; chunk < 8; chunk++) {
-            for (int i = 0; i < 8; i++) {
-                int column = 8 * quad_lane() + i;
-                u32 code = block[16 + 32 * HIGH + chunk / 2 * 32 + column] >> chunk % 2 * 4 & 15;
-                if (HIGH) code |= (block[16 + column] >> chunk & 1) << 4;
-                Codes<HIGH>::put(low[chunk], high[chunk / 4], chunk, i, code);
-            }
-        }
-        uint4 head = four([&](int i) { return stored_word(block + 4 * i); });
-        return {{{low[0], low[1], low[2], low[3]}, {low[4], low[5], low[6], low[7]}}, {high[0], high[1]}, head};
-    }
-    // Chunks 0 to 3 keep six bits in `own`; 4 to 7 keep four in `shared`, and two in the top of `own`.
-    static DEVICE u32 factor(u32 own, u32 shared, int chunk, u32 scale) {
-        u32 bytes = chunk < 4 ? own & 0x3f3f3f3f : (shared & 0x0f0f0f0f) | (own >> 2 & 0x30303030);
-        return twice(times(byte_pair(bytes, chunk / 2 % 2, 0), scale), chunk % 2);
-    }
-    static DEVICE uint4 halves(const Raw& raw, int chunk) {
-        u32 scale = factor(raw.head.y, raw.head.w, chunk, twice(raw.head.x, 0));
-        u32 minimum = factor(raw.head.z, raw.head.w >> 4, chunk, twice(raw.head.x, 1));
-        u32 low = word(raw.low[chunk / 4], chunk % 4), high = !HIGH ? 0 : chunk < 4 ? raw.high.x : raw.high.y;
-        return four([&](int p) { return times_minus(Codes<HIGH>::pair(low, high, chunk, p, 0), scale, minimum); });
-    }
-};
-using Q4_K = ScaledNibbles<0>;
-using Q5_K = ScaledNibbles<1>;
-
-// Stored, for each half block: 64 bytes of nibbles and 32 of bit pairs; then a signed scale for each 16
-// weights, and the half d. Here each half of a quad gets the 8 scales that it uses, biased by 128.
-struct Q6_K : Quantised<Q6_K> {
-    static constexpr int BLOCK = 256, STRIDE = 256, STORED_BYTES = 210;
-    struct Raw { uint4 low[2], high; uint2 scales; u16 d; };
-
-    template <class C> static DEVICE void fields(Raw& raw, C cell) {
-        cell.template field<4>(raw.low[0]);
-        cell.template field<4>(raw.low[1]);
-        cell.template field<4>(raw.high);
-        cell.template field<2>(raw.scales);
-        cell.template field<1>(raw.d);
-    }
-    static DEVICE Raw from_stored(const u8* block) {
-        u32 low[8] = {}, high[4] = {}, scales[2] = {};
-        UNROLL for (int chunk = 0; chunk < 8; chunk++) {
-            for (int i = 0; i < 8; i++) {
-                int column = 8 * quad_lane() + i;
-                u32 code = block[chunk / 4 * 64 + chunk % 2 * 32 + column] >> chunk % 4 / 2 * 4 & 15;
-                code |= (block[128 + chunk / 4 * 32 + column] >> chunk % 4 * 2 & 3) << 4;
-                Codes<2>::put(low[chunk], high[chunk / 2], chunk, i, code);
-            }
-            scales[chunk / 4] |= (block[192 + 2 * chunk + quad_lane() / 2] ^ 0x80u) << chunk % 4 * 8;
-        }
-        return {{{low[0], low[1], low[2], low[3]}, {low[4], low[5], low[6], low[7]}},
-                {high[0], high[1], high[2], high[3]},
-                {scales[0], scales[1]},
-                stored_half(block + 208)};
-    }
-    static DEVICE uint4 halves(const Raw& raw, int chunk) {
-        u32 scales = byte_pair(chunk < 4 ? raw.scales.x : raw.scales.y, chunk / 2 % 2, 128);
-        u32 scale = twice(times(scales, twice(raw.d, 0)), chunk % 2);
-        u32 low = word(raw.low[chunk / 4], chunk % 4), high = word(raw.high, chunk / 2);
-        return four([&](int p) { return times(Codes<2>::pair(low, high, chunk, p, 32), scale); });
     }
 };

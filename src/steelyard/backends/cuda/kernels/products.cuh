@@ -4,7 +4,8 @@
 // called tokens here, are the 8-column one. A thread block owns two tiles of 16 weight rows and 8 * TILES
 // tokens. Its warps share out the width, and their sums meet in shared memory in a fixed order.
 #pragma once
-#include "formats.cuh"
+#include "gguf_formats.cuh"
+#include "packed_formats.cuh"
 
 struct Linear {
     Matrix w;
@@ -23,16 +24,25 @@ template <class T, int TILES, int WARPS> struct Product {
 
     const u16* x;
     int first_token, tokens;
-    int index;  // of this block's weight rows
+    int index;          // of this block's weight rows
+    int starts[TILES];  // in x, of the token that this lane loads in each tile
     Sums sums[2] = {};
 
+    DEVICE Product(const u16* x, int first_token, int tokens, int index)
+        : x(x), first_token(first_token), tokens(min(tokens, TOKENS)), index(index) {}
+
     // Blocks that share weight rows are neighbours, so that the second finds them in L2.
-    DEVICE Product(const u16* all_x, const int* live_rows, int token_blocks, int width) {
+    static DEVICE Product of_step(const u16* x, const int* live_rows, int token_blocks, int width) {
         let_next_start();
-        first_token = blockIdx.x % token_blocks * TOKENS;
-        index = blockIdx.x / token_blocks;
-        tokens = min(TOKENS, *live_rows - first_token);
-        x = all_x + (u64)first_token * width;
+        int first_token = blockIdx.x % token_blocks * TOKENS;
+        Product product(x, first_token, *live_rows - first_token, blockIdx.x / token_blocks);
+        product.find_tokens(width, [](int token) { return token; });
+        return product;
+    }
+
+    template <class RowOf> DEVICE void find_tokens(int width, RowOf row_of) {
+        UNROLL for (int tile = 0; tile < TILES; tile++)
+            starts[tile] = row_of(first_token + min(8 * tile + quad(), tokens - 1)) * width;
     }
 
     template <class F, int N, int BLOCKS>
@@ -64,7 +74,7 @@ template <class T, int TILES, int WARPS> struct Product {
                 int own = column + 32 * chunk + 8 * quad_lane();
                 uint4 b[TILES];
                 UNROLL for (int tile = 0; tile < TILES; tile++) {
-                    const u16* from = x + min(8 * tile + quad(), tokens - 1) * width + own;
+                    const u16* from = x + starts[tile] + own;
                     b[tile] = WHOLE_STRIDES || own < width ? *(const uint4*)from : uint4{};
                 }
                 // The order of a sum's terms is free, so a lane's 8 neighbours make two fragments as they lie.
@@ -85,6 +95,27 @@ template <class T, int TILES, int WARPS> struct Product {
     template <class F> DEVICE void multiply_32_rows(const Matrix& w, int first_row) {
         Tile tiles[2] = {{w, first_row}, {w, first_row + 16}};
         multiply<F, 2>(tiles, sums);
+    }
+
+    // One tile is the gate's and the other is up's, so a block has both factors of 16 outputs.
+    template <class Gate, class Up> DEVICE void multiply_both(const Matrix& gate, Matrix up, int first_up_row) {
+        up.rows = gate.rows, up.width = gate.width;  // as they are; saying so lets the two share their addresses
+        Tile tiles[2] = {{gate, 16 * index}, {up, first_up_row + 16 * index}};
+        if constexpr (SAME<Gate, Up>) {
+            multiply<Gate, 2>(tiles, sums);
+        } else {
+            multiply<Gate, 1>(tiles, sums);
+            multiply<Up, 1>(tiles + 1, sums + 1);
+        }
+    }
+
+    template <int ACTIVATION> DEVICE void finish_gated(float bias, int outputs, u16* out) {
+        finish([&](u64 token, float sum) {
+            float up = __shfl_down_sync(WHOLE_WARP, sum + bias, 16);
+            int row = 16 * index + lane();
+            if (lane() >= 16 || row >= outputs) return;
+            out[token * outputs + row] = T::narrow(activated<ACTIVATION>(sum + bias) * up);
+        });
     }
 
     // Calls write(token, sum) for each live token, where lane i's sum is that of weight row i of the 32.
@@ -119,7 +150,7 @@ struct Projection {
 template <class T, int TILES, int WARPS, class F0, class F1 = F0, class F2 = F1>
 PRODUCT_KERNEL project(const u16* x, const int* live_rows, int token_blocks, Projection p0, Projection p1,
                        Projection p2) {
-    Product<T, TILES, WARPS> product(x, live_rows, token_blocks, p0.linear.w.width);
+    auto product = Product<T, TILES, WARPS>::of_step(x, live_rows, token_blocks, p0.linear.w.width);
     int end0 = (p0.linear.w.rows + 31) / 32, end1 = end0 + (p1.linear.w.rows + 31) / 32;
     int which = (product.index >= end0) + (product.index >= end1);
     Projection p = which == 0 ? p0 : which == 1 ? p1 : p2;
@@ -135,7 +166,7 @@ PRODUCT_KERNEL project(const u16* x, const int* live_rows, int token_blocks, Pro
 
 template <class T, int TILES, int WARPS, class F>
 PRODUCT_KERNEL accumulate(const u16* x, const int* live_rows, int token_blocks, Linear linear, float* residual) {
-    Product<T, TILES, WARPS> product(x, live_rows, token_blocks, linear.w.width);
+    auto product = Product<T, TILES, WARPS>::of_step(x, live_rows, token_blocks, linear.w.width);
     int row = 32 * product.index + lane();
     float bias = linear.bias.at(min(row, linear.w.rows - 1), 0);
     product.template multiply_32_rows<F>(linear.w, 32 * product.index);
@@ -145,21 +176,11 @@ PRODUCT_KERNEL accumulate(const u16* x, const int* live_rows, int token_blocks, 
     });
 }
 
-// One tile is the gate's and the other is up's, so a block has both factors of 16 outputs.
-template <class T, int TILES, int WARPS, class Gate, class Up>
+template <class T, int TILES, int WARPS, int ACTIVATION, class Gate, class Up>
 PRODUCT_KERNEL gate(const u16* x, const int* live_rows, int token_blocks, Linear gate, Linear up, u16* out) {
-    Product<T, TILES, WARPS> product(x, live_rows, token_blocks, gate.w.width);
-    int rows = gate.w.rows, row = 16 * product.index + lane() % 16;
-    float bias = lane() < 16 ? gate.bias.at(min(row, rows - 1), 0) : up.bias.at(min(row, rows - 1), 0);
-    Tile tiles[2] = {{gate.w, 16 * product.index}, {{up.w.data, rows, gate.w.width}, 16 * product.index}};
-    if constexpr (SAME<Gate, Up>) {
-        product.template multiply<Gate, 2>(tiles, product.sums);
-    } else {
-        product.template multiply<Gate, 1>(tiles, product.sums);
-        product.template multiply<Up, 1>(tiles + 1, product.sums + 1);
-    }
-    product.finish([&](u64 token, float sum) {
-        float factor = __shfl_down_sync(WHOLE_WARP, sum + bias, 16);
-        if (lane() < 16 && row < rows) out[token * rows + row] = T::narrow(silu(sum + bias) * factor);
-    });
+    auto product = Product<T, TILES, WARPS>::of_step(x, live_rows, token_blocks, gate.w.width);
+    int row = min(16 * product.index + lane() % 16, gate.w.rows - 1);
+    float bias = lane() < 16 ? gate.bias.at(row, 0) : up.bias.at(row, 0);
+    product.template multiply_both<Gate, Up>(gate.w, up.w, 0);
+    product.template finish_gated<ACTIVATION>(bias, gate.w.rows, out);
 }

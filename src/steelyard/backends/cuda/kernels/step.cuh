@@ -2,8 +2,9 @@
 #pragma once
 #include "common.cuh"
 
-struct Span {
+struct alignas(16) Span {
     int first_row, rows, carried_step, carried_owner;
+    int window_pages, source, own, snapshot, snapshot_rows;
 };
 
 struct Output {
@@ -33,6 +34,7 @@ struct Step {
 
     DEVICE int row_count() const { return words[0]; }
     DEVICE int output_count() const { return words[1]; }
+    DEVICE int span_count() const { return words[2]; }
     DEVICE int number() const { return words[3]; }
 };
 
@@ -40,9 +42,22 @@ struct Step {
 template <int HEAD_SIZE> struct Cache {
     u16* data;
     int heads;
+    int window;  // or the whole context
+    int rolls;
 
+    DEVICE const int* pages_of(const Step& step, const Row& row) const {
+        return step.words + (rolls ? step.spans[row.span].window_pages : row.pages);
+    }
+    DEVICE int first_seen(int position) const { return max(0, position + 1 - window); }
     DEVICE u16* keys(const int* pages, int head, int position) const {
         return data + (((u64)pages[position / PAGE] * 2 * heads + head) * PAGE + position % PAGE) * HEAD_SIZE;
     }
     DEVICE int keys_to_values() const { return heads * PAGE * HEAD_SIZE; }
+};
+
+// Turns a product of a query and a key into a score in base 2. With CAPPED, `inner` is the scale over the cap.
+template <bool CAPPED> struct Scoring {
+    float inner, outer;
+
+    DEVICE float capped(float product) const { return CAPPED ? tanhf(product * inner) : product; }
 };

@@ -1,6 +1,7 @@
 // Kernels that move weights between forms. In each, a quad handles one block of one row.
 #pragma once
-#include "formats.cuh"
+#include "gguf_formats.cuh"
+#include "packed_formats.cuh"
 #include "step.cuh"
 
 struct Place {
@@ -13,12 +14,21 @@ template <class F> DEVICE Place place_of_quad(int width) {
     return {index / blocks * ROW_GROUP + quad(), index % blocks * F::BLOCK};
 }
 
-// At load: `rows` stored rows become rows `first` onward of the device's layout.
-template <class F> __global__ void repack(const u8* stored, Matrix w, int first, int rows) {
+// At load: `lines` stored rows become rows `first` onward of the device's layout, in gridDim.y matrices.
+template <class F> __global__ void repack(const u8* stored, Matrix w, int matrix, int first, int lines) {
     auto [row, column] = place_of_quad<F>(w.width);
-    if (row >= rows) return;
-    auto raw = F::from_stored(stored + ((u64)row * w.width + column) / F::BLOCK * F::STORED_BYTES);
-    F::template visit<Store>(raw, w, first + row, column);
+    if (row >= lines) return;
+    stored += (((u64)blockIdx.y * lines + row) * w.width + column) / F::BLOCK * F::STORED_BYTES;
+    auto raw = F::from_stored(stored);
+    F::template visit<Store>(raw, w.of_expert(matrix + blockIdx.y), first + row, column);
+}
+
+// The same for stored bands of 32 columns.
+template <class F> __global__ void repack_bands(const u32* stored, Matrix w, int matrix, int first, int lines) {
+    auto [row, column] = place_of_quad<F>(F::BLOCK * lines);
+    if (row >= w.rows) return;
+    u32 codes = F::Layout::from_band(stored + ((u64)blockIdx.y * lines + column / 32) * 4 * w.rows, w.rows, row);
+    F::Layout::template visit_codes<Store>(codes, w.of_expert(matrix + blockIdx.y), row, 32 * first + column);
 }
 
 // For cuBLAS: rows `first` onward, row-major in the operand type.
@@ -34,8 +44,9 @@ template <class F, class T> __global__ void expand(Matrix w, int first, int rows
 }
 
 // One thread block for each row of the step. A carried token that lacks its stamps makes the row NaN, so that
-// the sampler gives no token for it.
-template <class F> __global__ void embed(Step step, const Result* last, Matrix table, float* out) {
+// the sampler gives no token for it. A token that another rank holds makes it zero.
+template <class F>
+__global__ void embed(Step step, const Result* last, Matrix table, int first_token, float scale, float* out) {
     let_next_start();
     await_previous();
     if (blockIdx.x >= step.row_count()) return;
@@ -45,17 +56,20 @@ template <class F> __global__ void embed(Step step, const Result* last, Matrix t
         const Span span = step.spans[step.rows[blockIdx.x].span];
         token = carried.step == span.carried_step && carried.owner == span.carried_owner ? carried.token : -1;
     }
-    if (token < 0) {
+    if (token < first_token || token >= first_token + table.rows) {
         for (int column = threadIdx.x; column < table.width; column += blockDim.x)
-            out[(u64)blockIdx.x * table.width + column] = NOT_A_NUMBER;
+            out[(u64)blockIdx.x * table.width + column] = token < 0 ? NOT_A_NUMBER : 0;
         return;
     }
     for (int column = threadIdx.x / 4 * F::BLOCK; column + 8 * quad_lane() < table.width;
          column += blockDim.x / 4 * F::BLOCK) {
         typename F::Raw raw;
-        F::template visit<Load>(raw, table, token, column);
+        F::template visit<Load>(raw, table, token - first_token, column);
         UNROLL for (int chunk = 0; chunk < F::BLOCK / 32; chunk++) {
-            F::values(raw, chunk).store(out + (u64)blockIdx.x * table.width + column + 32 * chunk + 8 * quad_lane());
+            Eight values = F::values(raw, chunk);
+            UNROLL for (int i = 0; i < 8; i++)
+                values.at[i] *= scale;
+            values.store(out + (u64)blockIdx.x * table.width + column + 32 * chunk + 8 * quad_lane());
         }
     }
 }

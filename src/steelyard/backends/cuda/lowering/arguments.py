@@ -1,0 +1,86 @@
+"""The parts of a program as kernels take them: by value as C++ structs, or as template arguments."""
+
+from collections.abc import Sequence
+
+from steelyard.backends import matrices
+from steelyard.backends.cuda import table
+from steelyard.backends.cuda.calls import Shape, integer, pointer, real, record
+from steelyard.backends.layout import STEP, Key, Layout
+from steelyard.backends.step import StepTable
+from steelyard.spec.ops import Buffer, Rows
+from steelyard.spec.program import Program
+from steelyard.spec.state import PagedCache
+from steelyard.spec.weights import Linear, RmsNorm, Weight
+
+WARPS = 8  # of a block that gives each warp its own piece of work
+
+_FLOAT_TYPES = {"F32": "Single", "F16": "Half", "BF16": "Brain"}  # in the order of Vector::Type
+
+
+def ceil(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def each_row(shape: Shape) -> tuple[int]:
+    return (shape.rows,)
+
+
+class Arguments:
+    def __init__(self, program: Program, layout: Layout, base: int, processors: int) -> None:
+        self.program, self.processors, self._layout, self._base = program, processors, layout, base
+        self.stacks = matrices.stacks(program)
+        self.operand = table.operand_format(program)
+        self.operand_type = _FLOAT_TYPES[self.operand.name]
+        self.cache_type = _FLOAT_TYPES[program.cache_format.name]
+        sections = StepTable(program)
+        words = (0, sections.spans, sections.outputs, sections.rows)
+        self.step = record(*(pointer(self.address(STEP) + 4 * word) for word in words))
+
+    def address(self, key: Key) -> int:
+        return self._base + self._layout.regions[key].offset
+
+    def pointer(self, key: Key) -> bytes:
+        return pointer(self.address(key))
+
+    def pointers(self, *keys: Key) -> list[bytes]:
+        return [self.pointer(key) for key in keys]
+
+    def live_rows(self, buffer: Buffer) -> bytes:
+        return pointer(self.address(STEP) + 4 * (buffer.rows is Rows.OUTPUT))
+
+    def format(self, matrix: Weight) -> str:
+        stack = self.stacks[matrix]
+        return f"{stack.coding}<{_FLOAT_TYPES[stack.tables.scale_format.name]}>" if stack.tables else stack.coding
+
+    def vector(self, weight: Weight | None) -> bytes:
+        if weight is None:
+            return record(pointer(0), integer(0))
+        return record(self.pointer(weight), integer(list(_FLOAT_TYPES).index(self.program.formats[weight].name)))
+
+    def matrix(self, weight: Weight) -> bytes:
+        stack, address = self.stacks[weight], self.address(weight)
+        head = pointer(address), integer(stack.rows), integer(stack.width), pointer(stack.matrix_bytes)
+        if not (tables := stack.tables):
+            return record(*head, bytes(64))
+        placed = (tables.scales, tables.zeros, tables.groups)
+        return record(
+            *head,
+            *(pointer(address + each.offset) + pointer(each.stride) if each else bytes(16) for each in placed),
+            *map(integer, (tables.row_shift, tables.column_shift, tables.across, tables.zero_offset)),
+        )
+
+    def linear(self, linear: Linear) -> bytes:
+        return record(self.matrix(linear.matrix), self.vector(self.program.seat.bias(linear)))
+
+    def norm(self, norm: RmsNorm | None) -> bytes:
+        scale, eps, offset = (norm.scale, norm.eps, norm.offset) if norm else (None, 0, 0)
+        return record(self.vector(scale), real(eps), real(offset))
+
+    def cache(self, cache: PagedCache) -> bytes:
+        limits = self.program.limits
+        numbers = cache.heads.parts, cache.window or limits.context, cache.rolls(limits)
+        return record(self.pointer(cache), *map(integer, numbers))
+
+    def pieces(self, buffers: Sequence[Buffer], turns: int = 1) -> bytes:
+        widths = b"".join(integer(buffer.width // turns) for buffer in buffers)
+        return b"".join(map(self.pointer, buffers)).ljust(32, b"\0") + widths.ljust(16, b"\0")

@@ -1,0 +1,58 @@
+"""RoPE and attention."""
+
+import math
+from collections.abc import Iterator
+
+from steelyard.backends.cuda import table
+from steelyard.backends.cuda.calls import Call, Launch, integer, real, record
+from steelyard.backends.cuda.compiler import Kernel
+from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil
+from steelyard.spec import ops
+
+_LOG2_E = math.log2(math.e)
+
+
+def rotate_and_store(own: Arguments, op: ops.RotateAndStore, bucket: int) -> Iterator[Call]:
+    rope, heads = op.rope, op.q.axis.parts
+    divisors = own.vector(rope.within(own.program.limits.context).divisors)
+    pairs = integer(rope.interleaved), integer(len(rope.frequencies))
+    arguments = (
+        own.step,
+        *own.pointers(op.q, op.k, op.v),
+        integer(heads),
+        own.norm(op.q_norm),
+        own.norm(op.k_norm),
+        record(own.pointer(rope), divisors, real(rope.magnitude), *pairs),
+        own.cache(op.cache),
+        own.pointer(table.ARRIVALS),
+    )
+    kernel = Kernel.of("rotate", "rotate_and_store", own.cache_type, op.cache.heads.width)
+    blocks = ceil(heads + 2 * op.cache.heads.parts, WARPS)
+    yield Launch(kernel, lambda shape: (shape.rows, blocks), 32 * WARPS, arguments, overlaps=True)
+
+
+def attend(own: Arguments, op: ops.Attend, bucket: int) -> Iterator[Call]:
+    heads, cache_heads, size = op.q.axis.parts, op.cache.heads.parts, op.cache.heads.width
+    types = own.operand_type, own.cache_type, size, op.soft_cap is not None
+    scoring = real(op.scale / (op.soft_cap or 1)) + real((op.soft_cap or op.scale) * _LOG2_E)
+    arguments = own.step, own.pointer(op.q), integer(heads), own.cache(op.cache), scoring, own.pointer(op.out)
+    narrow = size <= 128  # wider heads take twice the registers and shared memory
+    if bucket == table.MANY:
+        tiles = 2 if narrow else 1
+        yield Launch(
+            Kernel.of("attend_tiles", "attend_tiles", *types, tiles),
+            lambda shape: (cache_heads, ceil(shape.longest_span * heads // cache_heads, 64 * tiles), shape.spans),
+            128,
+            arguments,
+            shared_bytes=own.program.cache_format.nbytes(64 * (tiles + 2) * (16 * ceil(size, 16) + 8)),
+        )
+    else:
+        warps = 8 if narrow else 4
+        splits, groups = table.attention_splits(op, bucket), table.attention_groups(op)
+        yield Launch(
+            Kernel.of("attend_rows", "attend_rows", *types, warps),
+            lambda shape: (splits, groups, shape.rows),
+            32 * warps,
+            (*arguments, own.pointer(table.PARTIALS), own.pointer(table.ARRIVALS)),
+            overlaps=True,
+        )

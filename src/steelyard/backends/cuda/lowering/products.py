@@ -1,0 +1,113 @@
+"""Matrix products: our kernel for few rows, and cuBLAS for more."""
+
+from collections.abc import Iterator
+
+from steelyard.backends.cuda import table
+from steelyard.backends.cuda.calls import Call, Gemm, Launch, integer, record
+from steelyard.backends.cuda.compiler import Kernel
+from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil, each_row
+from steelyard.backends.cuda.table import MANY
+from steelyard.backends.layout import Key
+from steelyard.backends.matrices import BAND, Piece
+from steelyard.backends.table import ACTIVATIONS
+from steelyard.spec import ops
+from steelyard.spec.formats import F32, Format
+from steelyard.spec.ops import Buffer
+from steelyard.spec.weights import Linear, Weight
+
+
+def product_warps(blocks: int, processors: int, tiles: int) -> int:
+    """With few blocks each takes a whole SM's registers; with many, small ones overlap each other's phases."""
+    most = 16 if tiles <= 2 else 8
+    return most if blocks <= processors else 8 if blocks <= 2 * processors else 4
+
+
+def _blocks_over(own: Arguments, matrix: Weight, rows: int, width: int) -> int:
+    """Of a kernel in weights.cuh."""
+    return ceil(ceil(rows, table.ROW_GROUP) * ceil(width, max(32, own.program.formats[matrix].block)), WARPS)
+
+
+def repack(own: Arguments, matrix: Weight, piece: Piece) -> Launch:
+    stack = own.stacks[matrix]
+    kernel = Kernel.of("weights", "repack_bands" if stack.banded else "repack", own.format(matrix))
+    extent = (stack.rows, BAND * piece.lines) if stack.banded else (piece.lines, stack.width)
+    grid = _blocks_over(own, matrix, *extent), piece.matrices
+    arguments = own.pointer(table.STAGING), own.matrix(matrix), *map(integer, (piece.matrix, piece.first, piece.lines))
+    return Launch(kernel, lambda _: grid, 32 * WARPS, arguments)
+
+
+def _few(own: Arguments, name: str, x: Buffer, bucket: int, blocks: int, types: list[object], *rest: bytes) -> Launch:
+    tiles = min(ceil(bucket, 8), 4)
+    token_blocks, warps = ceil(bucket, 8 * tiles), product_warps(blocks, own.processors, tiles)
+    kernel = Kernel.of("products", name, own.operand_type, tiles, warps, *types)
+    arguments = own.pointer(x), own.live_rows(x), integer(token_blocks), *rest
+    return Launch(kernel, lambda _: (blocks * token_blocks,), 32 * warps, arguments, overlaps=True)
+
+
+def _expand(own: Arguments, matrix: Weight, first: int, rows: int) -> Launch:
+    kernel = Kernel.of("weights", "expand", own.format(matrix), own.operand_type)
+    blocks = _blocks_over(own, matrix, rows, matrix.shape[1])
+    arguments = own.matrix(matrix), integer(first), integer(rows), own.pointer(table.EXPANDED)
+    return Launch(kernel, lambda _: (blocks,), 32 * WARPS, arguments)
+
+
+def _many(own: Arguments, x: Buffer, matrix: Weight, out: Key, result: Format, add: bool = False) -> Iterator[Call]:
+    """cuBLAS reads a matrix of the operand type in place, and any other through a slice in the workspace."""
+    outputs, width = matrix.shape
+    in_place = own.program.formats[matrix] == own.operand
+    at_once = outputs if in_place else table.expanded_rows(matrix)
+    for first in range(0, outputs, at_once):
+        rows = min(at_once, outputs - first)
+        if not in_place:
+            yield _expand(own, matrix, first, rows)
+        yield Gemm(
+            x=own.address(x),
+            weights=own.address(matrix if in_place else table.EXPANDED),
+            out=own.address(out) + result.nbytes(first),
+            outputs=rows,
+            width=width,
+            pitch=outputs,
+            capacity=own.program.capacity(x.rows),
+            operand=own.operand,
+            result=result,
+            accumulate=add,
+        )
+
+
+def _many_with_bias(own: Arguments, x: Buffer, linear: Linear, out: Buffer, add: bool = False) -> Iterator[Call]:
+    yield from _many(own, x, linear.matrix, out, F32, add)
+    if bias := own.program.seat.bias(linear):
+        arguments = own.pointer(out), own.vector(bias), integer(out.width)
+        yield Launch(Kernel.of("rowwise", "add_bias"), each_row, 256, arguments)
+
+
+def project(own: Arguments, op: ops.Project, bucket: int) -> Iterator[Call]:
+    pairs = list(zip(op.linears, op.outs, strict=True))
+    if bucket == MANY:
+        for linear, out in pairs:
+            yield from _many_with_bias(own, op.x, linear, out)
+        return
+    projections = [record(own.linear(linear), own.pointer(out)) for linear, out in pairs]
+    projections += [bytes(len(projections[0]))] * (3 - len(pairs))
+    blocks = sum(ceil(out.width, 32) for out in op.outs)
+    yield _few(own, "project", op.x, bucket, blocks, [*map(own.format, op.matrices)], *projections)
+
+
+def gate(own: Arguments, op: ops.Gate, bucket: int) -> Iterator[Call]:
+    out, width, activation = own.pointer(op.out), op.out.width, ACTIVATIONS.index(op.activation)
+    if bucket != MANY:
+        types = [activation, *map(own.format, op.matrices)]
+        yield _few(own, "gate", op.x, bucket, ceil(width, 16), types, own.linear(op.gate), own.linear(op.up), out)
+        return
+    yield from _many(own, op.x, op.gate.matrix, op.out, own.operand)
+    yield from _many(own, op.x, op.up.matrix, table.UP, own.operand)
+    arguments = out, own.pointer(table.UP), own.vector(op.gate.bias), own.vector(op.up.bias), integer(width)
+    yield Launch(Kernel.of("rowwise", "apply_gate", own.operand_type, activation), each_row, 256, arguments)
+
+
+def accumulate(own: Arguments, op: ops.Accumulate, bucket: int) -> Iterator[Call]:
+    if bucket == MANY:
+        yield from _many_with_bias(own, op.x, op.linear, op.residual, add=True)
+        return
+    blocks, arguments = ceil(op.residual.width, 32), (own.linear(op.linear), own.pointer(op.residual))
+    yield _few(own, "accumulate", op.x, bucket, blocks, [own.format(op.linear.matrix)], *arguments)

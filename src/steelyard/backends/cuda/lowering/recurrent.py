@@ -1,0 +1,43 @@
+"""The ops of a delta net."""
+
+from collections.abc import Iterator
+
+from steelyard.backends.cuda import table
+from steelyard.backends.cuda.calls import Call, Launch, integer, record
+from steelyard.backends.cuda.compiler import Kernel
+from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil
+from steelyard.backends.table import ACTIVATIONS
+from steelyard.spec.recurrent_ops import Convolve, DeltaRule, NormaliseThenGate
+
+
+def convolve(own: Arguments, op: Convolve, bucket: int) -> Iterator[Call]:
+    convolution, channels = op.convolution, op.convolution.channels.size
+    kernel = Kernel.of("recurrent", "convolve", convolution.taps.shape[-1], ACTIVATIONS.index(convolution.activation))
+    kept = own.vector(convolution.taps), integer(channels), own.pointer(convolution.history)
+    arguments = own.step, own.pieces(op.inputs), *kept, own.pieces(op.outs)
+    yield Launch(kernel, lambda shape: (shape.rows, ceil(channels, 256)), 256, arguments, overlaps=True)
+
+
+def delta_rule(own: Arguments, op: DeltaRule, bucket: int) -> Iterator[Call]:
+    heads, key_size, value_size = (axis.size for axis in op.state.axes)
+    delta = record(
+        *own.pointers(op.q, op.k, op.v, op.beta, op.dt, op.out, op.state),
+        *map(own.vector, (op.decay.rate, op.decay.bias)),
+        *map(integer, (heads, op.k.width // key_size, value_size, op.decay.exponentiated, op.tiled)),
+    )
+    chunk = 32 if bucket == table.MANY and key_size <= 128 else 8
+    yield Launch(
+        Kernel.of("recurrent", "delta_rule", key_size, chunk),
+        lambda shape: (ceil(value_size, 16), heads, shape.spans),
+        128,
+        (own.step, delta),
+        overlaps=True,
+    )
+
+
+def normalise_then_gate(own: Arguments, op: NormaliseThenGate, bucket: int) -> Iterator[Call]:
+    size = op.norm.scale.elements
+    heads = op.x.width // size
+    arguments = own.step, *own.pointers(op.x, op.gate), own.norm(op.norm), integer(heads), own.pointer(op.out)
+    kernel = Kernel.of("norms", "normalise_then_gate", own.operand_type, size)
+    yield Launch(kernel, lambda shape: (shape.rows, ceil(heads, WARPS)), 32 * WARPS, arguments, overlaps=True)

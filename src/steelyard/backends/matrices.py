@@ -1,0 +1,154 @@
+"""A stored matrix as kernels see it: codes, which a back end may repack, and tables that stay as they are stored.
+
+A weight's region holds its parts in their stored order, each for every expert. The codes come first.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from steelyard.spec.formats import FLOATS, FP8, Extent, Format, Packing
+from steelyard.spec.program import Program
+from steelyard.spec.weights import Weight
+
+BAND = 32  # columns: kernels take no fewer under one scale
+_WHOLE_AXIS = 30  # a shift that takes every index to 0
+
+
+class Table(NamedTuple):
+    offset: int  # in the weight's region
+    stride: int  # from one expert's to the next
+
+
+@dataclass(frozen=True)
+class Tables:
+    """FP8's scales are [row >> row_shift][column >> column_shift]. Those of AWQ and GPTQ, and their zero points,
+    are [group][row], where a column's group is column >> column_shift, or in activation order its entry in `groups`.
+    """
+
+    scales: Table
+    scale_format: Format
+    row_shift: int
+    column_shift: int
+    across: int  # scales along a row
+    zeros: Table | None
+    zero_offset: int
+    groups: Table | None
+
+
+class Piece(NamedTuple):
+    """Stored lines of one matrix, or all the lines of several."""
+
+    matrix: int
+    matrices: int
+    first: int
+    lines: int
+
+
+@dataclass(frozen=True)
+class Stack:
+    """`count` matrices, one for each expert. A stored line is a row, or if `banded`, BAND columns of every row."""
+
+    count: int
+    rows: int
+    width: int
+    coding: str  # the format's name, or for GPTQ in activation order, GPTQ_REORDERED
+    matrix_bytes: int  # of one matrix's codes
+    banded: bool = False
+    tables: Tables | None = None
+
+    @classmethod
+    def of(cls, weight: Weight, format: Format) -> "Stack":
+        count, (rows, width) = math.prod(weight.shape[:-2]), weight.shape[-2:]
+        if not isinstance(format, Packing):
+            return cls(count, rows, width, format.name, format.nbytes(rows * width))
+        placed, offset = [], 0
+        for part in format.parts:
+            nbytes = part.nbytes(weight)
+            placed.append(Table(offset, nbytes // count))
+            offset += nbytes
+        banded = format.name != "FP8"
+        scales = format.parts[2 if banded else 1]
+        reordered = any(extent.replicated for extent in scales.extents)
+        along_row = _along(-1, scales.extents)
+        tables = Tables(
+            scales=placed[2 if banded else 1],
+            scale_format=scales.formats[0],
+            row_shift=_shift(_along(-2, scales.extents)),
+            column_shift=_shift(along_row),
+            across=along_row.size(weight),
+            zeros=placed[1] if banded else None,
+            zero_offset=format.zero_offset,
+            groups=placed[3] if reordered else None,
+        )
+        return cls(count, rows, width, format.name + "_REORDERED" * reordered, placed[0].stride, banded, tables)
+
+    @property
+    def lines(self) -> int:
+        return self.width // BAND if self.banded else self.rows
+
+    @property
+    def line_bytes(self) -> int:
+        return self.matrix_bytes // self.lines
+
+    @property
+    def code_bytes(self) -> int:
+        return self.count * self.matrix_bytes
+
+    def pieces(self, nbytes: int, row_group: int) -> Iterator[Piece]:
+        """Of at most `nbytes`, or else of one band or one group of rows. The first is the largest."""
+        if together := nbytes // self.matrix_bytes:
+            for matrix in range(0, self.count, together):
+                yield Piece(matrix, min(together, self.count - matrix), 0, self.lines)
+            return
+        least = 1 if self.banded else row_group
+        at_once = max(nbytes // self.line_bytes // least, 1) * least
+        for matrix in range(self.count):
+            for first in range(0, self.lines, at_once):
+                yield Piece(matrix, 1, first, min(at_once, self.lines - first))
+
+    def extent(self, piece: Piece) -> tuple[int, int]:
+        """Its offset among the weight's stored bytes, and its size."""
+        offset = piece.matrix * self.matrix_bytes + piece.first * self.line_bytes
+        return offset, piece.matrices * piece.lines * self.line_bytes
+
+    def staging_bytes(self, nbytes: int, row_group: int) -> int:
+        return self.extent(next(self.pieces(nbytes, row_group)))[1]
+
+
+def stacks(program: Program) -> dict[Weight, Stack]:
+    return {matrix: Stack.of(matrix, program.formats[matrix]) for matrix in program.trace.matrices}
+
+
+def distinct_stacks(program: Program) -> list[Stack]:
+    """Layers repeat one another, and a plan is weighed many times."""
+    kinds = {(matrix.shape, program.formats[matrix]): matrix for matrix in program.trace.matrices}
+    return [Stack.of(matrix, format) for (_, format), matrix in kinds.items()]
+
+
+def _along(axis: int, extents: tuple[Extent, ...]) -> Extent:
+    return next((extent for extent in extents if extent.axis == axis), Extent(None))
+
+
+def _shift(extent: Extent) -> int:
+    return _WHOLE_AXIS if extent.axis is None else extent.per.bit_length() - 1
+
+
+def unsupported(weight: Weight, packing: Packing, embeds: bool) -> Iterator[str]:
+    """What no kernel reads, of a packing that a table lists by name."""
+    name, (rows, width) = packing.name, weight.shape[-2:]
+    codes, scales = packing.parts[0], packing.parts[1 if name == "FP8" else 2]
+    if name == "FP8" and codes.formats[0] != FP8:
+        yield f"FP8 codes in {codes.formats[0].name}"
+    if packing.bits not in (None, 4):
+        yield f"{name} in {packing.bits} bits (4 run)"
+    if scales.formats[0].name not in FLOATS:
+        yield f"{name} scales in {scales.formats[0].name}"
+    for extent in scales.extents:
+        if extent.axis and (extent.per.bit_count() > 1 or (extent.axis == -1 and extent.per < BAND)):
+            yield f"{name} in groups of {extent.per} (powers of two from {BAND} run)"
+    if width % BAND or (packing.bits and rows % 8):
+        yield f"{name} of {rows:,} by {width:,} (widths in multiples of {BAND} run, and 4-bit rows in multiples of 8)"
+    if embeds:
+        yield f"an embedding in {name}"

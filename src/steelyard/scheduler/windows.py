@@ -1,0 +1,67 @@
+"""The pages of caches that hold only a window. They are shared and evicted like any others."""
+
+from dataclasses import dataclass, field
+
+from steelyard.backends.step import Span
+from steelyard.scheduler.pages import PagePool
+from steelyard.scheduler.request import Request
+from steelyard.spec.state import PAGE, Limits, pages_for, pages_of_window
+
+
+@dataclass(slots=True)
+class _Held:
+    first: int
+    pages: list[int] = field(default_factory=list)
+
+
+class Windows:
+    """A `Keeper`. Each sequence is sure of a window's pages, and prompts share one step's worth more."""
+
+    def __init__(self, limits: Limits, window: int) -> None:
+        self.pool = PagePool(limits.window_pages(window))
+        self._window, self._own = window, pages_of_window(window)
+        self._shared = self.pool.capacity - limits.sequences * self._own
+        self._held: dict[Request, _Held] = {}
+
+    def _first_seen(self, position: int) -> int:
+        return max(0, position - self._window + 1) // PAGE
+
+    def can_resume(self, request: Request, pages: int) -> bool:
+        seen = range(self._first_seen(pages * PAGE), pages)
+        return all(self.pool.find(request.digest(index)) is not None for index in reversed(seen))
+
+    def resume(self, request: Request, pages: int) -> None:
+        first = self._first_seen(pages * PAGE)
+        found = (self.pool.find(request.digest(index)) for index in range(first, pages))
+        held = _Held(first, [self.pool.share(page) for page in found if page is not None])
+        self.release(request)
+        self._held[request] = held
+
+    def is_lost(self, request: Request, start: int) -> bool:
+        return False
+
+    def reach(self, request: Request, start: int, end: int) -> int:
+        first = self._held[request].first if request in self._held else self._first_seen(start)
+        if pages_for(end) - first <= self._own:
+            return end
+        borrowed = sum(max(0, len(held.pages) - self._own) for each, held in self._held.items() if each is not request)
+        return min(end, (first + self._own + self._shared - borrowed) * PAGE)
+
+    def fill(self, request: Request, span: Span) -> None:
+        held = self._held.setdefault(request, _Held(self._first_seen(span.start)))
+        needed = pages_for(span.start + len(span.tokens)) - held.first
+        held.pages += [self.pool.take() for _ in range(needed - len(held.pages))]
+        span.first_recent = self._first_seen(span.start)
+        span.recent = held.pages[span.first_recent - held.first : needed]
+
+    def commit(self, request: Request, span: Span) -> None:
+        held, end = self._held[request], span.start + len(span.tokens)
+        for index in range(span.start // PAGE, end // PAGE):
+            self.pool.publish(held.pages[index - held.first], request.digest(index))
+        passed = self._first_seen(end) - held.first
+        self.pool.give_back(held.pages[:passed][::-1])  # the furthest behind is the first to be evicted
+        held.first, held.pages = held.first + passed, held.pages[passed:]
+
+    def release(self, request: Request) -> None:
+        if held := self._held.pop(request, None):
+            self.pool.give_back(held.pages)

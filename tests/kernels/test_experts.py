@@ -1,0 +1,96 @@
+"""Routing and experts against their reference twins."""
+
+import numpy as np
+import pytest
+from kernels.test_products import LIMITS, assert_twins, step_of
+
+from steelyard.backends.layout import Holds
+from steelyard.spec.expert_ops import ApplyExperts, Route, Router
+from steelyard.spec.ops import Buffer, Rows
+from steelyard.spec.program import Seat
+from steelyard.spec.weights import Across, Axis, Linear
+from support.packed import KINDS
+from support.rig import Rig
+from support.weights import GGUF_FORMATS, stored
+
+ROW_COUNTS = [1, 2, 7, 33, 64, 65, 513]
+
+
+def record_route(rig, scores, top_k, renormalise=True):
+    """Token t has scores[t], which 16 bits hold exactly, so that every back end makes the same choice."""
+    experts = scores.shape[1]
+    width = -(-experts // 8) * 8
+    x = rig.record.activate(rig.input(np.pad(scores, ((0, 0), (0, width - experts)))), "relu", Axis("x", width))
+    linear = Linear(rig.weight([experts, width], "F32", stored(np.eye(experts, width), "F32")))
+    routes = Buffer("routes", Axis("chosen", top_k, 2), Rows.STEP)
+    router = Router(linear, top_k, renormalise=renormalise)
+    rig.record.add(Route(x, router, Buffer("scores", router.linear.outputs, Rows.STEP), routes))
+    return routes
+
+
+def record_experts(rig, format, experts, scores, top_k, width=256, channels=256, fused=False, activation="silu"):
+    routes = record_route(rig, scores, top_k)
+    x = rig.record.normalise(rig.input(rig.rng.normal(0, 1, (513, width))), rig.norm(width))
+    inner = Axis("channels", channels)
+    outputs = [Axis.fused("both", inner, inner)] if fused else [inner, inner]
+    matrices = tuple(Linear(rig.matrix([experts, axis, width], format)) for axis in outputs)
+    down = Linear(rig.matrix([experts, width, channels], format))
+    activated = Buffer("activated", Axis("routed", min(top_k, experts.size), channels), Rows.STEP, operand=True)
+    out = rig.input(rig.rng.normal(0, 0.5, (513, width)))
+    rig.record.add(ApplyExperts(x, routes, matrices, down, activation, top_k, activated, out))
+    return out
+
+
+def random_scores(rig, experts):
+    return rig.rng.integers(0, 48, (513, experts)) / 16
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "renormalise"), [(4, 4, True), (6, 1, False), (128, 8, True), (500, 10, False)]
+)
+def test_routes_equal_the_twins_and_ties_go_to_the_lower_expert(kernels, experts, top_k, renormalise):
+    rig = Rig()
+    routes = record_route(rig, random_scores(rig, experts), top_k, renormalise)
+    with rig.open("reference", [routes], LIMITS) as twin, rig.open(kernels, [routes], LIMITS) as backend:
+        for rows in ROW_COUNTS:
+            twin.run(step_of(rows))
+            backend.run(step_of(rows))
+            found, expected = backend.read(routes, rows), twin.read(routes, rows)
+            np.testing.assert_array_equal(found.view(np.int32)[:, 0::2], expected.view(np.int32)[:, 0::2])
+            np.testing.assert_allclose(found[:, 1::2], expected[:, 1::2], rtol=1e-4)
+
+
+@pytest.mark.parametrize("format", [*GGUF_FORMATS, *KINDS])
+def test_experts_in_every_format_equal_the_twin(kernels, format):
+    rig = Rig()
+    fused = len(format) % 2 == 0
+    out = record_experts(rig, format, Axis("experts", 5), random_scores(rig, 5), 2, fused=fused)
+    assert_twins(rig, kernels, [out], [1, 7, 200])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("routing", ["spread", "all to the same"])
+def test_the_best_and_the_worst_routing(kernels, routing, fused):
+    rig = Rig()
+    scores = random_scores(rig, 40) * (routing == "spread")
+    out = record_experts(rig, "F16", Axis("experts", 40), scores, 6, 72, 24, fused, "gelu_pytorch_tanh")
+    assert_twins(rig, kernels, [out], ROW_COUNTS)
+
+
+@pytest.mark.parametrize("own", [2, 4])
+def test_a_rank_adds_only_its_own_experts(kernels, own):
+    rig = Rig()
+    experts = Axis("experts", own, across=Across.EXPERTS, ranks=8 // own)
+    out = record_experts(rig, "F16", experts, random_scores(rig, 8), 3, 64, 32)
+    assert_twins(rig, kernels, [out], ROW_COUNTS, seat=Seat(0, {Across.EXPERTS: 1}))
+
+
+def test_scores_that_are_not_finite_spoil_only_their_own_row(kernels):
+    rig = Rig()
+    scores = random_scores(rig, 8)
+    scores[step_of(5).spans[0].tokens[2]] = np.nan
+    out = record_experts(rig, "F16", Axis("experts", 8), scores, 2, 64, 32)
+    with rig.open(kernels, [out], LIMITS) as backend:
+        backend.fill(*backend.layout.spans(Holds.SCRATCH), 0x7F7F7F7F)
+        backend.run(step_of(5))
+        assert np.isfinite(backend.read(out, 5)).all(axis=1).tolist() == [True, True, False, True, True]

@@ -1,0 +1,66 @@
+"""The convolution and the delta rule against their reference twins, through slots and snapshots."""
+
+import numpy as np
+import pytest
+from kernels.test_products import error
+
+from steelyard.backends.layout import Holds
+from steelyard.backends.step import Slots, Span, Step
+from steelyard.spec.formats import F32
+from steelyard.spec.ops import Buffer, Rows
+from steelyard.spec.recurrent_ops import Convolution, Convolve, Decay, DeltaRule
+from steelyard.spec.state import FixedState, Limits
+from steelyard.spec.weights import Axis
+from support.rig import Rig
+from support.weights import stored
+
+LIMITS = Limits(context=1024, sequences=3, rows=300, outputs=1)
+
+# Each step's spans, as the number of rows and the slots. Snapshots are slots 3 to 6.
+STEPS = [
+    [(1, Slots(-1, 0)), (2, Slots(-1, 2, 3, 1))],
+    [(1, Slots(0, 0))],
+    [(3, Slots(2, 2)), (70, Slots(0, 0, 4, 28)), (1, Slots(3, 1))],
+    [(1, Slots(1, 1, 5, 1)), (1, Slots(4, 2)), (1, Slots(0, 0))],
+    [(17, Slots(5, 0, 5, 17)), (33, Slots(-1, 1))],
+    [(199, Slots(5, 2, 6, 2)), (96, Slots(1, 1, 3, 64)), (5, Slots(0, 0))],
+    [(2, Slots(6, 0)), (9, Slots(2, 2)), (4, Slots(3, 1))],
+]
+
+
+def record_delta_net(rig, key_heads, served, key_size, value_size, taps, tiled):
+    heads = key_heads * served
+    axes = [Axis("keys", key_heads, key_size)] * 2 + [Axis("values", heads, value_size)]
+    channels = Axis.fused("channels", *axes)
+
+    def noise(axis):
+        return rig.input(rig.rng.normal(0, 1, (50, axis.size)), axis)
+
+    kernel = rig.weight([channels, 1, taps], "BF16", stored(rig.rng.normal(0, 0.6, (channels.size, taps)), "BF16"))
+    convolution = Convolution(kernel, "silu", FixedState("history", (channels, Axis("earlier", taps - 1)), F32))
+    convolved = tuple(Buffer("convolved", axis, Rows.STEP) for axis in axes)
+    rig.record.add(Convolve(tuple(map(noise, [channels] if tiled else axes)), convolution, convolved))
+
+    rates = np.linspace(-5, 3, heads)  # from remembering for hundreds of tokens to forgetting at once
+    rate = rig.weight([heads], "F32", stored(-np.exp(rates) if tiled else rates, "F32"))
+    state = FixedState("state", (Axis("heads", heads), Axis("key", key_size), Axis("value", value_size)), F32)
+    gates, out = [noise(Axis("heads", heads)) for _ in range(2)], Buffer("out", axes[-1], Rows.STEP)
+    rig.record.add(DeltaRule(*convolved, *gates, Decay(rate, rig.vector(heads, "F16"), tiled), state, tiled, out))
+    return [*convolved, out]
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 2, 128, 128, 4, False), (2, 3, 8, 12, 2, True), (3, 1, 36, 88, 8, False), (1, 2, 256, 16, 4, True)]
+)
+def test_ragged_steps_equal_the_twin(kernels, shape):
+    rig = Rig()
+    results = record_delta_net(rig, *shape)
+    with rig.open("reference", results, LIMITS) as twin, rig.open(kernels, results, LIMITS) as backend:
+        backend.fill(*backend.layout.spans(Holds.STATE), 0xFFFFFFFF)
+        for number, spans in enumerate(STEPS):
+            spans = [Span(rig.rng.integers(0, 50, rows).tolist(), 0, [], slots=slots) for rows, slots in spans]
+            step = Step(number, spans, [])
+            twin.run(step)
+            backend.run(step)
+            for result in results:
+                assert error(backend.read(result, step.rows), twin.read(result, step.rows)) < 0.003, number

@@ -1,0 +1,107 @@
+"""Random matrices in FP8, AWQ and GPTQ. They are packed from their values, where the product unpacks."""
+
+import json
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import safetensors.torch
+import torch
+
+from steelyard.backends.reference.decode import DTYPES
+from steelyard.spec import packings
+from steelyard.spec.formats import FLOATS, FP8
+
+# Each kind's quantization_config, and the type of its scales.
+KINDS = {
+    "FP8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "F32"),
+    "FP8-small-blocks": ({"quant_method": "fp8", "weight_block_size": [8, 32]}, "BF16"),
+    "FP8-per-tensor": ({"quant_method": "fp8"}, "F32"),
+    "AWQ": ({"quant_method": "awq", "bits": 4, "group_size": 64}, "F16"),
+    "GPTQ": ({"quant_method": "gptq", "bits": 4, "group_size": 32}, "F16"),
+    "GPTQ-v2-per-row": ({"quant_method": "gptq", "bits": 4, "group_size": -1, "checkpoint_format": "gptq_v2"}, "BF16"),
+    "GPTQ-reordered": ({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, "F16"),
+}
+
+
+def packing_of(kind):
+    settings, scales = KINDS[kind]
+    group = max(settings.get("group_size", 0), 0) or None
+    if settings["quant_method"] == "fp8":
+        return packings.eight_bit(FP8, settings.get("weight_block_size", (None, None)), "fp8", scales=FLOATS[scales])
+    if settings["quant_method"] == "awq":
+        return packings.awq(4, group)
+    packing = packings.gptq(4, group, "desc_act" in settings, int("checkpoint_format" not in settings))
+    codes, zeros, own, groups = packing.parts
+    return replace(packing, parts=(codes, zeros, replace(own, formats=(FLOATS[scales],)), groups))
+
+
+def _words(nibbles, order):
+    """Each eight along the last axis; nibble i of a word holds number order[i] of them."""
+    eights = nibbles.reshape(len(nibbles), -1, 8)[..., order].astype(np.uint32)
+    return np.bitwise_or.reduce(eights << np.arange(0, 32, 4, dtype=np.uint32), -1).view(np.int32)
+
+
+def random_packed(rng, shape, kind, size=1.0):
+    """The tensors by suffix, in their usual order, and the values. Neighbouring scales differ up to sixfold."""
+    (settings, scale_type), (rows, width) = KINDS[kind], shape
+
+    def scales_of(shape, typical):
+        return (rng.uniform(0.25, 1.5, shape) * size / typical).astype(DTYPES[scale_type])
+
+    if settings["quant_method"] == "fp8":
+        tall, wide = settings.get("weight_block_size", shape)
+        magnitudes = np.where(rng.random(shape) < 0.02, 0.01, 90)  # the small ones are denormal
+        codes = (rng.standard_normal(shape) * magnitudes).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+        scales = scales_of((-(-rows // tall), -(-width // wide)), 90)
+        values = codes.astype(np.float32) * scales.astype(np.float32).repeat(tall, 0).repeat(wide, 1)[:rows, :width]
+        return {"weight": codes, "weight_scale_inv": scales if "weight_block_size" in settings else scales[0]}, values
+
+    groups = np.arange(width) // (width if settings["group_size"] < 0 else settings["group_size"])
+    groups = rng.permutation(groups) if "desc_act" in settings else groups
+    codes, zeros = rng.integers(0, 16, (width, rows)), rng.integers(6, 10, (groups.max() + 1, rows))
+    zeros[0, :2] = 0, 15
+    scales = scales_of(zeros.shape, 4.6)
+    values = ((codes - zeros[groups]) * scales.astype(np.float32)[groups]).T.astype(np.float32)
+    if settings["quant_method"] == "awq":
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
+        return {"qweight": _words(codes, order), "qzeros": _words(zeros, order), "scales": scales}, values
+    zeros = zeros if "checkpoint_format" in settings else (zeros - 1) % 16
+    order = list(range(8))
+    tensors = {"qweight": _words(codes.T, order).T, "qzeros": _words(zeros, order), "scales": scales}
+    return tensors | {"g_idx": groups.astype(np.int32)}, values
+
+
+def _to_torch(array):
+    dtype = getattr(torch, array.dtype.name)
+    return torch.from_numpy(np.ascontiguousarray(array).view(np.uint8)).view(dtype)
+
+
+def pack_folder(source, kind, packed, plain):
+    """Redraws a saved model's matrices. `packed` gets them as `kind`, and `plain` gets the same values in float32."""
+    rng, config = np.random.default_rng(0), json.loads((source / "config.json").read_text())
+    values, stored = {}, {}
+    for name, tensor in _experts_apart(safetensors.torch.load_file(source / "model.safetensors")):
+        module = name.removesuffix(".weight")
+        if tensor.ndim == 2 and module.endswith(("_proj", "_qkvz", "_qkv", "_z", ".w1", ".w2", ".w3")):
+            parts, own = random_packed(rng, tuple(tensor.shape), kind, tensor.shape[1] ** -0.5)
+            stored |= {f"{module}.{suffix}": _to_torch(part) for suffix, part in parts.items()}
+            values[name] = torch.from_numpy(np.ascontiguousarray(own))
+        else:
+            values[name] = stored[name] = tensor
+    for folder, tensors, extra in ((packed, stored, {"quantization_config": KINDS[kind][0]}), (plain, values, {})):
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(config | extra))
+        safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _experts_apart(tensors):
+    for name, tensor in tensors.items():
+        experts, _, matrix = name.rpartition(".")
+        if experts.endswith(".experts"):
+            names = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else (matrix,)
+            for index, expert in enumerate(tensor):
+                for own, half in zip(names, expert.chunk(len(names)), strict=True):
+                    yield f"{experts}.{index}.{own}.weight", half.clone()
+        else:
+            yield name, tensor
