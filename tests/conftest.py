@@ -59,3 +59,31 @@ def smollm():
     except OSError as error:
         pytest.skip(f"{repo} cannot be downloaded: {type(error).__name__}")
     return repo
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory, worker_id):
+    """One for all the workers of a run."""
+    return tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+
+@pytest.fixture(scope="session")
+def saved(shared_folder):
+    """A folder for each family of the zoo, which tests only read."""
+    from support import converter, tiny, zoo
+
+    with converter.locked(shared_folder):
+        for family in zoo.FAMILIES:
+            if not (shared_folder / family).exists():
+                tiny.save(zoo.build(family), shared_folder / family)
+    return {family: shared_folder / family for family in zoo.FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def converted(saved, shared_folder):
+    """Each of those as a GGUF."""
+    from support import converter
+
+    with converter.locked(shared_folder):
+        converter.convert([folder for folder in saved.values() if not folder.with_suffix(".gguf").exists()])
+    return {family: folder.with_suffix(".gguf") for family, folder in saved.items()}

@@ -33,8 +33,10 @@ def plan(model: str | os.PathLike[str], *, search: bool = False, **asked: Unpack
 def load(model: str | os.PathLike[str], **asked: Unpack[Asked]) -> "Engine":
     """Load exactly what `plan` gives for the same arguments, or raise `Refused`. The plan's notes are warnings."""
     from steelyard.engine.load import prepare
+    from steelyard.engine.ranks.launch import step_aside
 
-    prepared = prepare(model, Options.read(**asked)).download()
+    step_aside(options := Options.read(**asked))
+    prepared = prepare(model, options).download()
     for note in prepared.admission.plan.notes:
         warnings.warn(note, stacklevel=2)
     return prepared.load()

@@ -11,3 +11,7 @@ class Unreadable(Refused):
 
 class BadUsage(Refused, ValueError):
     """An argument makes no sense."""
+
+
+class RankLost(Refused):
+    """One rank died or failed, which ended them all."""

@@ -4,41 +4,63 @@ import pytest
 
 from steelyard.backends.layout import lay_out
 from steelyard.backends.registry import TABLES
-from steelyard.engine.load import prepare
 from steelyard.planner.options import Options
-from support import tiny
+from steelyard.planner.request import planner_for
+from steelyard.spec.formats import F16
+from steelyard.spec.program import Program
+from steelyard.spec.state import Limits
+from support.packed import KINDS
+from support.rig import Rig
+from support.weights import GGUF_FORMATS
 
 pytest.importorskip("cuda.core", reason="cuda-core is not installed")
 
-from steelyard.backends.cuda.backend import lower_program
+from steelyard.backends.cuda import compiler
 from steelyard.backends.cuda.calls import Launch
-from steelyard.backends.cuda.compiler import compile_kernel
-from steelyard.backends.cuda.lowering import Lowering
+from steelyard.backends.cuda.lowering import lower
+from steelyard.backends.cuda.lowering.arguments import Arguments
 from steelyard.backends.cuda.probe import FILL, READ
+from steelyard.backends.cuda.upload import pieces_of
 
 
-def kernels_of(tmp_path, format, **options):
-    path = tiny.save_gguf(tiny.build(**tiny.WIDE, attention_bias=True), tmp_path / "m.gguf", format)
-    program = prepare(path, Options(device="reference", **options)).admission.stages[0].program
-    lowering = Lowering(program, lay_out(program, TABLES["cuda"]), base=0, processors=132)
-    calls = [call for _, buckets in lower_program(program, lowering) for each in buckets.values() for call in each]
-    calls += [lowering.repack(weight, 0, 8) for weight, stored in program.formats.items() if stored.quantised]
-    return {call.kernel for call in calls if isinstance(call, Launch)}
+def kernels_of(program):
+    own = Arguments(program, lay_out(program, TABLES["cuda"]), base=0, processors=132)
+    calls = [call for op in program.trace.ops for each in lower(own, op).values() for call in each]
+    return {call.kernel for call in (*calls, *(piece.repack for piece in pieces_of(own))) if isinstance(call, Launch)}
 
 
-@pytest.mark.parametrize(("format", "arch"), [("Q4_K", "sm_90"), ("BF16", "sm_80")])
-def test_a_whole_program(format, arch, tmp_path):
-    for kernel in kernels_of(tmp_path, format, context=128, kv_dtype="bf16" if format == "BF16" else "f16") | {
-        FILL,
-        READ,
-    }:
-        assert compile_kernel(kernel, arch).cubin.startswith(b"\x7fELF")
+def name_of(kernel):
+    return kernel.expression.partition("<")[0]
 
 
-@pytest.mark.parametrize("format", sorted(TABLES["cuda"].matrix_formats))
-def test_every_format_in_the_table(format, tmp_path):
-    kernels = kernels_of(tmp_path, format, context=128)
-    wanted = [k for k in kernels if k.header == "weights" or k.expression.startswith(("gate<Half, 1", "gate<Brain, 1"))]
+def assert_compile(kernels, arch):
+    for kernel in kernels:
+        assert compiler.compile_kernel(kernel, arch).cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("format", "kv_dtype", "arch"), [("Q4_0", "f16", "sm_90"), ("BF16", "bf16", "sm_80")])
+def test_one_of_every_kernel(saved, format, kv_dtype, arch):
+    kernels = {FILL, READ}
+    for family in ("llama", "gemma2", "phi3", "qwen3_next"):
+        options = Options("h100", context=128, format=format, kv_dtype=kv_dtype, tp=2)
+        kernels |= kernels_of(planner_for(saved[family], options).admit(options).of_rank(1).program)
+    one_each = {name_of(kernel): kernel for kernel in sorted(kernels, key=lambda kernel: kernel.expression)}
+    sources = "".join(path.read_text() for path in compiler._SOURCES.glob("*.cuh"))
+    written = sources.count("__global__") - 1 + sources.count("\nPRODUCT_KERNEL")
+    assert len(one_each.keys() | {"repack", "repack_bands", "expand"}) == written
+    assert_compile(one_each.values(), arch)
+
+
+@pytest.mark.parametrize("format", [*GGUF_FORMATS, *KINDS])
+def test_every_format_in_the_table(format):
+    rig = Rig()
+    residual = rig.record.embed(rig.matrix([8, 256], "F32" if format in KINDS else format))
+    rig.record.accumulate(residual, rig.record.normalise(residual, rig.norm(256)), rig.linear(256, 256, format))
+    kernels = kernels_of(Program(rig.record.finish(residual), rig.formats, F16, Limits(128, 1, 128, 1)))
+    wanted = [
+        k
+        for k in kernels
+        if k.header == "weights" or k.expression.startswith(("accumulate<Half, 1", "accumulate<Brain, 1"))
+    ]
     assert len(wanted) >= 2
-    for kernel in wanted:
-        assert compile_kernel(kernel, "sm_90").cubin.startswith(b"\x7fELF")
+    assert_compile(wanted, "sm_90")

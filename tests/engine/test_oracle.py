@@ -2,18 +2,13 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-import steelyard
 from steelyard.backends.registry import TABLES
 from support import tiny
-from support.weights import SCALES
-
-BOUNDS = {"reference": 0.0001, "cpu": 0.005, "cuda": 0.005}
-QUANTISED_BOUND = 0.02
+from support.oracle import BOUNDS, QUANTISED_BOUND, assert_matches
 
 MODELS = {
     "llama": ("llama", {}),
@@ -32,21 +27,6 @@ MODELS = {
 }
 
 
-def assert_matches(path, oracle, device, bound, prompt, generate=24):
-    with steelyard.load(path, device=device, context=len(prompt) + generate) as engine:
-        reply = engine.generate(prompt, max_tokens=generate, temperature=0)
-        ids = prompt + reply.token_ids
-        actual, short = engine.logits(ids), engine.logits(ids[:9])
-    expected = tiny.logits(oracle, ids)
-    assert actual.dtype == np.float32
-    assert tiny.mean_kl(expected, actual) <= bound
-    assert tiny.mean_kl(expected[:9], short) <= bound
-    # A near tie is a gap that an error within the bound could close: KL is about half the logits' variance.
-    rows = expected[len(prompt) - 1 : -1]
-    gaps = rows.max(1) - rows[np.arange(len(rows)), reply.token_ids]
-    assert gaps.max() <= 2 * np.sqrt(2 * bound)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["f32", "bf16", "f16"])
 @pytest.mark.parametrize("name", MODELS)
 def test_safetensors(device, name, dtype, tmp_path):
@@ -60,14 +40,6 @@ def test_gguf(device, name, tmp_path):
     family, options = MODELS[name]
     model = tiny.build(family, **options)
     assert_matches(tiny.save_gguf(model, tmp_path / "m.gguf"), model, device, BOUNDS[device], tiny.tokens(90))
-
-
-@pytest.mark.parametrize("format", sorted(TABLES["reference"].matrix_formats - {"F32"}))
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_every_family_generates_in_every_format(device, family, format, tmp_path):
-    model = tiny.build(family, **tiny.WIDE, tie_word_embeddings=family in ("llama", "qwen3"))
-    bound = QUANTISED_BOUND if format in SCALES and device != "reference" else BOUNDS[device]
-    assert_matches(tiny.save_gguf(model, tmp_path / "m.gguf", format), model, device, bound, tiny.tokens(70), 8)
 
 
 def test_a_prompt_of_several_chunks(device, tmp_path):

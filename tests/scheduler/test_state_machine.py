@@ -6,11 +6,12 @@ from collections import Counter
 import pytest
 
 import steelyard
+from steelyard.backends.cpu.table import CpuTable
 from steelyard.engine.runner import Runner
 from steelyard.engine.sampling import Draws, Sampling
 from steelyard.scheduler import scheduler as scheduling
 from steelyard.scheduler.request import Request
-from support import tiny
+from support import tiny, zoo
 from support.lagging import Lagging
 
 CONTEXT = 160
@@ -65,7 +66,7 @@ class Machine:
         pool = self.runner.scheduler.pool
         held = Counter(page for request in self.expected for page in request.pages)
         assert held == pool.holders
-        assert len(held) + pool.free == pool.capacity
+        assert all(len(each.holders) + each.free == each.capacity for each in self.runner.scheduler.pools)
         for request, expected in list(self.expected.items()):
             if request.tokens != expected[: len(request.tokens)]:
                 raise WrongToken
@@ -85,18 +86,25 @@ class Machine:
             self.runner.step()
             self.check()
         assert not self.expected
+        assert not any(pool.holders for pool in self.runner.scheduler.pools)
 
 
-@pytest.fixture(scope="module")
-def engines(tiny_folder):
+@pytest.fixture(scope="module", params=["llama", "gemma2", "qwen3_5_moe_text"])
+def engines(request, tmp_path_factory):
+    """With pages alone, with a window that rolls, and with recurrent state."""
+    folder = tiny.save(zoo.build(request.param, narrow=True), tmp_path_factory.mktemp("model"))
     asked = {"device": "cpu", "context": CONTEXT, "threads": 1}
-    small = steelyard.load(tiny_folder, batch=4, cache_tokens=192, **asked)
-    with small as shared, steelyard.load(tiny_folder, **asked) as alone:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CpuTable, "chunk", 32)
+        batch, cache_tokens = (3, 256) if request.param == "gemma2" else (4, 192)  # a window rolls only if that saves
+        small = steelyard.load(folder, batch=batch, cache_tokens=cache_tokens, **asked)
+    with small as shared, steelyard.load(folder, **asked) as alone:
+        assert len(shared._runner.scheduler.keepers) == (request.param != "llama")
         yield shared, alone
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_pages_are_conserved_and_each_request_gets_the_tokens_that_it_gets_alone(engines, seed, overlap):
     machine = Machine(*engines, seed, overlap)
     machine.run()

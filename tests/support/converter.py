@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,17 @@ for folder in sys.argv[1:]:
 """
 
 
+@contextmanager
+def locked(folder):
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def source():
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steelyard-tests"
     home.mkdir(parents=True, exist_ok=True)
-    with (home / "lock").open("w") as lock, tempfile.TemporaryDirectory(dir=home) as fetched:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(home), tempfile.TemporaryDirectory(dir=home) as fetched:
         if not (home / RELEASE).exists():
             download = [
                 "download",
@@ -63,8 +70,7 @@ def source():
 
 def convert(folders):
     """Each folder gets a float32 GGUF beside it."""
-    result = subprocess.run(
-        [sys.executable, "-c", _CONVERT_EACH, *folders], cwd=source(), capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    return [Path(f"{folder}.gguf") for folder in folders]
+    if folders:
+        command = [sys.executable, "-c", _CONVERT_EACH, *folders]
+        result = subprocess.run(command, cwd=source(), capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[-3000:]

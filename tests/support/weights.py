@@ -29,7 +29,7 @@ def random_stored(rng, shape, name, size=1.0):
     format = format_named(name)
     blocks = rng.integers(0, 256, (np.prod(shape) // format.block, format.block_bytes), np.uint8)
     factors = size * rng.uniform(0.5, 1.4, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
-    for offset, scale in SCALES[name].items():
+    for offset, scale in SCALES.get(name, {0: 0.1}).items():
         blocks[:, offset : offset + 2] = (scale * factors).astype(np.float16).view(np.uint8)
     return blocks.reshape(*shape[:-1], -1)
 

@@ -104,5 +104,5 @@ class Weights:
 def resident_source_bytes(model: Model) -> dict[str, int]:
     """Of each of the checkpoint's files that is mapped into this process."""
     files = model.checkpoint.files
-    paths = {str(files.path(name).resolve()) for name in model.files}
+    paths = {str(files.path(name).resolve()) for name in model.files if files.is_here(name)}
     return {each.path: each.rss for each in psutil.Process().memory_maps() if each.path in paths and each.rss}

@@ -2,19 +2,20 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 from steelyard.auditor import census
-from steelyard.auditor.exercise import Exercise
+from steelyard.auditor.exercise import Exercise, Loaded
 from steelyard.auditor.meters import Meter, watching
 from steelyard.auditor.oracles import check_accumulators
-from steelyard.auditor.report import STEP_SIZES, AfterStep, EngineAudit, Finding, Line
+from steelyard.auditor.report import STEP_SIZES, AfterStep, EngineAudit, Finding, Line, together
 from steelyard.backends.layout import Holds
-from steelyard.engine.engine import Engine
 from steelyard.engine.load import Prepared
 from steelyard.errors import BadUsage, Refused
+from steelyard.planner.admission import Admission, Planner
 from steelyard.spec.weights import Weight
 from steelyard.units import show_bytes
 
@@ -23,7 +24,17 @@ SLACK_BYTES, SLACK_SHARE = 96 << 20, 0.01  # how far below its plan a peak may b
 LONGEST_RUN_CHUNKS = 4  # a longer context is not run through, but jumped
 
 GARBAGE = {"NaN": 0xFFFFFFFF, "garbage": 1_206_993_233}  # as a float, 123,523; as two halves, about 3 and 8
-_PLACES = {Holds.CACHE: "free pages", Holds.SCRATCH: "idle slots and the workspace"}
+_PLACES = {Holds.CACHE: "free pages", Holds.STATE: "free slots of state", Holds.SCRATCH: "idle slots and the workspace"}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One rank of a plan, in this process."""
+
+    planner: Planner
+    admission: Admission
+    rank: int
+    load: Callable[[], AbstractContextManager[Loaded]]
 
 
 @dataclass
@@ -45,9 +56,9 @@ class _Log:
 class _Watch:
     """Notices what appears outside the arena of one loaded engine."""
 
-    def __init__(self, engine: Engine, meter: Meter, log: _Log) -> None:
+    def __init__(self, engine: Loaded, meter: Meter, log: _Log) -> None:
         self._engine, self._meter, self._log = engine, meter, log
-        self._backend = engine._runner.backend
+        self._backend = engine.backend
         self._weights = census.Weights(self._backend)
         self.copies: Counter[Weight] = Counter()
         self._known = self._census()
@@ -57,7 +68,7 @@ class _Watch:
         self._reading = meter.now(), meter.peak()
 
     def _census(self) -> dict[int, census.Held]:
-        return census.census({"engine": self._engine}, self._backend.addresses)
+        return census.census({"engine": self._engine.owner}, self._backend.addresses)
 
     def _second_layout(self, weight: Weight, what: str, nbytes: int, when: str, size: int | None) -> None:
         self.copies[weight] += 1
@@ -91,10 +102,10 @@ class _Watch:
         return grown
 
 
-def _exercise(engine: Engine, meter: Meter, log: _Log) -> list[list[int]]:
+def _exercise(engine: Loaded, weight_bytes: int, meter: Meter, log: _Log) -> list[list[int]]:
     """Returns the replies that any fresh load must give."""
-    exercise = Exercise(engine._runner)
-    limits, pool = exercise.limits, engine._runner.scheduler.pool
+    exercise = Exercise(engine)
+    limits, pools = exercise.limits, engine.runner.scheduler.pools
     for holds in _PLACES:  # on a host, a page is not resident until it is written
         exercise.fill(holds, 0)
     watch = _Watch(engine, meter, log)
@@ -105,8 +116,8 @@ def _exercise(engine: Engine, meter: Meter, log: _Log) -> list[list[int]]:
     for rows in STEP_SIZES:
         exercise.one_step(rows)
         grown = watch.look(f"at a step of {rows:,} token{'s' * (rows > 1)}", rows)
-        weight_bytes = engine.plan.ranks[0].weights + log.bytes_of("second layout")
-        log.steps.append(AfterStep(rows, 1 + max(watch.copies.values(), default=0), weight_bytes, grown))
+        held = weight_bytes + log.bytes_of("second layout")
+        log.steps.append(AfterStep(rows, 1 + max(watch.copies.values(), default=0), held, grown))
 
     def jump_to_the_end() -> None:
         if skipped := exercise.end_of_context(LONGEST_RUN_CHUNKS * limits.rows):
@@ -117,13 +128,14 @@ def _exercise(engine: Engine, meter: Meter, log: _Log) -> list[list[int]]:
         "a full chunk with a remainder": exercise.chunk_and_remainder,
         f"the planned batch of {limits.sequences:,}": exercise.whole_batch,
         "the end of the context": jump_to_the_end,
+        "a shared prefix": exercise.shared_prefix,
         "cancelled requests": exercise.cancel,
     }
     for what, run in paths.items():
         log.begin(what)
         run()
         watch.look(f"with {what}")
-        if lost := pool.capacity - pool.free:
+        if lost := sum(pool.capacity - pool.free for pool in pools):
             log.findings.append(Finding("leak", f"after {what}, {lost:,} pages of the cache were not given back"))
 
     log.begin("garbage and NaN in free pages, idle slots and the workspace")
@@ -141,7 +153,7 @@ def _look_for_stale_reads(exercise: Exercise, expected: list[list[int]], log: _L
     if differs(exercise.replies):
         log.findings.append(Finding("stale read", "the same request got other tokens after other requests had run"))
     for holds, place in _PLACES.items():
-        for name, word in GARBAGE.items():
+        for name, word in GARBAGE.items() if holds is not Holds.STATE or exercise.recurs else ():
             spoil = partial(exercise.fill, holds, word)
             spoil()
             # Pages are spoilt once, since the request's own must survive; the workspace before every step.
@@ -150,8 +162,8 @@ def _look_for_stale_reads(exercise: Exercise, expected: list[list[int]], log: _L
         exercise.fill(holds, 0)
 
 
-def _resident_lines(engine: Engine) -> dict[str, int]:
-    backend = engine._runner.backend
+def _resident_lines(engine: Loaded) -> dict[str, int]:
+    backend = engine.backend
     held = {holds: sum(map(backend.backed_bytes, backend.layout.spans(holds))) for holds in Holds}
     workspace = held[Holds.CONSTANTS] + held[Holds.CARRIED] + held[Holds.SCRATCH]
     return {
@@ -162,9 +174,9 @@ def _resident_lines(engine: Engine) -> dict[str, int]:
     }
 
 
-def _reload(prepared: Prepared, expected: list[list[int]], log: _Log) -> None:
-    with prepared.load() as engine:
-        if Exercise(engine._runner).replies() != expected:
+def _reload(subject: Subject, expected: list[list[int]], log: _Log) -> None:
+    with subject.load() as engine:
+        if Exercise(engine).replies() != expected:
             log.findings.append(Finding("stale read", "the same request got other tokens after a reload"))
     del engine
     gc.collect()
@@ -187,32 +199,53 @@ def _look_for_leaks(reload: Callable[[], None], meter: Meter, log: _Log) -> None
 
 def audit_engine(prepared: Prepared, announce: Callable[[str], None] = lambda what: None) -> EngineAudit:
     """Call it in a fresh process: on a host, everything that the process has ever held counts."""
-    log, device, plan = _Log(announce), prepared.planner.device, prepared.admission.plan
-    if device.backend == "reference":
+    planner, admission = prepared.planner, prepared.admission
+    if planner.device.backend == "reference":
         raise BadUsage("the reference back end allocates as it likes, so there is nothing to audit; use cpu or cuda")
-    if plan.context == 1:
+    if admission.plan.context == 1:
         raise BadUsage("an audit generates tokens, which needs a --context of at least 2")
-    with watching(device) as meter:
+    if len(admission.plan.ranks) > 1:
+        from steelyard.engine.ranks.front import admitted_team
+
+        with admitted_team(planner, admission, prepared.options) as team:
+            reports = team.ask("audit", announce)
+            team.release()
+        return together([EngineAudit.from_dict(report) for report in reports])
+
+    @contextmanager
+    def load() -> Iterator[Loaded]:
         with prepared.load() as engine:
-            expected = _exercise(engine, meter, log)
-            for path, nbytes in census.resident_source_bytes(prepared.model).items():
+            yield Loaded(engine._runner, engine._backend, engine)
+
+    return audit_rank(Subject(planner, admission, 0, load), announce)
+
+
+def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit:
+    log, device, model = _Log(announce), subject.planner.device, subject.planner.model
+    ledger, cache_format = subject.admission.plan.ranks[subject.rank], subject.admission.stages[0].program.cache_format
+    alone = len(subject.admission.plan.ranks) == 1  # else a GPU's runtime line has an estimate in it, for NCCL
+    assert model
+    with watching(device) as meter:
+        with subject.load() as engine:
+            expected = _exercise(engine, ledger.weights, meter, log)
+            for path, nbytes in census.resident_source_bytes(model).items():
                 message = f"{nbytes:,} bytes of {path} are still mapped and resident"
                 log.findings.append(Finding("second layout", message, nbytes, (path,)))
             lines = _resident_lines(engine)
         del engine
         log.begin(f"{RELOADS} unloads and reloads")
-        reload = partial(_reload, prepared, expected, log)
+        reload = partial(_reload, subject, expected, log)
         reload()
-        planned, measured = plan.ranks[0].total, meter.peak()  # before the search for leaks takes memory of its own
+        planned, measured = ledger.total, meter.peak()  # before the search for leaks takes memory of its own
         _look_for_leaks(reload, meter, log)
         log.begin("attention's accumulators")
-        log.findings += check_accumulators(device, prepared.options.cache_format)
+        log.findings += check_accumulators(device, cache_format)
 
     lines |= {"runtime": measured - sum(lines.values()), "total": measured}
     if measured > planned:
         message = f"the peak is {measured - planned:,} bytes ({show_bytes(measured - planned)}) over the plan"
         log.findings.append(Finding("over the plan", message, measured - planned))
-    elif planned - measured > max(SLACK_BYTES, SLACK_SHARE * planned):
+    elif planned - measured > max(SLACK_BYTES, SLACK_SHARE * planned) and (not device.uuid or alone):
         message = f"the plan asks for {show_bytes(planned - measured)} more than was ever used"
         log.findings.append(Finding("under the plan", message, planned - measured))
     return EngineAudit(
@@ -223,7 +256,7 @@ def audit_engine(prepared: Prepared, announce: Callable[[str], None] = lambda wh
         duplicated_bytes=log.bytes_of("second layout"),
         leaked_bytes=log.bytes_of("leak"),
         findings=log.findings,
-        lines=[Line(name, getattr(plan.ranks[0], name), nbytes) for name, nbytes in lines.items()],
+        lines=[Line(name, getattr(ledger, name), nbytes) for name, nbytes in lines.items()],
         steps=log.steps,
         exercised=log.exercised,
         notes=log.notes,

@@ -2,7 +2,9 @@
 
 import random
 from collections.abc import Callable
+from typing import NamedTuple
 
+from steelyard.backends.backend import Backend
 from steelyard.backends.layout import Holds
 from steelyard.backends.step import MAX_SCORED
 from steelyard.engine.runner import Runner
@@ -14,10 +16,16 @@ _EVERY_FILTER = Sampling(temperature=1.0, top_k=50, top_p=0.9, min_p=0.01, repet
 _REPLY = 4
 
 
+class Loaded(NamedTuple):
+    runner: Runner
+    backend: Backend  # this process's share of what the runner steps
+    owner: object  # of all that was loaded
+
+
 class Exercise:
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.backend = runner, runner.backend
-        self.limits = runner.scheduler.limits
+    def __init__(self, loaded: Loaded) -> None:
+        self.runner, self.backend, whole = loaded.runner, loaded.backend, loaded.runner.backend.program
+        self.limits, self.vocabulary, self.recurs = whole.limits, whole.vocabulary, bool(whole.trace.states)
 
     def fill(self, holds: Holds, word: int) -> None:
         for region in self.backend.layout.spans(holds):
@@ -27,7 +35,7 @@ class Exercise:
         """Shortened where the context is. The same arguments give the same request."""
         reply = min(reply, self.limits.context - 1)
         length = min(prompt, self.limits.context - reply)
-        tokens = random.Random(seed).choices(range(self.backend.program.vocabulary), k=length)
+        tokens = random.Random(seed).choices(range(self.vocabulary), k=length)
         draws = Draws(sampling, tokens, scored=MAX_SCORED if sampling is _EVERY_FILTER else None)
         return Request(tokens, reply, draws, draws.looks_back)
 
@@ -65,6 +73,13 @@ class Exercise:
         request.pages += [self.runner.scheduler.pool.take() for _ in range(pages_for(skipped))]
         self._finish(request)
         return skipped
+
+    def shared_prefix(self) -> None:
+        """The second request resumes from the first one's pages, window and snapshot."""
+        first, second = (self._request(3 * PAGE + 1, _REPLY, Sampling()) for _ in range(2))
+        self._finish(first)
+        with self.runner.running(second):
+            self.runner.run_until(second)
 
     def cancel(self) -> None:
         """Once in the middle of a prompt, and once in the middle of a reply."""

@@ -1,6 +1,8 @@
 """What an audit finds."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 # Sizes at which engines have been seen to switch kernels, and so layouts.
 STEP_SIZES = (*range(1, 18), 63, 64, 65, 513)
@@ -46,6 +48,43 @@ class EngineAudit:
     steps: list[AfterStep]
     exercised: list[str]
     notes: list[str]
+    ranks: "list[EngineAudit]" = field(default_factory=list)  # where there are several; the rest is then their sum
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "EngineAudit":
+        kinds = {"findings": Finding, "lines": Line, "steps": AfterStep}
+        listed: dict[str, Any] = {name: [kind(**each) for each in values[name]] for name, kind in kinds.items()}
+        return cls(**values | listed)
+
+
+def together(ranks: list[EngineAudit]) -> EngineAudit:
+    def total(name: str, parts: Iterable[object] = ranks) -> int:
+        return sum(getattr(part, name) for part in parts)
+
+    return replace(
+        ranks[0],
+        ok=all(rank.ok for rank in ranks),
+        **{name: total(name) for name in vars(ranks[0]) if name.endswith("_bytes")},  # type: ignore[arg-type]
+        findings=[
+            replace(finding, message=f"on rank {index}, {finding.message}")
+            for index, rank in enumerate(ranks)
+            for finding in rank.findings
+        ],
+        lines=[
+            Line(alike[0].name, total("planned_bytes", alike), total("measured_bytes", alike))
+            for alike in zip(*(rank.lines for rank in ranks), strict=True)
+        ],
+        steps=[
+            AfterStep(
+                alike[0].rows,
+                max(step.weight_copies for step in alike),
+                total("weight_bytes", alike),
+                total("grown_bytes", alike),
+            )
+            for alike in zip(*(rank.steps for rank in ranks), strict=True)
+        ],
+        ranks=ranks,
+    )
 
 
 @dataclass(frozen=True)

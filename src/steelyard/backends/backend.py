@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.backends.layout import Layout, Region
+from steelyard.backends.layout import Holds, Layout, Region
 from steelyard.backends.step import Drawn, Step
 from steelyard.spec.ops import Buffer
 from steelyard.spec.program import Program
@@ -25,20 +25,11 @@ class Link(Protocol):
         """`live` gives a buffer's live rows, as an array on the host or on the GPU. There, work is put on `stream`."""
 
 
-class Backend(ABC):
-    """Runs one program in one zeroed arena. Construction allocates nothing, so `close` is always the way out."""
+class Executor(ABC):
+    """Runs steps: one back end, or several ranks as one."""
 
+    program: Program
     overlaps = False  # a step may be launched, and carry tokens, before the last one's results are read
-    link: Link  # set before the first step, for a program that has exchanges
-
-    def __init__(self, program: Program, layout: Layout, threads: int) -> None:
-        self.program = program
-        self.layout = layout
-        self.threads = threads
-
-    @abstractmethod
-    def open(self, reader: Callable[[Weight], Read]) -> None:
-        """Allocate the arena, load each weight into its region, and get ready for any step."""
 
     @abstractmethod
     def run(self, step: Step) -> list[Drawn]:
@@ -52,6 +43,37 @@ class Backend(ABC):
     @abstractmethod
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         """A copy of the first rows of one of the trace's results."""
+
+    @abstractmethod
+    def make_resident(self) -> None:
+        """Before any request. A host lends pages only when they are first written, and this takes them all now."""
+
+    def when_lost(self, tell: Callable[[Exception], object]) -> None:  # noqa: B027 (only other processes can be lost)
+        """Have `tell` called, from any thread, if it can never run a step again."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free everything. Safe twice, and after a load that failed."""
+
+
+class Backend(Executor):
+    """Runs one program in one zeroed arena. Construction allocates nothing, so `close` is always the way out."""
+
+    link: Link  # set before the first step, for a program that has exchanges
+
+    def __init__(self, program: Program, layout: Layout, threads: int) -> None:
+        self.program = program
+        self.layout = layout
+        self.threads = threads
+
+    @abstractmethod
+    def open(self, reader: Callable[[Weight], Read]) -> None:
+        """Allocate the arena, load each weight into its region, and get ready for any step."""
+
+    def make_resident(self) -> None:
+        for holds in (Holds.CACHE, Holds.STATE, Holds.SCRATCH):
+            for region in self.layout.spans(holds):
+                self.fill(region, 0)
 
     @abstractmethod
     def raw(self, region: Region) -> NDArray[np.uint8]:
@@ -73,7 +95,3 @@ class Backend(ABC):
     @abstractmethod
     def time_ops(self, step: Step, groups: Sequence[Sequence[int]]) -> list[float]:
         """The seconds that a step spends in each group of its ops. Afterwards the cache holds garbage."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Free everything. Safe twice, and after an `open` that failed."""

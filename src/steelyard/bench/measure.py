@@ -93,7 +93,7 @@ class Benchmark:
             "prefill": (workload.prompt, workload.depth),
             "decode": (min(workload.generate, 1), workload.depth + workload.generate // 2),
         }
-        roofline, backend = self._roofline(self.prepared.planner.device.peaks()), self.engine._runner.backend
+        roofline, backend = self._roofline(self.prepared.planner.device.peaks()), self.engine._backend
         return {
             name: time_ops(backend, roofline, tokens, depth, draw, workload.repeats)
             for name, (tokens, depth) in steps.items()
@@ -102,12 +102,12 @@ class Benchmark:
 
     def _roofline(self, peaks: Peaks) -> Roofline:
         assert self.prepared.admission.scales
-        return Roofline(self.prepared.admission.scales, peaks, [self.engine._runner.backend.program])
+        return Roofline(self.prepared.admission.scales, peaks, [self.engine._backend.program])
 
     def _phase(self, seconds: list[float], peaks: Peaks, tokens: int, passes: int) -> Phase:
         """`passes` times, each sequence gains `tokens`."""
         batch = self.engine.plan.batch
-        work = self.engine._runner.backend.program.work(Load(batch, tokens, self.workload.depth + (passes - 1) / 2))
+        work = self.engine._backend.program.work(Load(batch, tokens, self.workload.depth + (passes - 1) / 2))
         bound = self._roofline(peaks).bound(work) if peaks.bandwidth else None
         known = bound and (tokens == 1 or bound.compute_s is not None)
         return Phase(
@@ -123,7 +123,7 @@ class Benchmark:
         """A maker's figures are hard. A CPU has only measured ones, which are hard for what its cache cannot hold."""
         device = self.prepared.planner.device
         hard, table = device.rated or peaks, self._roofline(peaks).scales.table
-        program = self.engine._runner.backend.program
+        program = self.engine._backend.program
         used = {table.arithmetic(format) for format in (*program.formats.values(), program.cache_format)}
         cache_bytes = _GPU_CACHE_BYTES if device.uuid else host.cache_bytes()
         return Machine(

@@ -44,6 +44,7 @@ def parse_object(text: str | bytes, label: str) -> dict[str, Any]:
 class Files(ABC):
     origin: str
     names: frozenset[str]
+    commit: str | None = None  # of a repository
 
     def label(self, name: str) -> str:
         return f"{self.origin.rstrip('/')}/{name}"
@@ -51,6 +52,9 @@ class Files(ABC):
     @abstractmethod
     def path(self, name: str) -> Path:
         """The file on this machine, fetched if need be."""
+
+    def is_here(self, name: str) -> bool:
+        return True
 
     def size(self, name: str) -> int:
         with reading(self.label(name)):

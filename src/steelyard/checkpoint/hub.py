@@ -40,19 +40,20 @@ class Repository(Files):
 
             snapshot = resolve(repo, revision)
         self._folder, self.names = snapshot
+        self.commit = self._folder.name
 
-    def _is_here(self, name: str) -> bool:
+    def is_here(self, name: str) -> bool:
         return (self._folder / name).is_file()
 
     def path(self, name: str) -> Path:
-        if self._is_here(name):
+        if self.is_here(name):
             return self._folder / name
         from steelyard.checkpoint.hub_requests import download
 
         return download(self.origin, self._folder.name, name)
 
     def each(self, fetch: Callable[[Files, str], T], names: Sequence[str]) -> Iterator[T]:
-        if all(map(self._is_here, names)):
+        if all(map(self.is_here, names)):
             yield from super().each(fetch, names)
             return
         from steelyard.checkpoint.hub_requests import with_progress
@@ -64,7 +65,7 @@ class Repository(Files):
                 pool.shutdown(cancel_futures=True)
 
     def size(self, name: str) -> int:
-        if self._is_here(name):
+        if self.is_here(name):
             return super().size(name)
         if name not in self._sizes:
             self.read(name, 0, 1)
@@ -72,7 +73,7 @@ class Repository(Files):
 
     def read(self, name: str, offset: int, length: int) -> bytes:
         """A commit never changes, so each range is kept on disk, after the size of its file."""
-        if self._is_here(name):
+        if self.is_here(name):
             return super().read(name, offset, length)
         wanted = self.origin, self._folder.name, name, offset, length
 

@@ -27,9 +27,11 @@ def audit(model: str, json: bool, **asked: Any) -> int:
     """
     from steelyard.auditor.engine import audit_engine
     from steelyard.engine.load import prepare
+    from steelyard.engine.ranks.launch import step_aside
     from steelyard.planner.options import Options
 
-    prepared = prepare(model, Options.read(**asked), verb="audit").download()
+    step_aside(options := Options.read(**asked))
+    prepared = prepare(model, options, verb="audit").download()
     plan = prepared.admission.plan
     print_notes(plan.notes)
     report = audit_engine(prepared, lambda what: print(f"Exercising {what}", file=sys.stderr))
@@ -39,7 +41,8 @@ def audit(model: str, json: bool, **asked: Any) -> int:
             {"model": model, "device": plan.device, "context": plan.context, "batch": plan.batch} | asdict(report)
         )
     else:
-        print(f"{model} on {plan.device}: {plan.batch:,} x {plan.context:,} tokens\n")
+        ranks = f", summed over {len(report.ranks)} ranks" if report.ranks else ""
+        print(f"{model} on {plan.device}: {plan.batch:,} x {plan.context:,} tokens{ranks}\n")
         _print_report(report)
     return 0 if report.ok else 1
 

@@ -80,6 +80,8 @@ def bench(
     sizes = (parse_tokens(asked.pop(name), f"--{name}", least=0) for name in ("prompt", "generate", "depth"))
     workload = Workload(*sizes, repeats=asked.pop("repeats"))  # type: ignore[misc]
     choices, options = flags.take_choices(asked), Options.read(**asked)
+    if options.topology.ranks > 1:
+        raise Refused("bench times one rank; to time several, start `steelyard serve` and use `bench --url`")
     if url is not None:
         from steelyard.bench.traffic import generate_traffic
 

@@ -34,13 +34,13 @@ plan = _together(
     option("--batch", type=int, metavar="N", help="Sequences at once. Default: 1; for serve, what suits the device."),
     option("--cache-tokens", metavar="N", help="Tokens of cache that the batch shares. Default: a context for each."),
     option("--kv-dtype", metavar="TYPE", help="The cache's type: f16 (default), bf16, f32, fp8 or int8."),
-    option("--threads", type=int, metavar="N", help="CPU threads. Default: the physical cores available."),
+    option("--threads", type=int, metavar="N", help="CPU threads of a rank. Default: its share of the cores."),
     revision,
     option("--draft", metavar="DRAFT", help="A draft for speculative decoding. None is admitted."),
-    *(
-        option(f"--{name}", type=int, metavar="N", help=f"{kind}-parallel degree. More than 1 is planned, not run.")
-        for name, kind in {"tp": "Tensor", "pp": "Pipeline", "ep": "Expert", "dp": "Data"}.items()
-    ),
+    option("--tp", type=int, metavar="N", help="Ranks that share out each layer (tensor parallelism)."),
+    option("--pp", type=int, metavar="N", help="Stages that share out the layers (pipeline parallelism)."),
+    option("--ep", type=int, metavar="N", help="Ranks that share out the experts (expert parallelism)."),
+    option("--dp", type=int, metavar="N", help="Replicas (data parallelism). More than 1 is planned, not run."),
 )
 
 filters = _together(

@@ -12,7 +12,7 @@ from click import option
 
 from steelyard.cli import flags
 from steelyard.cli.terminal import load_with_progress, print_json, print_notes
-from steelyard.errors import BadUsage, Refused, Unreadable
+from steelyard.errors import BadUsage, RankLost, Refused, Unreadable
 
 if TYPE_CHECKING:
     from steelyard.engine.dialogue import Dialogue
@@ -44,10 +44,11 @@ def run(
     """
     from steelyard.engine.generation import room_after
     from steelyard.engine.load import prepare
+    from steelyard.engine.ranks.launch import step_aside
     from steelyard.planner.options import Options
 
     choices = flags.take_choices(asked)
-    options = Options.read(**asked)
+    step_aside(options := Options.read(**asked))
     if prompt is not None and prompt_ids is not None:
         raise BadUsage("give a prompt or --prompt-ids, not both")
     ids = None if prompt_ids is None else _parse_ids(prompt_ids)
@@ -129,6 +130,8 @@ def _chat(engine: "Engine", dialogue: "Dialogue", messages: list[dict[str, str]]
                 with suppress(KeyboardInterrupt), closing(engine.stream(asked, **choices)) as pieces:
                     for piece in _shown(pieces, dialogue):
                         reply += piece
+            except RankLost:
+                raise
             except Refused as refusal:
                 print_notes([f"{refusal} (/clear starts again)"])
             else:

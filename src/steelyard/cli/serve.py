@@ -54,6 +54,7 @@ def serve(
 
     from steelyard.backends.registry import TABLES
     from steelyard.cli.plan_words import setting
+    from steelyard.engine.ranks.launch import step_aside
     from steelyard.planner.devices import find_device
     from steelyard.planner.options import Options
     from steelyard.server.host import Settings
@@ -62,7 +63,7 @@ def serve(
 
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
         raise BadUsage("--api-key must be ASCII without spaces, and not empty")
-    options = Options.read(**asked)
+    step_aside(options := Options.read(**asked))
     device = find_device(options)
     options = replace(options, batch=asked["batch"] or TABLES[device.backend].serving_batch)
     with bind(host, port) as bound:
@@ -103,5 +104,8 @@ async def _until_signalled(model: str, held: "list[Resident]", settings: "Settin
         print(
             f"Serving {host.resident.name} at http://{f'[{address}]' if ':' in address else address}:{port}", flush=True
         )
-        await stop.wait()
+        waits: list[asyncio.Future[Any]] = [asyncio.create_task(stop.wait()), host.lost]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    if host.lost.done():
+        raise host.lost.result()
     return 130 if signal.SIGINT in received else 0

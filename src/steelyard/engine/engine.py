@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from steelyard.backends.backend import Backend
 from steelyard.engine.dialogue import Dialogue, Prompt
 from steelyard.engine.generation import Generation, Part, room_after
 from steelyard.engine.runner import Runner
@@ -42,11 +43,17 @@ def _is_list_of_prompts(prompt: object) -> bool:
 class Engine:
     """Made by `steelyard.load`. Calls from several threads share steps, up to the planned batch."""
 
-    def __init__(self, plan: Plan, runner: Runner, dialogue: Dialogue) -> None:
+    def __init__(self, plan: Plan, runner: Runner, dialogue: Dialogue, local: Backend | None) -> None:
         self.plan = plan
+        self._local = local  # the back end in this process, unless the ranks are elsewhere
         self._runner = runner
         self._dialogue = dialogue
         self._context = runner.scheduler.limits.context
+
+    @property
+    def _backend(self) -> Backend:
+        assert self._local
+        return self._local
 
     @overload
     def generate(self, prompt: Prompt, **choices: Unpack[Choices]) -> Reply: ...  # type: ignore[overload-overlap]

@@ -4,21 +4,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from steelyard.backends.backend import Read
-from steelyard.backends.registry import TABLES, backend_class
+from steelyard.backends.backend import Executor
+from steelyard.backends.registry import TABLES
 from steelyard.checkpoint.join import Model, join
 from steelyard.engine.dialogue import Dialogue
 from steelyard.engine.engine import Engine
-from steelyard.engine.reading import weights_of
+from steelyard.engine.opening import StandIn, open_backend
 from steelyard.engine.runner import Runner
 from steelyard.errors import BadUsage, Refused
 from steelyard.planner.admission import Admission, Planner
 from steelyard.planner.options import Options
 from steelyard.planner.request import planner_for
-from steelyard.spec.program import Program
-from steelyard.spec.weights import Weight
-
-StandIn = Callable[[Program], Callable[[Weight], Read]]  # makes up weights, which are then never fetched
 
 
 @dataclass(frozen=True)
@@ -47,17 +43,18 @@ class Prepared:
 
     def load(self, progress: Callable[[int], None] = lambda nbytes: None) -> Engine:
         """`progress` is told of each piece of the weights as it is read, from any thread."""
-        (stage,), device = self.admission.stages, self.planner.device
-        backend = backend_class(device.backend)(stage.program, stage.layout, device.threads)
+        local = None
+        if self.options.topology.ranks > 1:
+            from steelyard.engine.ranks.front import open_ranks
+
+            executor: Executor = open_ranks(self.planner, self.admission, self.options, progress)
+        else:
+            executor = local = open_backend(self.planner, self.admission, 0, progress, self.stand_in)
         try:
-            if self.stand_in:
-                backend.open(self.stand_in(stage.program))
-            else:
-                with weights_of(self.model, self.options.topology, 0, progress) as reader:
-                    backend.open(reader)
-            return Engine(self.admission.plan, Runner(backend, TABLES[device.backend].shared_chunk), self.dialogue)
+            runner = Runner(executor, TABLES[self.planner.device.backend].shared_chunk)
+            return Engine(self.admission.plan, runner, self.dialogue, local)
         except BaseException:
-            backend.close()
+            executor.close()
             raise
 
 

@@ -5,6 +5,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -106,10 +107,12 @@ def weights_of(
     """`progress` is told of each piece as it is read, from any thread."""
     files, wholes = model.checkpoint.files, {weight.name: weight for weight in model.trace.weights}
     with ExitStack() as stack:
-        descriptors = {}
-        for file in model.files:
+
+        @cache
+        def descriptor(file: str) -> int:
+            """Opened, and on another machine fetched, only if this rank has a share of it."""
             with reading(files.label(file)):
-                descriptors[file] = stack.enter_context(files.path(file).open("rb", buffering=0)).fileno()
+                return stack.enter_context(files.path(file).open("rb", buffering=0)).fileno()
 
         def read_slice(piece: _Slice, start: int, view: memoryview) -> None:
             file, done = piece.tensor.file, 0
@@ -119,12 +122,14 @@ def weights_of(
                     if position is None:
                         run[:] = bytes(count)
                     while run and position is not None:
-                        if not (count := os.preadv(descriptors[file], [run], position)):
+                        if not (count := os.preadv(descriptor(file), [run], position)):
                             raise Unreadable(f"{files.label(file)} was cut short while {piece.tensor.name} was loading")
                         run, position = run[count:], position + count
 
         def reader(weight: Weight) -> Read:
             slices = list(_slices(model, wholes[weight.name], weight, topology, rank))
+            for file in {piece.tensor.file for piece in slices}:
+                descriptor(file)
             starts = [0, *accumulate(piece.nbytes for piece in slices)]
             assert starts[-1] == model.formats[wholes[weight.name]].weight_bytes(weight), weight.name
 

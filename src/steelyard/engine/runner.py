@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.backends.backend import Backend
+from steelyard.backends.backend import Executor
 from steelyard.backends.step import Draw, Drawn, Output, Step
 from steelyard.errors import BadUsage
 from steelyard.scheduler.batch import Batch
@@ -23,7 +23,7 @@ class _Flight(NamedTuple):
 
 
 class Runner:
-    def __init__(self, backend: Backend, shared_chunk: int) -> None:
+    def __init__(self, backend: Executor, shared_chunk: int) -> None:
         self.backend = backend
         program = backend.program
         self.scheduler = Scheduler(program.limits, shared_chunk, program.windows, bool(program.trace.states))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from importlib.util import find_spec
 
 from steelyard.backends.registry import TABLES
 from steelyard.checkpoint.join import Check, Model
@@ -11,13 +12,15 @@ from steelyard.errors import BadUsage, Refused
 from steelyard.planner import search
 from steelyard.planner.ceiling import ceiling
 from steelyard.planner.devices import Device
-from steelyard.planner.ledger import LINES, Rank, server_bytes, tokenizer_bytes
+from steelyard.planner.ledger import FRONT_BYTES, LINES, Rank, link_bytes, server_bytes, tokenizer_bytes
 from steelyard.planner.options import Options
 from steelyard.planner.placement import Placer
 from steelyard.planner.plan import Plan
 from steelyard.planner.scales import Scales, Weighed
 from steelyard.planner.topology import Topology
+from steelyard.spec.program import Seat
 from steelyard.spec.state import PAGE
+from steelyard.spec.weights import Across
 from steelyard.units import show_bytes
 
 SHORTEST_DEFAULT_CONTEXT = 256  # below this, shortening would admit a model that is of no use
@@ -33,6 +36,14 @@ class Admission:
     plan: Plan
     scales: Scales | None = None
     stages: tuple[Weighed, ...] = ()
+
+    def of_rank(self, rank: int) -> Weighed:
+        """Its stage, with the program seated for it."""
+        assert self.scales
+        topology = self.scales.topology
+        stage = self.stages[rank // topology.stage_ranks]
+        seat = Seat(rank % topology.stage_ranks, {across: topology.index(across, rank) for across in Across})
+        return replace(stage, program=replace(stage.program, seat=seat)) if topology.ranks > 1 else stage
 
 
 @dataclass(frozen=True)
@@ -85,6 +96,9 @@ class Planner:
         table = TABLES[device.backend]
         host = tokenizer_bytes(self.model.checkpoint) if table.on_host else 0
         host += server_bytes(self.model.trace.vocabulary) if table.on_host and self.verb == "serve" else 0
+        if topology.ranks > 1:
+            plan = self._beside_the_front(plan, options, host + FRONT_BYTES) if table.on_host else plan
+            host = link_bytes(table.on_host, device.sharers > 1)
         scales = Scales(stages, topology, table, options.cache_format, plan.budget, host, options.cache_tokens)
         own, batch = self.model.decoder.context, options.batch
         longest = max(own, options.context or 0)
@@ -98,7 +112,7 @@ class Planner:
             raise BadUsage(f"--depth and --prompt together are more than the context of {context:,} tokens")
         weighed = scales.weigh(context, batch)
 
-        missing = [*device.lacks, *(["Steelyard runs on one rank only"] if topology.ranks > 1 else [])]
+        missing = [*device.lacks, *self._lacking_for(topology)]
         missing += dict.fromkeys(what for each in weighed for what in scales.table.missing(each.program))
         fullest = max((each.rank for each in weighed), key=lambda rank: rank.total)
         if not (fits := fullest.total <= plan.budget):
@@ -131,13 +145,24 @@ class Planner:
         )
         return Admission(plan, scales, tuple(weighed))
 
+    def _beside_the_front(self, plan: Plan, options: Options, front: int) -> Plan:
+        """The process that holds the tokenizer and the scheduler is no rank, and needs the same memory as they do."""
+        plan.notes.append(f"besides the ranks, the process that leads them takes about {show_bytes(front)}")
+        return replace(plan, budget=options.budget(max(0, self.device.memory - front // self.device.sharers)))
+
+    def _lacking_for(self, topology: Topology) -> Iterator[str]:
+        if topology.dp > 1:
+            yield "data parallelism (--dp) is planned and not run; start one server for each replica"
+        elif topology.ranks > 1 and self.device.present and not find_spec("torch"):
+            yield "several ranks need torch; install Steelyard with its extra, as `pip install '.[ranks]'`"
+
     def _unweighed(self, options: Options) -> Plan:
         check, device, topology = self.check, self.device, options.topology
         budget = options.budget(device.memory)
         notes = [*device.notes, *check.notes]
         if budget > device.memory and not device.obstacles:
             notes.append(f"the budget is more than the {show_bytes(device.memory)} that {device.product} has available")
-        if topology.ranks > 1:
+        if topology.ranks > 1 and not device.present:
             notes.append(_DECLARED)
             if device.rated and not device.rated.link:
                 notes.append(f"{device.product} has no known link speed, so the ceilings leave collectives out")

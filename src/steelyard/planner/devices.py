@@ -1,7 +1,7 @@
 """What `--device` names: a back end on this machine, or a card to plan for."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from steelyard.errors import BadUsage
@@ -9,6 +9,7 @@ from steelyard.planner import host
 from steelyard.planner.cards import Card, builtin_cards, find_card, read_cards
 from steelyard.planner.options import Options
 from steelyard.planner.peaks import Peaks, kept_peaks, measure_peaks
+from steelyard.planner.site import Site
 
 OLDEST_CAPABILITY = (8, 0)  # the kernels use cp.async and bf16 tensor cores
 _INSTALL_CUDA = "install Steelyard with its extra, as `pip install '.[cuda]'`"
@@ -27,6 +28,7 @@ class Device:
     obstacles: tuple[str, ...] = ()  # why nothing can even be planned here
     lacks: tuple[str, ...] = ()  # why Steelyard could run nothing on a named card
     notes: tuple[str, ...] = ()
+    sharers: int = 1  # ranks on it; `memory` and default `threads` are one's share
 
     def peaks(self, *, fresh: bool = False) -> Peaks:
         """Measured ones where there are any. A CPU has no others, so it is measured when first asked."""
@@ -39,19 +41,20 @@ class Device:
 
 def find_device(options: Options) -> Device:
     def this_host(name: str, *notes: str) -> Device:
-        product = f"this CPU, {threads} thread{'s' * (threads > 1)}"
-        return Device(name, name, product, host.available_memory(), threads, notes=notes)
+        product, memory = f"this CPU, {threads} thread{'s' * (threads > 1)}", host.available_memory()
+        return Device(name, name, product, memory // site.local_ranks, threads, notes=notes, sharers=site.local_ranks)
 
     here = options.device.lower() in ("auto", "cpu", "cuda", "reference")
-    threads = options.threads or (host.available_threads() if here else 1)
+    site = Site.among(options.topology.ranks if here else 1)
+    threads = options.threads or (max(1, host.available_threads() // site.local_ranks) if here else 1)
     match options.device.lower():
         case "cpu" | "reference" as name:
             return this_host(name)
         case "cuda":
             absent = "no NVIDIA GPU was found; use --device cpu, or plan for a card with --device h100"
-            return _this_gpu(threads) or Device("cuda", "cuda", "no GPU", 0, threads, obstacles=(absent,))
+            return _this_gpu(threads, site) or Device("cuda", "cuda", "no GPU", 0, threads, obstacles=(absent,))
         case "auto" if not options.devices:
-            gpu = _this_gpu(threads)
+            gpu = _this_gpu(threads, site)
             if gpu and not gpu.obstacles:
                 return gpu
             return this_host("cpu", *(f"using the CPU: {obstacle}" for obstacle in (gpu.obstacles if gpu else ())))
@@ -79,22 +82,36 @@ def _named_card(options: Options) -> Card:
     raise BadUsage(f"device is {name!r}; it must be auto, cpu, cuda, reference, a .toml file, or a card: {known}")
 
 
-def _this_gpu(threads: int) -> Device | None:
-    """The first visible GPU, read through NVML, which creates no context and so takes no memory."""
+def visible_gpus() -> list[str]:
+    """Their UUIDs, read through NVML, which creates no context and so takes no memory."""
     import pynvml
 
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    pynvml.nvmlInit()
+    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    uuids, visible = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles], []
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return uuids
+    for name in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        named = [
+            uuid for n, uuid in enumerate(uuids) if name == str(n) or (name[:4] == "GPU-" and uuid.startswith(name))
+        ]
+        if not named:  # as in CUDA, the list ends at a name that is no card's
+            break
+        visible.append(named[0])
+    return visible
+
+
+def _this_gpu(threads: int, site: Site) -> Device | None:
+    """A machine's ranks take its visible GPUs in turn. Each is planned for the least free memory among them."""
+    import pynvml
+
     try:
-        pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        for index, handle in enumerate(handles):
-            uuid = pynvml.nvmlDeviceGetUUID(handle)
-            if first == str(index) or (first.startswith("GPU-") and uuid.startswith(first)):
-                break
-        else:
+        if not (used := visible_gpus()[: site.local_ranks]):
             return None
+        uuid, sharers = used[site.local_rank % len(used)], -(-site.local_ranks // len(used))
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         product = pynvml.nvmlDeviceGetName(handle)
-        free = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+        free = min(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(each)).free for each in used)
         capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         megahertz = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
         bandwidth = 2 * megahertz * 1e6 * pynvml.nvmlDeviceGetMemoryBusWidth(handle) / 8
@@ -107,4 +124,6 @@ def _this_gpu(threads: int) -> Device | None:
         obstacles.append(f"found {product} but not the cuda extra; {_INSTALL_CUDA}")
     known = (_rated(card) for card in builtin_cards().values() if card.product == product)
     peaks = next(known, Peaks(bandwidth, {}, "derived"))
-    return Device("cuda", "cuda", product, free, threads, peaks, uuid, obstacles=tuple(obstacles))
+    notes = (f"{sharers} ranks share each GPU, so they exchange through the host, over gloo",) if sharers > 1 else ()
+    own = Device("cuda", "cuda", product, free // sharers, threads, peaks, uuid, notes=notes, sharers=sharers)
+    return replace(own, obstacles=tuple(obstacles))

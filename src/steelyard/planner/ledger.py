@@ -1,12 +1,15 @@
 """A rank's memory, line by line. Every line but `runtime` is a sum over the arena's own regions."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 
 from steelyard.backends.layout import Holds, Layout
 from steelyard.checkpoint.stored import Checkpoint
 from steelyard.spec.program import Program
 
 LINES = ("weights", "kv_cache", "state", "workspace", "draft", "runtime")
+FRONT_BYTES = 64 << 20  # measured: the interpreter of the process that leads several ranks
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,17 @@ def tokenizer_bytes(checkpoint: Checkpoint) -> int:
 def server_bytes(vocabulary: int) -> int:
     """A measured allowance: the HTTP libraries, requests in hand, and the grammar engine's index of the tokens."""
     return (64 << 20) + 400 * vocabulary
+
+
+def link_bytes(on_host: bool, sharing: bool) -> int:
+    """What a rank among several holds on its device for `torch.distributed`. Only NCCL's is not measured."""
+    if not on_host:
+        return 0 if sharing else 512 << 20
+    torch = find_spec("torch")
+    built_for_cuda = (
+        torch and torch.origin and Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
+    )
+    return (480 if built_for_cuda else 200) << 20
 
 
 def count(program: Program, layout: Layout, runtime: int, stage: int, layers: int) -> Rank:

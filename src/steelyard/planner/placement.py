@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from steelyard.checkpoint.join import Model
 from steelyard.errors import Refused
@@ -68,27 +68,33 @@ def owned(axis: Axis, topology: Topology, rank: int) -> list[range]:
     return ranges
 
 
-def _cuts(model: Model) -> dict[tuple[Axis, int], str]:
-    """Each distinct axis with the run of it that a format keeps together, and the first tensor that has them."""
-    cuts: dict[tuple[Axis, int], str] = {}
+class _Cut(NamedTuple):
+    axis: Axis
+    granule: int = 1  # the run of it that a format keeps together
+    fused: bool = False  # so that even uncut, it must end where a run does
+
+
+def _cuts(model: Model) -> dict[_Cut, str]:
+    """Each with the first tensor that has it."""
+    cuts: dict[_Cut, str] = {}
     for weight in model.trace.weights:
         for position, axis in enumerate(weight.axes, -len(weight.axes)):
             granule = model.formats[weight].granule(position)
             for leaf in _leaves(axis):
-                cuts.setdefault((leaf, granule), weight.name.replace("{}", "0"))
+                cuts.setdefault(_Cut(leaf, granule, bool(axis.pieces)), weight.name.replace("{}", "0"))
     held = [(cache.name, cache.heads) for cache in model.trace.caches]
     held += [(state.name, axis) for state in model.trace.states for axis in state.axes]
     for name, axis in held:
         for leaf in _leaves(axis):
-            cuts.setdefault((leaf, 1), name)
+            cuts.setdefault(_Cut(leaf), name)
     return cuts
 
 
-def _objections(cuts: Mapping[tuple[Axis, int], str], topology: Topology) -> Iterator[str]:
+def _objections(cuts: Mapping[_Cut, str], topology: Topology) -> Iterator[str]:
     yield from topology.problems()
-    if topology.ep > 1 and not any(axis.across is Across.EXPERTS for axis, _ in cuts):
+    if topology.ep > 1 and not any(cut.axis.across is Across.EXPERTS for cut in cuts):
         yield f"EP {topology.ep} needs experts, and this model has none"
-    for (axis, granule), name in cuts.items():
+    for (axis, granule, fused), name in cuts.items():
         degree = topology.degree(axis.across)
         cut = f"EP {degree}" if axis.across is Across.EXPERTS else f"TP {topology.tp}"
         if axis.split is None:
@@ -96,12 +102,12 @@ def _objections(cuts: Mapping[tuple[Axis, int], str], topology: Topology) -> Ite
                 yield f"{name} declares no placement for its {axis.name}"
         elif (parts := _parts_each(axis, degree)) is None:
             yield f"{cut} does not divide the {axis.parts:,} {axis.name} of {name}"
-        elif parts != axis.parts and parts * axis.width % granule:
+        elif (parts != axis.parts or (fused and degree > 1)) and parts * axis.width % granule:
             groups = f"{axis.size / granule:,.10g} groups of {granule}"
             yield f"{cut} would cut a quantisation group: the {axis.size:,} {axis.name} of {name} are {groups}"
 
 
-def _offer(cuts: Mapping[tuple[Axis, int], str], topology: Topology) -> Iterator[str]:
+def _offer(cuts: Mapping[_Cut, str], topology: Topology) -> Iterator[str]:
     def valid(candidate: Topology) -> bool:
         return next(_objections(cuts, candidate), None) is None
 
@@ -127,7 +133,7 @@ class Placer:
 
     @property
     def has_experts(self) -> bool:
-        return any(axis.across is Across.EXPERTS for axis, _ in self._cuts)
+        return any(cut.axis.across is Across.EXPERTS for cut in self._cuts)
 
     def allows(self, topology: Topology) -> bool:
         return next(_objections(self._cuts, topology), None) is None

@@ -52,6 +52,10 @@ class PagePool:
         return page
 
     def publish(self, page: int, digest: bytes) -> None:
+        """It takes over from an idle page of the same digest, which might be the next to be evicted."""
+        if (older := self._pages.get(digest, -1)) in self._idle:
+            del self._idle[older], self._digests[older], self._pages[digest]
+            self._returned.append(older)
         if digest not in self._pages:
             self._pages[digest], self._digests[page] = page, digest
 

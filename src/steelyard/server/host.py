@@ -37,6 +37,16 @@ class Host:
         self._swap: asyncio.Task[None] | None = None
         self._paused: str | None = None
         self._stopping = False
+        self.lost = asyncio.get_running_loop().create_future()  # gets the error, if a rank dies
+        self._watch_ranks()
+
+    def _watch_ranks(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.resident.runner.backend.when_lost(lambda error: loop.call_soon_threadsafe(self._lose, error))
+
+    def _lose(self, error: Exception) -> None:
+        if not self.lost.done():
+            self.lost.set_result(error)
 
     @property
     def unavailable(self) -> str | None:
@@ -97,6 +107,7 @@ class Host:
     async def _load(self, name: str, prepared: Prepared) -> None:
         self.resident = await asyncio.to_thread(Resident, name, prepared)
         self.stepper, self._paused = Stepper(self.resident.runner), None
+        self._watch_ranks()
         gc.collect()  # the last model's tokenizer
 
     async def _unload(self, why: str) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
-from steelyard.backends.layout import Holds
 from steelyard.engine.engine import Engine
 from steelyard.engine.generation import TooLong
 from steelyard.engine.load import Prepared, admit
@@ -40,13 +39,11 @@ class Resident:
         peaks = prepared.planner.device.peaks()  # before the load, which may leave a probe no room
         self._engine = load(prepared)
         self.runner = self._engine._runner
-        backend = self.runner.backend
         assert prepared.admission.scales
-        self._roofline = Roofline(prepared.admission.scales, peaks, [backend.program])
+        programs = [stage.program for stage in prepared.admission.stages]
+        self._roofline = Roofline(prepared.admission.scales, peaks, programs)
         self._indexing = threading.Lock()
-        # A host lends pages only when they are first written. Take them now, not in the middle of a reply.
-        for region in (*backend.layout.spans(Holds.CACHE), *backend.layout.spans(Holds.SCRATCH)):
-            backend.fill(region, 0)
+        self.runner.backend.make_resident()  # now, and not in the middle of a reply
         self.spelling = lru_cache(4096)(self.every_token.spelling) if self.dialogue.tokenizer else _spelt_as_id
 
     def close(self) -> None:

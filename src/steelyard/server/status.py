@@ -52,7 +52,7 @@ class Status:
         scheduler, measured = resident.runner.scheduler, None
         pool, depths = scheduler.pool, [request.cached for request in scheduler.running.copy()]
         with suppress(Refused):
-            measured = self._meter.now()
+            measured = self._meter.now() if len(resident.plan.ranks) == 1 else None  # ranks are other processes
         free, idle = pool.free, pool.idle
         return {
             "running": len(depths),
@@ -73,7 +73,9 @@ class Status:
             if live[name] is not None:
                 yield GaugeMetricFamily(f"steelyard_{name}", meaning, live[name])
         yield _by_label("pages", "Pages of the cache.", "state", live["pages"])
-        yield _by_label("planned_bytes", "The ledger.", "line", {line: getattr(rank, line) for line in LINES})
+        yield _by_label(
+            "planned_bytes", "The ledger of the first rank.", "line", {line: getattr(rank, line) for line in LINES}
+        )
 
     def exposition(self) -> bytes:
         return prometheus.generate_latest(self._registry)

@@ -1,0 +1,30 @@
+"""One rank's back end, allocated as it was planned and filled with its share of the weights."""
+
+from collections.abc import Callable
+
+from steelyard.backends.backend import Backend, Read
+from steelyard.backends.registry import backend_class
+from steelyard.engine.reading import weights_of
+from steelyard.planner.admission import Admission, Planner
+from steelyard.spec.program import Program
+from steelyard.spec.weights import Weight
+
+StandIn = Callable[[Program], Callable[[Weight], Read]]  # makes up weights, which are then never fetched
+
+
+def open_backend(
+    planner: Planner, admission: Admission, rank: int, progress: Callable[[int], None], stand_in: StandIn | None = None
+) -> Backend:
+    assert planner.model and admission.scales
+    own = admission.of_rank(rank)
+    backend = backend_class(planner.device.backend)(own.program, own.layout, planner.device.threads)
+    try:
+        if stand_in:
+            backend.open(stand_in(own.program))
+        else:
+            with weights_of(planner.model, admission.scales.topology, rank, progress) as reader:
+                backend.open(reader)
+    except BaseException:
+        backend.close()
+        raise
+    return backend

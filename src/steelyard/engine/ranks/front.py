@@ -1,0 +1,77 @@
+"""Several ranks behind one `Executor`."""
+
+from base64 import b64decode
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.backends.backend import Executor
+from steelyard.backends.step import Drawn, Span, Step
+from steelyard.engine.ranks.messages import read_drawn, written_step
+from steelyard.engine.ranks.team import Team, team_of
+from steelyard.errors import Refused
+from steelyard.planner.admission import Admission, Planner
+from steelyard.planner.options import Options
+from steelyard.spec.ops import Buffer
+from steelyard.spec.program import Program
+
+
+def whole_program(planner: Planner, admission: Admission) -> Program:
+    """What the ranks run together."""
+    assert planner.model
+    return replace(admission.stages[0].program, trace=planner.model.trace, formats=planner.model.formats)
+
+
+class Ranks(Executor):
+    def __init__(self, team: Team, program: Program) -> None:
+        self.team, self.program = team, program
+        self.bytes_read: list[int] = []  # by each rank, of the weights, padding included
+
+    def run(self, step: Step) -> list[Drawn]:
+        return read_drawn(self.team.ask("step", written=written_step(step))[-1])
+
+    def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
+        data = self.team.ask("read", result=self.program.trace.results.index(buffer), rows=rows)[-1]
+        return np.frombuffer(b64decode(data), np.float32).reshape(rows, buffer.width)
+
+    def make_resident(self) -> None:
+        self.team.ask("make_resident")
+
+    def when_lost(self, tell: Callable[[Exception], object]) -> None:
+        self.team.lost.add_done_callback(lambda lost: tell(lost.result()))
+
+    def close(self) -> None:
+        self.team.release()
+
+
+@contextmanager
+def admitted_team(planner: Planner, admission: Admission, options: Options) -> Iterator[Team]:
+    """Each rank has admitted the front's plan for itself, and they are linked. An error releases them."""
+    assert planner.model
+    plan, checkpoint, team = admission.plan, planner.model.checkpoint, team_of(options.topology.ranks)
+    try:
+        # What the front chose, no rank chooses again.
+        pinned = checkpoint.files.commit if options.revision or team.site.launched else None
+        settled = replace(options, device=planner.device.name, context=plan.context, revision=pinned)
+        tied = planner.model.decoder.tied
+        seats = team.ask("admit", model=planner.name, options=asdict(settled), budget=plan.budget, tied=tied)
+        for rank, (seat, planned) in enumerate(zip(seats, plan.ranks, strict=True)):
+            if seat["arena"] != planned.total - planned.runtime or seat["stored"] != plan.stored_bytes:
+                raise Refused(f"rank {rank} has another {planner.name}, or another version of Steelyard")
+        cards = {seat["card"] for seat in seats}
+        team.ask("join", port=team.greetings[0], nccl=None not in cards and len(cards) == len(seats))
+        yield team
+    except BaseException:
+        team.close()
+        raise
+
+
+def open_ranks(planner: Planner, admission: Admission, options: Options, progress: Callable[[int], None]) -> Ranks:
+    with admitted_team(planner, admission, options) as team:
+        ranks = Ranks(team, whole_program(planner, admission))
+        ranks.bytes_read = team.ask("load", progress)
+        ranks.run(Step(0, [Span([0], 0, [0], recent=[0])], []))  # a link allocates at its first use
+        return ranks

@@ -1,0 +1,59 @@
+"""Real processes over gloo give one rank's tokens, and each reads its own bytes."""
+
+import psutil
+import pytest
+
+import steelyard
+from support import tiny, zoo
+from support.command import steelyard as command
+from support.oracle import BOUNDS, assert_engine_matches
+from support.packed import pack_folder
+
+DENSE, EXPERTS, HYBRID = "llama", "qwen3_moe", "qwen3_5_moe_text"
+CASES = [
+    *((family, layout) for family in (DENSE, EXPERTS, HYBRID) for layout in ({"tp": 2}, {"tp": 4}, {"tp": 2, "pp": 2})),
+    (EXPERTS, {"ep": 2}),
+    (HYBRID, {"ep": 2}),
+    ("gemma2", {"tp": 2}),
+]
+
+
+def assert_as_one_rank(path, device, layout, prompt, reply=8):
+    asked = {"device": device, "context": len(prompt) + reply, "batch": 2}
+    with steelyard.load(path, **asked) as one, steelyard.load(path, **asked, **layout) as several:
+        assert_engine_matches(several, one.logits, BOUNDS[device], prompt, reply)
+        assert several._runner.backend.bytes_read == [rank.weights for rank in several.plan.ranks]
+        assert several.plan.ranks == steelyard.plan(path, **asked, **layout).ranks
+        sampled = {"max_tokens": 4, "temperature": 0.7, "seed": 1, "repetition_penalty": 1.3, "logit_bias": {5: 3}}
+        prompts = [prompt[:40], prompt[:3]]
+        assert several.generate(prompts, **sampled) == one.generate(prompts, **sampled) or device == "cuda"
+    assert not psutil.Process().children()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+class TestAgainstOneRank:
+    @pytest.mark.parametrize(("family", "layout"), CASES, ids=str)
+    def test_tiny_models(self, fast_device, saved, family, layout):
+        """The vocabulary of 301 is padded, and at TP 4 the two KV heads are co-owned."""
+        assert_as_one_rank(saved[family], fast_device, layout, tiny.tokens(90))
+
+    @pytest.mark.parametrize("layout", [{"tp": 3}, {"pp": 2}], ids=str)
+    def test_smollm2(self, smollm, layout):
+        assert_as_one_rank(smollm, "cpu", layout, tiny.tokens(48, vocabulary=4000), 16)
+
+    def test_a_hybrid_whose_value_heads_the_converter_reordered(self, converted):
+        assert_as_one_rank(converted[HYBRID], "cpu", {"tp": 2}, tiny.tokens(90))
+
+    def test_a_prompt_of_several_chunks_through_a_window(self, tmp_path):
+        assert_as_one_rank(tiny.save(zoo.build("gemma2", narrow=True), tmp_path), "cpu", {"pp": 2}, tiny.tokens(700))
+
+    def test_groups_in_activation_order_are_on_every_rank(self, saved, tmp_path):
+        pack_folder(saved["phi3"], "GPTQ-reordered", tmp_path / "packed", tmp_path / "plain")
+        assert_as_one_rank(tmp_path / "packed", "cpu", {"tp": 2}, tiny.tokens(50))
+
+
+def test_the_audit_of_several_ranks_is_clean(saved):
+    arguments = "--device", "cpu", "--context", 700, "--batch", 2, "--tp", 2, "--pp", 2, "--json"
+    report = command("audit", saved[HYBRID], *arguments).json
+    assert report["ok"] and len(report["ranks"]) == 4
+    assert report["planned_bytes"] == sum(rank["planned_bytes"] for rank in report["ranks"])
