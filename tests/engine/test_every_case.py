@@ -40,14 +40,14 @@ DEVICES = ["reference", "cpu", "cuda"]
 PROMPT, REPLY = tiny.tokens(66), 3
 
 
-def case(family, format, layout, device):
+def case(format, family, layout, device):
     name = "-".join([family, format, *(f"{kind}{n}" for kind, n in layout.items()), device])
     return pytest.param(family, format, layout, device, id=name, marks=[pytest.mark.cuda] * (device == "cuda"))
 
 
 def cases():
-    yield from itertools.starmap(case, itertools.product(zoo.FAMILIES, FORMATS, [{}], DEVICES))
-    others = list(itertools.product(zoo.FAMILIES, FORMATS, LAYOUTS, DEVICES))
+    yield from itertools.starmap(case, itertools.product(FORMATS, zoo.FAMILIES, [{}], DEVICES))
+    others = list(itertools.product(FORMATS, zoo.FAMILIES, LAYOUTS, DEVICES))
     yield from itertools.starmap(
         case, random.Random(0).sample(others, int(os.environ.get("STEELYARD_TEST_LAYOUTS", 24)))
     )

@@ -48,6 +48,13 @@ class Rig:
         """A buffer whose row for token t is values[t]."""
         return self.record.embed(self.weight([len(values), axis or values.shape[1]], "F32", stored(values, "F32")))
 
+    def noise(self, axis, tokens=513, spread=1):
+        """An input of any width, though a table's must be a multiple of 8 on CUDA."""
+        axis = Axis("x", axis) if isinstance(axis, int) else axis
+        padding = Axis("padding", 8 - axis.size % 8)
+        padded = self.input(self.rng.normal(0, spread, (tokens, axis.size + padding.size)))
+        return self.record.unfuse(padded, axis, padding)[0]
+
     @contextmanager
     def open(self, device, results, limits, cache_format=F16, threads=2, seat=None):
         program = Program(self.record.finish(*results), self.formats, cache_format, limits, seat or Seat())

@@ -15,6 +15,9 @@ from steelyard.spec.weights import Weight
 
 _POOL_BLOCKS = 8191  # a prime, so that no two rows of a matrix are likely to be the same
 _SIZE = 0.02
+# Of an embedding that is not also the head. At _SIZE, what the layers add would drown it: every token would soon look
+# the same to a router, and the few experts that they all chose would flatter the speed.
+_EMBEDDING_SIZE = 16.0
 _CODE_SIZES = {"FP8": 0.6, "AWQ": 4.6, "GPTQ": 4.6}
 
 # Byte offset in a block of each 16-bit scale, with the value that gives random codes about unit size.
@@ -34,16 +37,16 @@ SCALES = {
 }
 
 
-def _pool(format: Format, mean: float) -> NDArray[np.uint8]:
+def _pool(format: Format, mean: float, size: float) -> NDArray[np.uint8]:
     """Whole blocks, to be repeated. Zeros or constants would not do: hardware multiplies them faster."""
     rng = np.random.default_rng(0)
     if not format.quantised:
-        return rng.normal(mean, _SIZE, 32 * _POOL_BLOCKS - 1).astype(DTYPES[format.name]).view(np.uint8)
+        return rng.normal(mean, size, 32 * _POOL_BLOCKS - 1).astype(DTYPES[format.name]).view(np.uint8)
     if isinstance(format, Packing):
         codes = rng.integers(0, 256, 32 * _POOL_BLOCKS - 1, np.uint8)
         return codes & 0xBF if format.name == "FP8" else codes  # which leaves out NaN
     blocks = rng.integers(0, 256, (_POOL_BLOCKS, format.block_bytes), np.uint8)
-    signs = rng.choice([-_SIZE, _SIZE], (_POOL_BLOCKS, 1))
+    signs = rng.choice([-size, size], (_POOL_BLOCKS, 1))
     for offset, scale in SCALES[format.name].items():
         blocks[:, offset : offset + 2] = (scale * signs).astype(np.float16).view(np.uint8)
     return blocks.reshape(-1)
@@ -60,12 +63,13 @@ def _tables(packing: Packing, weight: Weight) -> Iterator[NDArray[np.uint8]]:
 
 def random_reader(program: Program) -> Callable[[Weight], Read]:
     pool_of, order = cache(_pool), {weight: index for index, weight in enumerate(program.trace.weights)}
+    embeddings = set(program.trace.matrices) - {matrix for op in program.trace.ops for matrix in op.matrices}
     rates = {op.decay.rate for op in program.trace.ops if isinstance(op, DeltaRule)}  # a positive one would not decay
 
     def reader(weight: Weight) -> Read:
         format = program.formats[weight]
         mean = 1.0 if len(weight.axes) == 1 and not weight.name.endswith("bias") else 0.0
-        pool = pool_of(format, -mean if weight in rates else mean)
+        pool = pool_of(format, -mean if weight in rates else mean, _EMBEDDING_SIZE if weight in embeddings else _SIZE)
 
         def read(offset: int, into: NDArray[np.uint8]) -> None:
             rest = into.reshape(-1)

@@ -20,6 +20,8 @@ _SOURCES = Path(__file__).parent / "kernels"
 _CONSTANTS = {
     "PAGE": PAGE,
     "MAX_SCORED": MAX_SCORED,
+    "CONVOLVED_ROWS": table.CONVOLVED_ROWS,
+    "DELTA_STAGES": table.DELTA_STAGES,
     "ROW_GROUP": table.ROW_GROUP,
     "HEADS_AT_ONCE": table.HEADS_AT_ONCE,
     "ATTENTION_BLOCKS": table.ATTENTION_BLOCKS,

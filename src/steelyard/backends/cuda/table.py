@@ -20,6 +20,8 @@ MAX_TOP_K = 32  # a lane for each
 HEADS_AT_ONCE = 8  # query heads in one block of the few-rows attention kernel
 ATTENTION_BLOCKS = 256  # that kernel cuts contexts into splits until it has about this many blocks
 MAX_SPLITS = 32
+CONVOLVED_ROWS = 8  # by one thread at a time
+DELTA_STAGES = 3  # chunks on their way through shared memory
 ROW_GROUP = 8  # rows that a quantised layout interleaves
 
 _EXPANDED_BYTES = 128 * MIB
@@ -30,6 +32,7 @@ CUBLAS_BYTES = 32 * MIB  # what its manual advises from Hopper on
 EXPANDED, UP, CUBLAS = "expanded", "up", "cublas"
 PARTIALS, ARRIVALS, STAGING = "partials", "arrivals", "staging"
 EXPERT_TILES, SORTED_PAIRS, EXPERT_RESULTS = "experts' tiles", "experts' order", "experts' results"
+DELTA_CHUNKS = "delta chunks"
 
 
 def bucket_of(rows: int) -> int:
@@ -56,6 +59,11 @@ def expert_tiles(op: ApplyExperts, rows: int, size: int) -> int:
     """The most that any routing can need: each expert's last may be nearly empty."""
     pairs = rows * op.activated.axis.parts
     return min(pairs, op.experts.size + (pairs - 1) // size)
+
+
+def delta_chunk_bytes(op: DeltaRule) -> int:
+    """Of one head's 16 tokens, as `Chunk` in delta_chunks.cuh."""
+    return 512 * (3 * -(-op.state.axes[1].size // 16) + 3)
 
 
 def attention_groups(op: ops.Attend) -> int:
@@ -112,6 +120,9 @@ class CudaTable(KernelTable):
                         need(EXPANDED, operand.nbytes(expanded_rows(matrix) * matrix.shape[-1]))
                 if isinstance(op, ops.Gate):
                     need(UP, operand.nbytes(program.capacity(op.x.rows) * op.out.width))
+            elif isinstance(op, DeltaRule) and program.limits.rows > FEW_ROWS:
+                chunks = program.limits.rows // 16 + 2 * program.limits.sequences
+                need(DELTA_CHUNKS, chunks * op.beta.width * delta_chunk_bytes(op))
             elif isinstance(op, ops.Attend):
                 need(PARTIALS, F32.nbytes(ATTENTION_BLOCKS * HEADS_AT_ONCE * (op.cache.heads.width + 2)))
                 need(ARRIVALS, 4 * ATTENTION_BLOCKS)

@@ -148,8 +148,10 @@ INLINE floats run_factor(Coding coding, Block block, int run) {
     }
     case Q6_K:  // a signed byte
         return to_floats((ints)(side_word(block, 2 + run / 4 * 4) << (24 - run % 4 * 8)) >> 24);
-    case IQ4_XS:  // bit pairs, then nibbles
-        return to_floats((ints)((side_word(block, 4) >> 4 * run & 15) | (side_bits(block, 2) >> 2 * run & 3) << 4)) - 32;
+    case IQ4_XS: {  // bit pairs, then nibbles
+        words high = side_bits(block, 2) >> 2 * run & 3;
+        return to_floats((ints)((side_word(block, 4) >> 4 * run & 15) | high << 4)) - 32;
+    }
     default:
         return splat(1);
     }

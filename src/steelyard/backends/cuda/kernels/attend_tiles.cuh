@@ -6,8 +6,6 @@
 #pragma once
 #include "step.cuh"
 
-DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
-
 DEVICE uint4 load_fragments(const u16* row) {
     uint4 f;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -24,11 +22,6 @@ DEVICE uint4 load_transposed_fragments(const u16* row) {
                  : "r"(shared_address(row))
                  : "memory");
     return f;
-}
-
-DEVICE void copy_or_zero(u16* to, const u16* from, bool live) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(live ? 16 : 0));
 }
 
 DEVICE void await_copies() {

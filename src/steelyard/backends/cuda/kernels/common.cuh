@@ -40,6 +40,14 @@ DEVICE void await_previous() {
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Starts a copy of 16 bytes to shared memory.
+DEVICE void copy_or_zero(void* to, const void* from, bool live) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(live ? 16 : 0));
+}
+
 // The two 16-bit types, as pairs in a word with the first in the low half.
 // `mma` is c += a (16 x 16) @ b (16 x 8), accumulated in float32.
 #define DEFINE_PAIR_TYPE(NAME, PTX, WIDEN)                                                                \
@@ -72,6 +80,8 @@ struct Single {
 };
 
 DEVICE u32 word(const uint4& words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+
+template <class Pair> DEVICE uint4 four(Pair pair) { return {pair(0), pair(1), pair(2), pair(3)}; }
 
 // Eight neighbouring values: what a lane moves in one 16-byte access of a 16-bit type.
 struct Eight {

@@ -75,7 +75,8 @@ struct Routing {
 };
 
 // One block. The order within an expert is left to chance, which no pair's result depends on.
-template <int EXPERTS> __global__ __launch_bounds__(1024) void sort_pairs(Routing routing, int tile_size, int most_tiles) {
+template <int EXPERTS>
+__global__ __launch_bounds__(1024) void sort_pairs(Routing routing, int tile_size, int most_tiles) {
     __shared__ int next[EXPERTS], places, tiles;
     let_next_start();
     const int pairs = *routing.live_rows * routing.top_k;
@@ -109,7 +110,8 @@ PRODUCT_KERNEL gate_experts(Routing routing, const u16* x, Matrix gate, Matrix u
     if (!tile.count) return;
     Product<T, TILES, WARPS> product(x, tile.first, tile.count, blockIdx.x);
     product.find_tokens(gate.width, [&](int place) { return SORTED ? routing.pairs[place] / routing.top_k : 0; });
-    product.template multiply_both<Gate, Up>(gate.of_expert(tile.expert), up.of_expert(tile.expert), gate.rows - outputs);
+    const int first_up_row = gate.rows - outputs;
+    product.template multiply_both<Gate, Up>(gate.of_expert(tile.expert), up.of_expert(tile.expert), first_up_row);
     product.template finish_gated<ACTIVATION>(0, outputs, out);
 }
 
@@ -141,7 +143,7 @@ template <int TOP_K> __global__ void combine_experts(Routing routing, const floa
         const float4 result = *(const float4*)(results + (u64)pair * width + column);
         const float weight = routing.choices[pair].weight;
         if (routing.expert_of(pair) < 0) continue;
-        sum = {sum.x + weight * result.x, sum.y + weight * result.y, sum.z + weight * result.z, sum.w + weight * result.w};
+        sum.x += weight * result.x, sum.y += weight * result.y, sum.z += weight * result.z, sum.w += weight * result.w;
     }
     *to = sum;
 }

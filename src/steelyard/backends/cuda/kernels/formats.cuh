@@ -130,8 +130,6 @@ template <int HIGH> struct Codes {
     }
 };
 
-template <class Pair> DEVICE uint4 four(Pair pair) { return {pair(0), pair(1), pair(2), pair(3)}; }
-
 // Stored blocks are aligned to two bytes only.
 DEVICE u16 stored_half(const u8* bytes) { return *(const u16*)bytes; }
 DEVICE u32 stored_word(const u8* bytes) { return stored_half(bytes) | (u32)stored_half(bytes + 2) << 16; }

@@ -215,7 +215,8 @@ struct Q3_K : Quantised<Q3_K> {
     }
 };
 
-// IQ4_NL and IQ4_XS store a chunk as Q4_0 does, and a nibble stands for an entry of a table. Here a lane's are in order.
+// IQ4_NL and IQ4_XS store a chunk as Q4_0 does, and a nibble stands for an entry of a table.
+// Here a lane's nibbles are in order.
 DEVICE u32 stored_indices(const u8* chunk) {
     u32 indices = 0;
     for (int i = 0; i < 8; i++) indices |= (chunk[quad_lane() % 2 * 8 + i] >> quad_lane() / 2 * 4 & 15u) << 4 * i;
@@ -254,7 +255,7 @@ struct IQ4_XS : Quantised<IQ4_XS> {
         cell.template field<1>(raw.head);
     }
     static DEVICE Raw from_stored(const u8* block) {
-        auto half = [&](int first) { return four([&](int i) { return stored_indices(block + 8 + 16 * (first + i)); }); };
+        auto half = [&](int at) { return four([&](int i) { return stored_indices(block + 8 + 16 * (at + i)); }); };
         return {{half(0), half(4)}, {stored_word(block), stored_word(block + 4)}};
     }
     static DEVICE uint4 halves(const Raw& raw, int chunk) {

@@ -34,7 +34,10 @@ template <class T, int ACTIVATION, bool ONE_GATE> __global__ void weigh(Elements
 }
 
 __global__ void soft_cap(Elements all, float cap, float* x) {
-    all.each([&](u64 row, int column) { x[row * all.width + column] = cap * tanhf(x[row * all.width + column] / cap); });
+    all.each([&](u64 row, int column) {
+        float& value = x[row * all.width + column];
+        value = cap * tanhf(value / cap);
+    });
 }
 
 __global__ void clear(Elements all, float* x) {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steelyard.backends.cuda import table
-from steelyard.backends.cuda.calls import Call, Launch, integer, record
+from steelyard.backends.cuda.calls import Call, Launch, Shape, integer, record
 from steelyard.backends.cuda.compiler import Kernel
 from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil
 from steelyard.backends.table import ACTIVATIONS
@@ -12,10 +12,14 @@ from steelyard.spec.recurrent_ops import Convolve, DeltaRule, NormaliseThenGate
 
 def convolve(own: Arguments, op: Convolve, bucket: int) -> Iterator[Call]:
     convolution, channels = op.convolution, op.convolution.channels.size
-    kernel = Kernel.of("recurrent", "convolve", convolution.taps.shape[-1], ACTIVATIONS.index(convolution.activation))
+    kernel = Kernel.of("convolve", "convolve", convolution.taps.shape[-1], ACTIVATIONS.index(convolution.activation))
     kept = own.vector(convolution.taps), integer(channels), own.pointer(convolution.history)
     arguments = own.step, own.pieces(op.inputs), *kept, own.pieces(op.outs)
-    yield Launch(kernel, lambda shape: (shape.rows, ceil(channels, 256)), 256, arguments, overlaps=True)
+
+    def grid(shape: Shape) -> tuple[int, ...]:
+        return ceil(shape.longest_span, table.CONVOLVED_ROWS) or 1, ceil(channels, 128), shape.spans
+
+    yield Launch(kernel, grid, 128, arguments, overlaps=True)
 
 
 def delta_rule(own: Arguments, op: DeltaRule, bucket: int) -> Iterator[Call]:
@@ -25,13 +29,23 @@ def delta_rule(own: Arguments, op: DeltaRule, bucket: int) -> Iterator[Call]:
         *map(own.vector, (op.decay.rate, op.decay.bias)),
         *map(integer, (heads, op.k.width // key_size, value_size, op.decay.exponentiated, op.tiled)),
     )
-    chunk = 32 if bucket == table.MANY and key_size <= 128 else 8
+    if bucket != table.MANY:
+        kernel, arguments = Kernel.of("delta_rows", "delta_rows", key_size), (own.step, delta)
+        yield Launch(kernel, lambda shape: (ceil(value_size, 16), heads, shape.spans), 128, arguments, overlaps=True)
+        return
+    chunked = own.step, delta, own.pointer(table.DELTA_CHUNKS)
     yield Launch(
-        Kernel.of("recurrent", "delta_rule", key_size, chunk),
-        lambda shape: (ceil(value_size, 16), heads, shape.spans),
+        Kernel.of("delta_chunks", "prepare_chunks", key_size),
+        lambda shape: (shape.longest_span // 16 + 2, ceil(heads, 4), shape.spans),
         128,
-        (own.step, delta),
-        overlaps=True,
+        chunked,
+    )
+    yield Launch(
+        Kernel.of("delta_chunks", "scan_chunks", key_size),
+        lambda shape: (ceil(value_size, 64), heads, shape.spans),
+        128,
+        chunked,
+        shared_bytes=table.DELTA_STAGES * table.delta_chunk_bytes(op),
     )
 
 

@@ -1,44 +1,6 @@
-// The causal convolution and the gated delta rule.
+// The gated delta rule for few rows, token by token, where moving the state is the cost.
 #pragma once
 #include "step.cuh"
-
-// The grid is (row, channels), and a slot of the history is [earlier token][channel]. The thread of a span's first
-// row also takes every other row that reaches into the history, and so is alone in touching it.
-template <int TAPS, int ACTIVATION>
-__global__ void convolve(Step step, Pieces inputs, Vector all_taps, int channels, float* history, Pieces outs) {
-    let_next_start();
-    const int channel = blockIdx.y * blockDim.x + threadIdx.x;
-    const bool live = blockIdx.x < step.row_count() && channel < channels;
-    const Span span = live ? step.spans[step.rows[blockIdx.x].span] : Span{};
-    const int row = blockIdx.x - span.first_row;
-    auto kept = [&](int slot, int i) -> float& { return history[((u64)slot * (TAPS - 1) + i) * channels + channel]; };
-    float taps[TAPS], earlier[TAPS - 1];
-    UNROLL for (int i = 0; i < TAPS; i++) {
-        taps[i] = live ? all_taps.at(channel * TAPS + i, 0) : 0;
-        if (i < TAPS - 1) earlier[i] = live && row == 0 && span.source >= 0 ? kept(span.source, i) : 0;
-    }
-    await_previous();
-    if (!live || (row > 0 && row < TAPS - 1)) return;
-
-    const Pieces::Column x = inputs.column(channel), y = outs.column(channel);
-    auto input = [&](int at) {
-        float value = at >= 0 ? x[span.first_row + at] : 0;
-        UNROLL for (int i = 0; i < TAPS - 1; i++)
-            value = at == i - (TAPS - 1) ? earlier[i] : value;
-        return value;
-    };
-    for (int at = row; at < (row ? row + 1 : min(span.rows, TAPS - 1)); at++) {
-        float sum = 0;
-        UNROLL for (int i = 0; i < TAPS; i++)
-            sum += taps[i] * input(at - (TAPS - 1) + i);
-        y[span.first_row + at] = activated<ACTIVATION>(sum);
-    }
-    if (row) return;
-    UNROLL for (int i = 0; i < TAPS - 1; i++) {
-        kept(span.own, i) = input(span.rows - (TAPS - 1) + i);
-        if (span.snapshot_rows) kept(span.snapshot, i) = input(span.snapshot_rows - (TAPS - 1) + i);
-    }
-}
 
 struct Delta {
     const float *q, *k, *v, *beta, *dt;
@@ -48,6 +10,9 @@ struct Delta {
     int heads, key_heads, value_size, exponentiated, tiled;
 
     DEVICE int key_head(int head) const { return tiled ? head % key_heads : head / (heads / key_heads); }
+    DEVICE float* kept(int slot, int head, int channel, int key_size) const {
+        return state + (((u64)slot * heads + head) * value_size + channel) * key_size;
+    }
     DEVICE float log_decay(u64 row, int head) const {
         float step = dt[row * heads + head] + bias.at(head, 0), stored = rate.at(head, 0);
         return (exponentiated ? stored : -expf(stored)) * (step > 20 ? step : log1pf(expf(step)));
@@ -55,9 +20,9 @@ struct Delta {
 };
 
 // The grid is (16 channels of a head's values, head, span). Eight lanes keep one channel's state in registers for
-// the whole span. Tokens come through shared memory a chunk at a time.
-template <int KEY_SIZE, int CHUNK> __global__ __launch_bounds__(128) void delta_rule(Step step, Delta op) {
-    constexpr int EACH = (KEY_SIZE + 31) / 32;
+// the whole span. Tokens come through shared memory sixteen at a time.
+template <int KEY_SIZE> __global__ __launch_bounds__(128) void delta_rows(Step step, Delta op) {
+    constexpr int EACH = (KEY_SIZE + 31) / 32, CHUNK = 16;
     __shared__ float4 queries[CHUNK][8 * EACH], keys[CHUNK][8 * EACH];
     __shared__ float values[CHUNK][16], decays[CHUNK], betas[CHUNK];
     let_next_start();
@@ -65,7 +30,7 @@ template <int KEY_SIZE, int CHUNK> __global__ __launch_bounds__(128) void delta_
     const Span span = blockIdx.z < step.span_count() ? step.spans[blockIdx.z] : Span{};
     auto holds = [&](int j) { return 32 * j + 4 * part < KEY_SIZE; };
     auto kept = [&](int slot, int j) -> float4& {
-        return ((float4*)(op.state + (((u64)slot * op.heads + head) * op.value_size + channel) * KEY_SIZE))[8 * j + part];
+        return ((float4*)op.kept(slot, head, channel, KEY_SIZE))[8 * j + part];
     };
     const bool real = channel < op.value_size && span.rows;
     float4 state[EACH];
@@ -82,8 +47,8 @@ template <int KEY_SIZE, int CHUNK> __global__ __launch_bounds__(128) void delta_
     for (int first = 0; first < span.rows; first += CHUNK) {
         const int count = min(CHUNK, span.rows - first);
         __syncthreads();
-        UNROLL for (int token = group; token < max(CHUNK, 16); token += 16) {
-            const u64 row = span.first_row + first + min(token, count - 1);
+        if (4 * warp() < count) {  // each eight lanes stage one token
+            const u64 row = span.first_row + first + min(group, count - 1);
             const u64 start = (row * op.key_heads + op.key_head(head)) * KEY_SIZE;
             float4 q[EACH], k[EACH];
             float q_squares = 0, k_squares = 0;
@@ -94,17 +59,16 @@ template <int KEY_SIZE, int CHUNK> __global__ __launch_bounds__(128) void delta_
             }
             const float per_q = rsqrtf((sum_across<8>(q_squares) + 1e-6f) * KEY_SIZE);
             const float per_k = rsqrtf(sum_across<8>(k_squares) + 1e-6f);
-            if (token >= count) continue;
             UNROLL for (int j = 0; j < EACH; j++) {
-                queries[token][8 * j + part] = {q[j].x * per_q, q[j].y * per_q, q[j].z * per_q, q[j].w * per_q};
-                keys[token][8 * j + part] = {k[j].x * per_k, k[j].y * per_k, k[j].z * per_k, k[j].w * per_k};
+                queries[group][8 * j + part] = {q[j].x * per_q, q[j].y * per_q, q[j].z * per_q, q[j].w * per_q};
+                keys[group][8 * j + part] = {k[j].x * per_k, k[j].y * per_k, k[j].z * per_k, k[j].w * per_k};
             }
             for (int i = part; i < 16; i += 8) {
                 int own = min(16 * (int)blockIdx.x + i, op.value_size - 1);
-                values[token][i] = op.v[(row * op.heads + head) * op.value_size + own];
+                values[group][i] = op.v[(row * op.heads + head) * op.value_size + own];
             }
-            decays[token] = expf(op.log_decay(row, head));
-            betas[token] = activated<SIGMOID>(op.beta[row * op.heads + head]);
+            decays[group] = expf(op.log_decay(row, head));
+            betas[group] = activated<SIGMOID>(op.beta[row * op.heads + head]);
         }
         __syncthreads();
 
