@@ -45,7 +45,7 @@ def server_bytes(vocabulary: int) -> int:
 def link_bytes(on_host: bool, sharing: bool) -> int:
     """What a rank among several holds on its device for `torch.distributed`. Only NCCL's is not measured."""
     if not on_host:
-        return 0 if sharing else 512 << 20
+        return (96 if sharing else 96 + 512) << 20
     torch = find_spec("torch")
     built_for_cuda = (
         torch and torch.origin and Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()

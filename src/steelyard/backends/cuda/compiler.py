@@ -53,7 +53,9 @@ def _toolchain_digest() -> bytes:
 
 def compile_kernel(kernel: Kernel, arch: str) -> Binary:
     macros = [(name, str(value)) for name, value in _CONSTANTS.items()]
-    options = ProgramOptions(arch=arch, std="c++17", include_path=str(_SOURCES), define_macro=macros)
+    options = ProgramOptions(
+        arch=arch, std="c++17", include_path=str(_SOURCES), define_macro=macros, device_as_default_execution_space=True
+    )
     program = Program(f'#include "{kernel.header}.cuh"', "c++", options)
     compiled = program.compile("cubin", name_expressions=[kernel.expression])
     return Binary(compiled.symbol_mapping[kernel.expression], bytes(compiled.code))

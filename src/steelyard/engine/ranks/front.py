@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.backends.backend import Executor
-from steelyard.backends.step import Drawn, Span, Step
+from steelyard.backends.step import Drawn, Step
 from steelyard.engine.ranks.messages import read_drawn, written_step
 from steelyard.engine.ranks.team import Team, team_of
 from steelyard.errors import Refused
@@ -73,5 +73,4 @@ def open_ranks(planner: Planner, admission: Admission, options: Options, progres
     with admitted_team(planner, admission, options) as team:
         ranks = Ranks(team, whole_program(planner, admission))
         ranks.bytes_read = team.ask("load", progress)
-        ranks.run(Step(0, [Span([0], 0, [0], recent=[0])], []))  # a link allocates at its first use
         return ranks

@@ -14,7 +14,7 @@ from multiprocessing.connection import Client, Connection
 from typing import Any, NoReturn
 
 from steelyard.backends.backend import Backend
-from steelyard.backends.step import Drawn, Step
+from steelyard.backends.step import Draw, Drawn, Output, Span, Step
 from steelyard.checkpoint.join import join
 from steelyard.engine.opening import open_backend
 from steelyard.engine.ranks import link
@@ -84,6 +84,9 @@ class Member:
     def open(self, progress: Callable[[int], None] = lambda nbytes: None) -> None:
         self._backend = open_backend(self.planner, self.admission, self.site.rank, progress)
         self._backend.link = self.link
+        # A link loads code and allocates at its first use, which must not be a user's.
+        outputs = [Output(0, 0, Draw())] * min(2, self._backend.program.limits.outputs)
+        self.run(Step(0, [Span([0], 0, [0], recent=[0])], outputs))
 
     def run(self, step: Step) -> list[Drawn]:
         return self.backend.run(step if self.backend.program.vocabulary else replace(step, outputs=[]))
