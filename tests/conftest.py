@@ -87,3 +87,25 @@ def converted(saved, shared_folder):
     with converter.locked(shared_folder):
         converter.convert([folder for folder in saved.values() if not folder.with_suffix(".gguf").exists()])
     return {family: folder.with_suffix(".gguf") for family, folder in saved.items()}
+
+
+@pytest.fixture(scope="module")
+def lasting_ranks():
+    """Ranks' processes serve one load after another, as under torchrun, which spares importing torch for each."""
+    from steelyard.engine.ranks import front
+    from steelyard.engine.ranks.team import Team
+    from steelyard.planner.site import Site
+
+    teams = {}
+
+    def team_of(ranks):
+        if ranks not in teams or teams[ranks].lost.done():
+            teams[ranks] = team = Team(Site.among(ranks))
+            team.release = lambda: team.ask("unload")
+        return teams[ranks]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(front, "team_of", team_of)
+        yield
+    for team in teams.values():
+        team.close()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import command, tiny
+from support import command, tiny, zoo
 
 pytestmark = pytest.mark.alone
 PLANT = Path(__file__).with_name("plant.py")
@@ -33,6 +33,14 @@ def test_the_product_is_clean(fast_device, tmp_path):
         (1, lines["weights"]["planned_bytes"])
     }
     assert any("jumped" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi3", "mixtral", "qwen3_next"])
+def test_windows_experts_and_recurrent_state_are_clean(fast_device, family, tmp_path):
+    folder = tiny.save(zoo.build(family, narrow=True), tmp_path)
+    assert command.steelyard(
+        "audit", folder, "--device", fast_device, "--context", "4k", "--batch", "2", "--json"
+    ).json["ok"]
 
 
 def test_a_short_context_is_audited_as_far_as_it_goes(tiny_folder):

@@ -112,7 +112,7 @@ def test_keys_that_are_left_out_take_their_own_familys_default(tmp_path):
     folder = tiny.save(tiny.build("mistral", num_attention_heads=16, num_key_value_heads=8), tmp_path)
     edit_config(folder, without=["num_key_value_heads", "max_position_embeddings", "sliding_window", "head_dim"])
     assert steelyard.check(folder).ok
-    assert steelyard.plan(folder, device="reference").context == 4096  # Mistral's window
+    assert steelyard.plan(folder, device="reference").ranks[0].kv_bytes_per_token == 0  # Mistral's window
     edit_config(folder, model_type="llama")
     assert "model.layers.0.self_attn.k_proj.weight" in steelyard.check(folder).mismatched
 

@@ -85,7 +85,7 @@ def made(request, saved, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("family", "format", "layout", "device"), list(cases()))
-def test_refused_or_right(made, family, format, layout, device):
+def test_refused_or_right(lasting_ranks, made, family, format, layout, device):
     path, logits_of = made(family, format)
     options = Options(device, context=len(PROMPT) + REPLY, kv_dtype="f32" if device == "reference" else "f16", **layout)
     try:

@@ -14,7 +14,7 @@ from steelyard.models import describe
 from steelyard.models.config import Config
 from steelyard.planner.placement import share
 from steelyard.planner.topology import Topology
-from steelyard.spec.formats import BF16, F16, F32
+from steelyard.spec.formats import F16, F32
 from steelyard.spec.rank_ops import AllReduce
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.tree import rebuilt
@@ -158,13 +158,13 @@ def test_only_attention_layers_grow():
     """The defaults have Qwen3.5-35B-A3B's shape: 10 layers of attention, and 30 delta nets."""
     trace = described("qwen3_5_moe").trace
     assert sum(cache.growth(F16) for cache in trace.caches) == 20_480
-    assert sum(state.sequence_bytes for state in trace.states) == 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
+    assert sum(state.sequence_bytes for state in trace.states) == 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 4)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_moe"])
 def test_a_delta_net_is_shared_out_by_head_and_reduces_once(model_type):
     trace = on_one_rank(described(model_type, num_hidden_layers=1), tp=4)
-    assert [state.sequence_bytes for state in trace.states] == [2048 * 3 * 2, 8 * 128 * 128 * 4]
+    assert [state.sequence_bytes for state in trace.states] == [2048 * 3 * 4, 8 * 128 * 128 * 4]
     assert reductions(trace) == [(2048, 4), (2048, 4)]  # the second is the experts'
 
 
@@ -201,8 +201,8 @@ def test_a_prediction_layer_does_not_choose_how_experts_are_stored(tmp_path):
     ("model_type", "key"), [("qwen3_5_text", "mamba_ssm_dtype"), ("nemotron_h", "mamba_ssm_cache_dtype")]
 )
 def test_the_config_may_narrow_the_recurrence(model_type, key):
-    assert [state.format for state in described(model_type).trace.states[:2]] == [BF16, F32]
-    assert [state.format for state in described(model_type, **{key: "float16"}).trace.states[:2]] == [BF16, F16]
+    assert [state.format for state in described(model_type).trace.states[:2]] == [F32, F32]
+    assert [state.format for state in described(model_type, **{key: "float16"}).trace.states[:2]] == [F32, F16]
 
 
 @pytest.mark.parametrize(

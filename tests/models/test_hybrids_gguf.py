@@ -128,5 +128,5 @@ def test_nemotron(architecture, keys, feed_forward, tmp_path):
     attention = weights(attn_q=(96, 64), attn_k=(48, 64), attn_v=(48, 64), attn_output=(64, 96))
     check, model = joined(tmp_path, architecture, NEMOTRON | keys, [MAMBA, feed_forward, attention])
     assert check.family == "nemotron_h"
-    assert [state.sequence_bytes for state in model.trace.states] == [104 * 3 * 2, 8 * 8 * 10 * 4]
+    assert [state.sequence_bytes for state in model.trace.states] == [104 * 3 * 4, 8 * 8 * 10 * 4]
     assert not model.trace.ropes

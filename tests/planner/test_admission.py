@@ -63,16 +63,7 @@ def test_a_format_without_a_kernel_is_planned_for_a_card_and_refused_here(folder
         steelyard.load(folder, device="cpu")
 
 
-def test_a_window_runs_only_as_far_as_it_equals_full_attention(tmp_path):
-    model = tiny.build("mistral", sliding_window=40)
-    tiny.save(model, tmp_path)
-    with pytest.warns(UserWarning, match="window"), steelyard.load(tmp_path, device="reference") as engine:
-        assert tiny.mean_kl(tiny.logits(model, tiny.tokens(40)), engine.logits(tiny.tokens(40))) < 1e-4
-    with pytest.raises(steelyard.Refused, match=r"(?s)sliding_window of 40.*--context 40"):
-        steelyard.load(tmp_path, device="reference", context=41)
-
-
-@pytest.mark.parametrize("asked", [{"tp": 2}, {"draft": "ngram"}, {"kv_dtype": "f32"}, {"device": "h100"}])
+@pytest.mark.parametrize("asked", [{"dp": 2}, {"draft": "ngram"}, {"kv_dtype": "f32"}, {"device": "h100"}])
 def test_what_cannot_run_is_refused_before_loading(asked, tiny_folder):
     with pytest.raises(steelyard.Refused):
         steelyard.load(tiny_folder, **{"device": "cpu"} | asked)

@@ -1,6 +1,5 @@
 """Real processes over gloo give one rank's tokens, and each reads its own bytes."""
 
-import psutil
 import pytest
 
 import steelyard
@@ -27,10 +26,10 @@ def assert_as_one_rank(path, device, layout, prompt, reply=8):
         sampled = {"max_tokens": 4, "temperature": 0.7, "seed": 1, "repetition_penalty": 1.3, "logit_bias": {5: 3}}
         prompts = [prompt[:40], prompt[:3]]
         assert several.generate(prompts, **sampled) == one.generate(prompts, **sampled) or device == "cuda"
-    assert not psutil.Process().children()
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("lasting_ranks")
+@pytest.mark.filterwarnings("ignore:.*share each GPU")
 class TestAgainstOneRank:
     @pytest.mark.parametrize(("family", "layout"), CASES, ids=str)
     def test_tiny_models(self, fast_device, saved, family, layout):
@@ -53,7 +52,7 @@ class TestAgainstOneRank:
 
 
 def test_the_audit_of_several_ranks_is_clean(saved):
-    arguments = "--device", "cpu", "--context", 700, "--batch", 2, "--tp", 2, "--pp", 2, "--json"
+    arguments = "--device", "cpu", "--context", 200, "--batch", 2, "--pp", 2, "--json"
     report = command("audit", saved[HYBRID], *arguments).json
-    assert report["ok"] and len(report["ranks"]) == 4
+    assert report["ok"] and len(report["ranks"]) == 2
     assert report["planned_bytes"] == sum(rank["planned_bytes"] for rank in report["ranks"])

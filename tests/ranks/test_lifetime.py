@@ -38,6 +38,10 @@ def server(tiny_folder):
         process.kill()
 
 
+def own_ranks():
+    return [child for child in psutil.Process().children() if "steelyard.cli.rank" in child.cmdline()]
+
+
 def assert_gone(processes):
     _, alive = psutil.wait_procs(processes, timeout=5)
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
@@ -62,17 +66,22 @@ def test_ranks_do_not_outlive_the_front(server, number):
     assert_gone(ranks)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_closing_an_engine_leaves_no_process(tiny_folder):
+    with steelyard.load(tiny_folder, device="reference", context=64, tp=2):
+        assert len(own_ranks()) == 2
+    assert not own_ranks()
+
+
 def test_a_death_in_the_middle_of_a_reply_releases_the_request(tiny_folder):
     with steelyard.load(tiny_folder, device="cpu", context=512, pp=2) as engine:
         pieces = engine.stream([1, 2, 3])
         next(pieces)
-        min(psutil.Process().children(), key=lambda rank: rank.environ()["RANK"]).kill()
+        min(own_ranks(), key=lambda rank: rank.environ()["RANK"]).kill()
         with pytest.raises(steelyard.Refused, match="rank 0 was killed"):
             list(pieces)
         scheduler = engine._runner.scheduler
         assert not scheduler.running and scheduler.pool.free == scheduler.pool.capacity
-        assert not psutil.Process().children()
+        assert not own_ranks()
 
 
 def test_a_rank_that_cannot_load_ends_the_others(folder):
@@ -80,7 +89,7 @@ def test_a_rank_that_cannot_load_ends_the_others(folder):
     os.truncate(folder / "model.safetensors", (folder / "model.safetensors").stat().st_size - 1)
     with pytest.raises(steelyard.Refused, match=r"(?s)rank \d failed: .*model.safetensors is truncated"):
         prepared.load()
-    assert not psutil.Process().children()
+    assert not own_ranks()
 
 
 def test_torchrun_starts_the_ranks(tiny_folder):

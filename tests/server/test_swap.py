@@ -1,8 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
-from steelyard.engine import load
+from steelyard.engine import opening
 from support import tiny
 from support.serving import NAME, serving, until
 
@@ -52,14 +53,16 @@ def test_a_refusal_leaves_the_resident_model_untouched(chatty, others):
 
 
 def test_a_load_that_fails_restores_the_last_model(fast_device, chatty, others, monkeypatch):
-    def open_or_fail(backend, model, progress, real=load._open):
-        real(backend, model, progress)
+    @contextmanager
+    def read_or_fail(model, *arguments, real=opening.weights_of):
+        with real(model, *arguments) as reader:
+            yield reader
         if model.checkpoint.name == str(others["small"]):
             raise OSError("the disk went away")
 
     with serving(chatty, device=fast_device, swappable=[others["small"]]) as server:
         first = reply(server)
-        monkeypatch.setattr(load, "_open", open_or_fail)
+        monkeypatch.setattr(opening, "weights_of", read_or_fail)
         response = swap(server, others["small"])
         assert (response.status_code, response.json()["error"]["code"]) == (500, "load_failed")
         assert reply(server) == first

@@ -12,6 +12,7 @@ from steelyard.spec.formats import FLOATS, FP8, Extent, Format, Packing
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
+PACKINGS = ("FP8", "AWQ", "GPTQ")
 BAND = 32  # columns: kernels take no fewer under one scale
 _WHOLE_AXIS = 30  # a shift that takes every index to 0
 
@@ -68,6 +69,8 @@ class Stack:
             nbytes = part.nbytes(weight)
             placed.append(Table(offset, nbytes // count))
             offset += nbytes
+        if format.name not in PACKINGS:  # no kernel reads it, but a plan estimates its staging
+            return cls(count, rows, width, format.name, placed[0].stride)
         banded = format.name != "FP8"
         scales = format.parts[2 if banded else 1]
         reordered = any(extent.replicated for extent in scales.extents)
@@ -86,7 +89,7 @@ class Stack:
 
     @property
     def lines(self) -> int:
-        return self.width // BAND if self.banded else self.rows
+        return -(-self.width // BAND) if self.banded else self.rows
 
     @property
     def line_bytes(self) -> int:

@@ -27,7 +27,7 @@ _VARIANTS = frozenset(
     | {"RoPE on part of a head", "LongRoPE", *(f"the activation {name}" for name in ACTIVATIONS)}
 )
 _MATRIX_FORMATS = frozenset(
-    {*FLOATS, "FP8", "AWQ", "GPTQ"}
+    {*FLOATS, *matrices.PACKINGS}
     | {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"}
 )
 

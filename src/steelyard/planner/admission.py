@@ -96,7 +96,7 @@ class Planner:
         table = TABLES[device.backend]
         host = tokenizer_bytes(self.model.checkpoint) if table.on_host else 0
         host += server_bytes(self.model.trace.vocabulary) if table.on_host and self.verb == "serve" else 0
-        if topology.ranks > 1:
+        if topology.ranks > topology.dp or topology.ep > 1:
             plan = self._beside_the_front(plan, options, host + FRONT_BYTES) if table.on_host else plan
             host = link_bytes(table.on_host, device.sharers > 1)
         scales = Scales(stages, topology, table, options.cache_format, plan.budget, host, options.cache_tokens)
@@ -147,7 +147,6 @@ class Planner:
 
     def _beside_the_front(self, plan: Plan, options: Options, front: int) -> Plan:
         """The process that holds the tokenizer and the scheduler is no rank, and needs the same memory as they do."""
-        plan.notes.append(f"besides the ranks, the process that leads them takes about {show_bytes(front)}")
         return replace(plan, budget=options.budget(max(0, self.device.memory - front // self.device.sharers)))
 
     def _lacking_for(self, topology: Topology) -> Iterator[str]:

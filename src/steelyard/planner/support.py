@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from steelyard.backends.registry import TABLES
 from steelyard.checkpoint.catalogue import Specimen, formats, specimens
-from steelyard.spec.formats import F16, F32, Format
+from steelyard.spec.formats import F16, F32, Format, Packing
 from steelyard.spec.program import Program
 from steelyard.spec.state import PAGE, Limits
 from steelyard.spec.weights import Role
@@ -23,7 +23,8 @@ class Support:
 
 def _runs_on(specimen: Specimen, format: Format) -> list[str]:
     trace = specimen.trace
-    stored = {weight: F32 if weight.role is Role.OTHER else format for weight in trace.weights}
+    taking = (Role.LINEAR,) if isinstance(format, Packing) else (Role.LINEAR, Role.SENSITIVE, Role.TABLE)
+    stored = {weight: format if weight.role in taking else F32 for weight in trace.weights}
     program = Program(trace, stored, F16, Limits(PAGE, 1, 1, 1))
     return [name for name, table in TABLES.items() if not table.missing(program)]
 
