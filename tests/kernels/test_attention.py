@@ -74,7 +74,7 @@ def test_ragged_steps_over_scattered_pages_equal_the_twin(kernels, heads, kv_hea
                     spans.append(Span(tokens, start, pages[sequence][: pages_for(start + count)]))
                     windows.fill(requests[sequence], spans[-1])
             for sequence, span in zip(np.flatnonzero(counts), spans, strict=True):
-                windows.commit(requests[sequence], span)
+                windows.commit(requests[sequence], span, lengths[sequence])
             step = Step(number, spans, [])
             twin.run(step)
             fast.run(step)

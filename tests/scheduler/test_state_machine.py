@@ -9,6 +9,7 @@ import steelyard
 from steelyard.backends.cpu.table import CpuTable
 from steelyard.engine.runner import Runner
 from steelyard.engine.sampling import Draws, Sampling
+from steelyard.planner.draft import Draft
 from steelyard.scheduler import scheduler as scheduling
 from steelyard.scheduler.request import Request
 from support import tiny, zoo
@@ -27,7 +28,7 @@ class Machine:
         self.rng, self.alone = random.Random(seed), alone
         self.device = Lagging(engine._runner.backend)
         self.device.overlaps = overlap
-        self.runner = Runner(self.device, shared_chunk=24)
+        self.runner = Runner(self.device, shared_chunk=24, draft=Draft() if engine.plan.draft else None)
         self.expected, self.outcomes = {}, Counter()
 
     def arrive(self):
@@ -89,15 +90,21 @@ class Machine:
         assert not any(pool.holders for pool in self.runner.scheduler.pools)
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma2", "qwen3_5_moe_text"])
+@pytest.fixture(scope="module", params=["llama", "gemma2", "qwen3_5_moe_text", "qwen3_next"])
 def engines(request, tmp_path_factory):
-    """With pages alone, with a window that rolls, and with recurrent state."""
+    """With pages alone, with a window that rolls, with recurrent state, and with that and a draft."""
     folder = tiny.save(zoo.build(request.param, narrow=True), tmp_path_factory.mktemp("model"))
     asked = {"device": "cpu", "context": CONTEXT, "threads": 1}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CpuTable, "chunk", 32)
         batch, cache_tokens = (3, 256) if request.param == "gemma2" else (4, 192)  # a window rolls only if that saves
-        small = steelyard.load(folder, batch=batch, cache_tokens=cache_tokens, **asked)
+        small = steelyard.load(
+            folder,
+            batch=batch,
+            cache_tokens=cache_tokens,
+            draft="ngram" if request.param == "qwen3_next" else None,
+            **asked,
+        )
     with small as shared, steelyard.load(folder, **asked) as alone:
         assert len(shared._runner.scheduler.keepers) == (request.param != "llama")
         yield shared, alone

@@ -12,10 +12,12 @@ from steelyard.auditor.exercise import Exercise, Loaded
 from steelyard.auditor.meters import Meter, watching
 from steelyard.auditor.oracles import check_accumulators
 from steelyard.auditor.report import STEP_SIZES, AfterStep, EngineAudit, Finding, Line, together
+from steelyard.backends.backend import Backend
 from steelyard.backends.layout import Holds
 from steelyard.engine.load import Prepared
 from steelyard.errors import BadUsage, Refused
 from steelyard.planner.admission import Admission, Planner
+from steelyard.planner.ledger import Rank
 from steelyard.spec.weights import Weight
 from steelyard.units import show_bytes
 
@@ -129,6 +131,7 @@ def _exercise(engine: Loaded, weight_bytes: int, meter: Meter, log: _Log) -> lis
         f"the planned batch of {limits.sequences:,}": exercise.whole_batch,
         "the end of the context": jump_to_the_end,
         "a shared prefix": exercise.shared_prefix,
+        **({"drafted blocks": exercise.drafted_blocks} if limits.draft else {}),
         "cancelled requests": exercise.cancel,
     }
     for what, run in paths.items():
@@ -162,16 +165,17 @@ def _look_for_stale_reads(exercise: Exercise, expected: list[list[int]], log: _L
         exercise.fill(holds, 0)
 
 
-def _resident_lines(engine: Loaded) -> dict[str, int]:
-    backend = engine.backend
+def _resident_lines(backend: Backend, ledger: Rank) -> dict[str, int]:
+    """A draft's regions lie among the target's, so its planned bytes are taken out of what is resident of each kind."""
     held = {holds: sum(map(backend.backed_bytes, backend.layout.spans(holds))) for holds in Holds}
+    drafts = Counter(ledger.draft_lines)
     workspace = held[Holds.CONSTANTS] + held[Holds.CARRIED] + held[Holds.SCRATCH]
     return {
-        "weights": held[Holds.WEIGHTS],
-        "kv_cache": held[Holds.CACHE],
-        "state": held[Holds.STATE],
-        "workspace": workspace,
-    }
+        "weights": held[Holds.WEIGHTS] - drafts["weights"],
+        "kv_cache": held[Holds.CACHE] - drafts["kv_cache"],
+        "state": held[Holds.STATE] - drafts["rollback_state"],
+        "workspace": workspace - drafts["hidden_states"] - drafts["workspace"],
+    } | ({"draft": ledger.draft} if drafts else {})
 
 
 def _reload(subject: Subject, expected: list[list[int]], log: _Log) -> None:
@@ -227,11 +231,11 @@ def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit
     assert model
     with watching(device) as meter:
         with subject.load() as engine:
-            expected = _exercise(engine, ledger.weights, meter, log)
+            expected = _exercise(engine, ledger.weights + ledger.draft_lines.get("weights", 0), meter, log)
             for path, nbytes in census.resident_source_bytes(model).items():
                 message = f"{nbytes:,} bytes of {path} are still mapped and resident"
                 log.findings.append(Finding("second layout", message, nbytes, (path,)))
-            lines = _resident_lines(engine)
+            lines = _resident_lines(engine.backend, ledger)
         del engine
         log.begin(f"{RELOADS} unloads and reloads")
         reload = partial(_reload, subject, expected, log)

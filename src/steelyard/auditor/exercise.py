@@ -26,6 +26,8 @@ class Exercise:
     def __init__(self, loaded: Loaded) -> None:
         self.runner, self.backend, whole = loaded.runner, loaded.backend, loaded.runner.backend.program
         self.limits, self.vocabulary, self.recurs = whole.limits, whole.vocabulary, bool(whole.trace.states)
+        if self.runner.speculator:
+            self.runner.speculator.insists = True
 
     def fill(self, holds: Holds, word: int) -> None:
         for region in self.backend.layout.spans(holds):
@@ -73,6 +75,13 @@ class Exercise:
         request.pages += [self.runner.scheduler.pool.take() for _ in range(pages_for(skipped))]
         self._finish(request)
         return skipped
+
+    def drafted_blocks(self) -> None:
+        """With biases that make each reply repeat one token, which a look-up then proposes."""
+        repeating = Sampling(logit_bias={0: 100})
+        self._finish(
+            *(self._request(PAGE - 3, 2 * PAGE, repeating, seed) for seed in range(min(4, self.limits.sequences)))
+        )
 
     def shared_prefix(self) -> None:
         """The second request resumes from the first one's pages, window and snapshot."""

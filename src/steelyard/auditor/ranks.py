@@ -49,5 +49,7 @@ class AuditedMember(Member):
     @contextmanager
     def _loaded(self) -> Iterator[Loaded]:
         self.open()
-        with closing(Runner(_InStep(self), TABLES[self.planner.device.backend].shared_chunk)) as runner:
+        with closing(
+            Runner(_InStep(self), TABLES[self.planner.device.backend].shared_chunk, self.admission.draft)
+        ) as runner:
             yield Loaded(runner, self.backend, runner)

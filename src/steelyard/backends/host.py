@@ -38,7 +38,7 @@ class HostBackend(Backend):
         return self.arena[self.layout.regions[key].slice]
 
     def rows_of(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
-        return self.bytes_of(buffer).view(np.float32).reshape(-1, buffer.width)[:rows]
+        return self.bytes_of(buffer).view(np.float32).reshape(self.program.capacity(buffer.rows), buffer.width)[:rows]
 
     def live(self, buffer: Buffer, step: Step) -> NDArray[np.float32]:
         return self.rows_of(buffer, step.rows if buffer.rows is Rows.STEP else len(step.outputs))
@@ -84,7 +84,7 @@ class HostBackend(Backend):
         """Each op in its place, on real activations."""
         self.run(step)
         seconds = []
-        for index in range(len(self.program.trace.ops)):
+        for index in self.program.trace.passes[0]:
             start = time.perf_counter()
             self.run_op(index, step)
             seconds.append(time.perf_counter() - start)

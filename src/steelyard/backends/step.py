@@ -105,6 +105,7 @@ class Span:
     first_recent: int = 0
     recent: Sequence[int] = ()  # in caches that roll, the pages from `first_recent` on: all that the rows can see
     slots: Slots = _FRESH
+    proposed: int = 0  # how many of its last tokens are a draft's guesses
 
 
 @dataclass(slots=True)
@@ -119,6 +120,7 @@ class Step:
     number: int
     spans: Sequence[Span]
     outputs: Sequence[Output]
+    of_draft: bool = False
 
     @property
     def rows(self) -> int:
@@ -138,6 +140,8 @@ class StepTable:
         self._rolls = bool(program.windows)
         self.words = self.rows + limits.rows * ROW_WORDS + limits.sequences * heap
         self.words += sum(map(limits.window_pages, program.windows))
+        if limits.draft:  # every row that is verified has its biases; penalties and masks go a row at a time
+            self.words += limits.outputs * 2 * min(MAX_BIASES, vocabulary)
 
     def write(self, step: Step, table: "NDArray[np.int32]") -> int:
         """Fill `table`, and return how many of its words are live."""

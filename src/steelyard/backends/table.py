@@ -18,13 +18,27 @@ ACTIVATIONS = ("silu", "sigmoid", "gelu_pytorch_tanh", "gelu_new", "gelu", "relu
 # What every back end runs. A table that runs more, or less, says so.
 _OPS = frozenset[type[Op]](
     {ops.Embed, ops.Normalise, ops.AddNormed, ops.Project, ops.Gate, ops.Accumulate, ops.RotateAndStore, ops.Attend}
-    | {ops.Activate, ops.Weigh, ops.Unfuse, ops.SoftCap, ops.Sample, expert_ops.Route, expert_ops.ApplyExperts}
+    | {
+        ops.Activate,
+        ops.Weigh,
+        ops.Unfuse,
+        ops.Capture,
+        ops.SoftCap,
+        ops.Sample,
+        expert_ops.Route,
+        expert_ops.ApplyExperts,
+    }
     | {recurrent_ops.Convolve, recurrent_ops.DeltaRule, recurrent_ops.NormaliseThenGate}
     | {rank_ops.KeepOnce, rank_ops.AllReduce, rank_ops.AllGather, rank_ops.Send, rank_ops.Receive}
 )
 _VARIANTS = frozenset(
     {"a scaled embedding", "a norm whose scale is stored less one", "a soft cap on attention scores"}
-    | {"RoPE on part of a head", "LongRoPE", *(f"the activation {name}" for name in ACTIVATIONS)}
+    | {
+        "RoPE on part of a head",
+        "LongRoPE",
+        "attention to a whole block",
+        *(f"the activation {name}" for name in ACTIVATIONS),
+    }
 )
 _MATRIX_FORMATS = frozenset(
     {*FLOATS, *matrices.PACKINGS}

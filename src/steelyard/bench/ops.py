@@ -44,7 +44,7 @@ def time_ops(backend: Backend, roofline: Roofline, tokens: int, depth: int, draw
     step = Step(1, spans, [Output((index + 1) * tokens - 1, index, draw) for index in range(sequences)])
 
     groups: dict[str, list[int]] = defaultdict(list)
-    for index, op in enumerate(program.trace.ops):
+    for index, op in enumerate(program.trace.ops[: program.trace.draft_start]):
         groups[_label(op)].append(index)
     runs = [backend.time_ops(step, list(groups.values())) for _ in range(repeats)]
 

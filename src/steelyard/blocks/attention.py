@@ -28,6 +28,7 @@ class Attention:
     soft_cap: float | None = None
     sinks: Weight | None = None
     post_norm: RmsNorm | None = None
+    whole_span: bool = False  # see Attend
 
     @classmethod
     def named(
@@ -68,7 +69,7 @@ class Attention:
             self._rotate_and_store(op, q, kv[0], kv[-1])
         else:
             op.add(ops.RotateQueries(self.q_norm, self.rope, q))
-        attended = op.attend(q, self.cache, self.scale, self.soft_cap, self.sinks)
+        attended = op.attend(q, self.cache, self.scale, self.soft_cap, self.sinks, self.whole_span)
         if self.gated:
             op.add(ops.Weigh(gate, "sigmoid", attended))
         op.accumulate(residual, attended, self.o, self.post_norm)

@@ -89,7 +89,7 @@ def join(checkpoint: Checkpoint, *, compare_all: bool = False) -> tuple[Check, M
     shapes = [f"{name} {how}" for name, how in matcher.mismatched.items()]
     problems = {"missing": matcher.missing, "unexpected": unexpected, "mismatched": shapes}
     reasons += empty if anchored else []
-    reasons += [f"{checkpoint.name}: {_listed(kind, items)}" for kind, items in problems.items() if items]
+    reasons += [f"{checkpoint.name}: {listed(kind, items)}" for kind, items in problems.items() if items]
     if not anchored:
         known = "only the index's names were joined" if names else "there is only a config"
         notes.append(f"weights are not anchored to headers: {known}, and bytes are derived at the config's dtype")
@@ -146,6 +146,6 @@ def _match(matcher: Matcher, weight: Weight, name: str, quantisation: Quantisati
     return matcher.plain(weight, name)
 
 
-def _listed(kind: str, items: Sequence[str]) -> str:
+def listed(kind: str, items: Sequence[str]) -> str:
     more = f" and {len(items) - _NAMES_SHOWN:,} more" if len(items) > _NAMES_SHOWN else ""
     return f"{len(items):,} {kind} tensor{'s' * (len(items) > 1)}: {'; '.join(items[:_NAMES_SHOWN])}{more}"

@@ -36,7 +36,7 @@ plan = _together(
     option("--kv-dtype", metavar="TYPE", help="The cache's type: f16 (default), bf16, f32, fp8 or int8."),
     option("--threads", type=int, metavar="N", help="CPU threads of a rank. Default: its share of the cores."),
     revision,
-    option("--draft", metavar="DRAFT", help="A draft for speculative decoding. None is admitted."),
+    option("--draft", metavar="DRAFT", help="For speculative decoding: ngram, auto, or a draft MODEL."),
     option("--tp", type=int, metavar="N", help="Ranks that share out each layer (tensor parallelism)."),
     option("--pp", type=int, metavar="N", help="Stages that share out the layers (pipeline parallelism)."),
     option("--ep", type=int, metavar="N", help="Ranks that share out the experts (expert parallelism)."),

@@ -48,7 +48,10 @@ def ledger_rows(plan: Plan) -> list[tuple[str, ...]]:
     share = f"{rank.total / max(plan.budget, 1):.0%} of the budget"
     if plan.cards > 1:
         share += ", on each rank" if plan.pp == 1 else f", on the fullest rank ({plan.ranks.index(rank)})"
-    lines = [(line, getattr(rank, line), _BASES[plan.basis[line]]) for line in LINES]
+    lines = []
+    for line in LINES:
+        lines.append((line, getattr(rank, line), _BASES[plan.basis[line]]))
+        lines += [(f"  {name}", nbytes, "") for name, nbytes in rank.draft_lines.items() if nbytes and line == "draft"]
     lines += [("total", rank.total, share), ("budget", plan.budget, "")]
     return [(line, show_bytes(nbytes), f"{nbytes:,}", remark) for line, nbytes, remark in lines]
 

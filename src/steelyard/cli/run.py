@@ -75,7 +75,8 @@ def run(
         if ids is None:
             _chat(engine, dialogue, messages, choices)
         elif json:
-            print_json(asdict(engine.generate(ids, **choices)))
+            reply = asdict(engine.generate(ids, **choices))
+            print_json({key: value for key, value in reply.items() if key != "draft" or value})
         else:
             list(_shown(engine.stream(ids, **choices), dialogue))
 

@@ -61,6 +61,6 @@ def load_with_progress(prepared: "Prepared") -> "Engine":
     prepared = prepared.download()
     plan = prepared.admission.plan
     print_notes(plan.notes)
-    weights = sum(rank.weights for rank in plan.ranks)
+    weights = sum(rank.weights + rank.draft_lines.get("weights", 0) for rank in plan.ranks)
     with progress(f"Loading {show_bytes(weights)} of weights on {plan.device}", weights) as advance:
         return prepared.load(advance)

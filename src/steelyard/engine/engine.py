@@ -1,7 +1,7 @@
 """A loaded model, as users hold it."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, Unpack, overload
 
 import numpy as np
@@ -16,11 +16,19 @@ from steelyard.planner.plan import Plan
 
 
 @dataclass(frozen=True)
+class Drafted:
+    proposed: int
+    accepted: int
+    speed_up: float | None  # of its decoding, over the plain steps that were timed beside it
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str | None  # None without a tokenizer
     token_ids: list[int]  # with the end-of-text token, or those of a stop string, which `text` leaves out
     prompt_token_ids: list[int]
     finish_reason: str  # "stop" or "length"
+    draft: Drafted | None = field(default=None, compare=False)
 
 
 class Piece(str):
@@ -97,7 +105,9 @@ class Engine:
         parts = list(iter(generation.take, None))
         text = "".join(part.text for part in parts) if self._dialogue.tokenizer else None
         cut = request.prompt_length
-        return Reply(text, request.tokens[cut:], request.tokens[:cut], str(parts[-1].finish_reason))
+        own = request.speculated
+        draft = Drafted(own.proposed, own.accepted, own.speed_up) if self._runner.speculator else None
+        return Reply(text, request.tokens[cut:], request.tokens[:cut], str(parts[-1].finish_reason), draft)
 
     def _pieces(self, generation: Generation) -> Generator[Piece, None, None]:
         with self._runner.running(generation.request):

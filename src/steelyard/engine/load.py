@@ -13,6 +13,7 @@ from steelyard.engine.opening import StandIn, open_backend
 from steelyard.engine.runner import Runner
 from steelyard.errors import BadUsage, Refused
 from steelyard.planner.admission import Admission, Planner
+from steelyard.planner.draft import draft_from
 from steelyard.planner.options import Options
 from steelyard.planner.request import planner_for
 
@@ -34,10 +35,17 @@ class Prepared:
         checkpoint = self.model.checkpoint
         for file in sorted(self.model.files):
             checkpoint.files.path(file)
+        if draft := self.admission.draft and self.admission.draft.model:
+            for file in sorted(draft.files):
+                draft.checkpoint.files.path(file)
         if not self.model.spare_head:
             return self
         check, model = join(checkpoint, compare_all=True)
         planner = replace(self.planner, check=check, model=model)
+        if model and (named := self.admission.draft) and named.block and named.model:  # it holds the target's tables
+            planner = replace(
+                planner, draft=replace(draft_from(named.model.checkpoint, model, {}), chosen=named.chosen)
+            )
         model, admission = _admitted(planner, self.options)
         return replace(self, planner=planner, model=model, admission=admission)
 
@@ -51,7 +59,7 @@ class Prepared:
         else:
             executor = local = open_backend(self.planner, self.admission, 0, progress, self.stand_in)
         try:
-            runner = Runner(executor, TABLES[self.planner.device.backend].shared_chunk)
+            runner = Runner(executor, TABLES[self.planner.device.backend].shared_chunk, self.admission.draft)
             return Engine(self.admission.plan, runner, self.dialogue, local)
         except BaseException:
             executor.close()
@@ -72,6 +80,8 @@ def admit(planner: Planner, options: Options, stand_in: StandIn | None = None) -
     if not stand_in and planner.model and not planner.model.stored:
         raise Refused(f"{planner.name} holds no weights, so it can be planned but not loaded")
     model, admission = _admitted(planner, options)
+    if not stand_in and admission.draft and admission.draft.model and not admission.draft.model.stored:
+        raise Refused(f"{admission.draft.name} holds no weights, so it can be planned but not loaded")
     return Prepared(planner, options, model, admission, Dialogue.read(model), stand_in)
 
 

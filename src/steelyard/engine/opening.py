@@ -1,11 +1,13 @@
 """One rank's back end, allocated as it was planned and filled with its share of the weights."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from steelyard.backends.backend import Backend, Read
 from steelyard.backends.registry import backend_class
 from steelyard.engine.reading import weights_of
 from steelyard.planner.admission import Admission, Planner
+from steelyard.planner.topology import Topology
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
@@ -22,8 +24,11 @@ def open_backend(
         if stand_in:
             backend.open(stand_in(own.program))
         else:
-            with weights_of(planner.model, admission.scales.topology, rank, progress) as reader:
-                backend.open(reader)
+            with ExitStack() as files:
+                reader = files.enter_context(weights_of(planner.model, admission.scales.topology, rank, progress))
+                if draft := admission.draft and admission.draft.model:
+                    theirs = files.enter_context(weights_of(draft, Topology(), 0, progress))
+                backend.open(lambda weight: (theirs if draft and weight in draft.formats else reader)(weight))
     except BaseException:
         backend.close()
         raise

@@ -105,7 +105,7 @@ def weights_of(
     model: Model, topology: Topology, rank: int, progress: Callable[[int], None]
 ) -> Iterator[Callable[[Weight], Read]]:
     """`progress` is told of each piece as it is read, from any thread."""
-    files, wholes = model.checkpoint.files, {weight.name: weight for weight in model.trace.weights}
+    files, wholes = model.checkpoint.files, {weight.name: weight for weight in model.stored}
     with ExitStack() as stack:
 
         @cache

@@ -1,6 +1,7 @@
 """Steps a back end for a scheduler. Whichever thread is waiting for tokens runs the next step, for everyone."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 
 from steelyard.backends.backend import Executor
 from steelyard.backends.step import Draw, Drawn, Output, Step
+from steelyard.engine.speculation.speculator import Speculator
 from steelyard.errors import BadUsage
+from steelyard.planner.draft import Draft
 from steelyard.scheduler.batch import Batch
 from steelyard.scheduler.request import Request
-from steelyard.scheduler.scheduler import Scheduler
+from steelyard.scheduler.scheduler import Scheduler, check_stamps
 
 
 class _Flight(NamedTuple):
@@ -23,10 +26,11 @@ class _Flight(NamedTuple):
 
 
 class Runner:
-    def __init__(self, backend: Executor, shared_chunk: int) -> None:
+    def __init__(self, backend: Executor, shared_chunk: int, draft: Draft | None = None) -> None:
         self.backend = backend
         program = backend.program
         self.scheduler = Scheduler(program.limits, shared_chunk, program.windows, bool(program.trace.states))
+        self.speculator = self.scheduler.drafting = Speculator(draft, backend, self.scheduler) if draft else None
         self.failure: Exception | None = None  # of the last step, if it failed as a whole
         self._flying: _Flight | None = None
         self.closed = False
@@ -86,22 +90,29 @@ class Runner:
 
     def _step(self) -> bool:
         """Commit one step, having first launched the next if it can be. After Ctrl-C neither leaves a trace."""
-        flying, self._flying = self._flying, None
+        flying, self._flying, started = self._flying, None, time.perf_counter()
+        was_flying, departures = flying is not None, self.scheduler.departures
         if self.closed:
             self.scheduler.release_all(BadUsage("the engine is closed"))
             return False
         if not flying and (batch := self.scheduler.schedule()):
             flying = self._launch(batch)
         if not flying:
-            return False
-        following = self.scheduler.schedule(flying.batch) if self.backend.overlaps else None
+            return self.scheduler.departures != departures
+        overlaps = self.backend.overlaps and (not self.speculator or self.speculator.overlaps)
+        following = self.scheduler.schedule(flying.batch) if overlaps else None
         launched = self._launch(following) if following else None
         self._land(flying)
         self._flying = launched
+        if self.speculator:  # the time is one whole step's only if as many were launched as landed
+            whole = was_flying == (launched is not None)
+            self.speculator.observe(flying.batch, time.perf_counter() - started if whole else None)
         return True
 
     def _launch(self, batch: Batch) -> _Flight:
         try:
+            if self.speculator:
+                self.speculator.drafter.follow(batch)
             return _Flight(batch, self.backend.launch(batch.step))
         except Exception as error:
             self._fail(batch, error)
@@ -121,7 +132,12 @@ class Runner:
                     request.on_rows(share.rows, request.cached)
                 except Exception as error:
                     self.scheduler.release(request, "error", error)
-        return self.scheduler.commit(batch, results)
+        return self.scheduler.commit(batch, results, self._redraw)
+
+    def _redraw(self, row: int, draw: Draw) -> Drawn:
+        ((step, (drawn,)),) = self.heads([row], [draw])
+        check_stamps(drawn, step.number, step.outputs[0].owner)
+        return drawn
 
     def _fail(self, batch: Batch, error: Exception) -> None:
         self.failure = error

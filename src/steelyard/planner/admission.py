@@ -12,6 +12,7 @@ from steelyard.errors import BadUsage, Refused
 from steelyard.planner import search
 from steelyard.planner.ceiling import ceiling
 from steelyard.planner.devices import Device
+from steelyard.planner.draft import Draft
 from steelyard.planner.ledger import FRONT_BYTES, LINES, Rank, link_bytes, server_bytes, tokenizer_bytes
 from steelyard.planner.options import Options
 from steelyard.planner.placement import Placer
@@ -26,6 +27,7 @@ from steelyard.units import show_bytes
 SHORTEST_DEFAULT_CONTEXT = 256  # below this, shortening would admit a model that is of no use
 CEILING_PROMPT = 512
 
+_ONE_RANK_DRAFTS = "a draft with weights runs on one rank only; --draft ngram runs on any layout"
 _DECLARED = "this is the layout that Steelyard declares; another engine may place things otherwise"
 
 
@@ -36,6 +38,7 @@ class Admission:
     plan: Plan
     scales: Scales | None = None
     stages: tuple[Weighed, ...] = ()
+    draft: Draft | None = None
 
     def of_rank(self, rank: int) -> Weighed:
         """Its stage, with the program seated for it."""
@@ -55,10 +58,15 @@ class Planner:
     model: Model | None
     device: Device
     verb: str = "plan"
+    draft: Draft | None = None
+    draft_refused: str | None = None
 
     def admit(self, options: Options) -> Admission:
         admission = self._weigh(options)
-        if admission.plan.admitted or self.model is None or self.device.obstacles or options.draft:
+        if not admission.plan.admitted and self.draft and self.draft.chosen and self.draft.model:
+            why = f"{self.draft.name} would suit, but with it {admission.plan.reasons[0]}"
+            return replace(self, draft=Draft(chosen=why)).admit(options)
+        if admission.plan.admitted or self.model is None or self.device.obstacles or self.draft_refused:
             return admission
         suggestion = None
         with suppress(Refused):
@@ -100,6 +108,8 @@ class Planner:
             plan = self._beside_the_front(plan, options, host + FRONT_BYTES) if table.on_host else plan
             host = link_bytes(table.on_host, device.sharers > 1)
         scales = Scales(stages, topology, table, options.cache_format, plan.budget, host, options.cache_tokens)
+        if draft := self.draft:
+            scales = replace(scales, drafted=[draft.added_to(stage) for stage in stages], proposals=draft.longest)
         own, batch = self.model.decoder.context, options.batch
         longest = max(own, options.context or 0)
         if options.cache_tokens:
@@ -143,7 +153,7 @@ class Planner:
             ranks=[each.rank for each in weighed for _ in range(topology.stage_ranks)],
             _ceiling=lambda: ceiling(scales, device.peaks(), context, batch, prompt, options.depth),
         )
-        return Admission(plan, scales, tuple(weighed))
+        return Admission(plan, scales, tuple(weighed), self.draft)
 
     def _beside_the_front(self, plan: Plan, options: Options, front: int) -> Plan:
         """The process that holds the tokenizer and the scheduler is no rank, and needs the same memory as they do."""
@@ -159,6 +169,8 @@ class Planner:
         check, device, topology = self.check, self.device, options.topology
         budget = options.budget(device.memory)
         notes = [*device.notes, *check.notes]
+        if self.draft and self.draft.chosen:
+            notes.append(f"the draft is {self.draft.name}: {self.draft.chosen}")
         if budget > device.memory and not device.obstacles:
             notes.append(f"the budget is more than the {show_bytes(device.memory)} that {device.product} has available")
         if topology.ranks > 1 and not device.present:
@@ -172,7 +184,8 @@ class Planner:
             device=device.name,
             reasons=[
                 *device.obstacles,
-                *(["speculative decoding (--draft) is not supported"] if options.draft else []),
+                *(self.draft_refused or "").splitlines(),
+                *([_ONE_RANK_DRAFTS] if self.draft and self.draft.model and topology.ranks > topology.dp else []),
             ],
             notes=notes,
             weights_anchored=anchored,
@@ -184,6 +197,7 @@ class Planner:
             cards=topology.ranks,
             **asdict(topology),
             context=options.context,
+            draft=self.draft.name if self.draft else None,
             batch=options.batch,
         )
 
@@ -238,7 +252,8 @@ def _shortfall(rank: Rank, budget: int, topology: Topology) -> str:
 
     where = f"on rank {rank.stage * topology.stage_ranks}, " if topology.ranks > 1 else ""
     whole = "" if needed - left == rank.total - budget else f", and the whole plan by {exactly(rank.total - budget)}"
+    itemised = ", ".join(f"{name} {nbytes:,}" for name, nbytes in rank.draft_lines.items())
     return (
         f"{where}{line} is short by {exactly(needed - left)}{whole}: it needs {show_bytes(needed)}, "
         f"and {show_bytes(left)} of the {show_bytes(budget)} budget is left for it"
-    )
+    ) + (f"; the draft takes {exactly(rank.draft)}: {itemised}" if itemised else "")

@@ -1,11 +1,12 @@
 """A rank's memory, line by line. Every line but `runtime` is a sum over the arena's own regions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from steelyard.backends.layout import Holds, Layout
 from steelyard.checkpoint.stored import Checkpoint
+from steelyard.spec.ops import Capture
 from steelyard.spec.program import Program
 
 LINES = ("weights", "kv_cache", "state", "workspace", "draft", "runtime")
@@ -26,6 +27,7 @@ class Rank:
     kv_bytes_per_token: int  # once every window is full
     stage: int
     layers: int
+    draft_lines: dict[str, int] = field(default_factory=dict, hash=False)  # what `draft` is the sum of
 
 
 def tokenizer_bytes(checkpoint: Checkpoint) -> int:
@@ -67,3 +69,19 @@ def count(program: Program, layout: Layout, runtime: int, stage: int, layers: in
         stage=stage,
         layers=layers,
     )
+
+
+def with_draft(plain: Rank, program: Program, layout: Layout) -> Rank:
+    """All that an arena with a draft holds beyond the one without is the draft's."""
+    both = count(program, layout, plain.runtime, plain.stage, plain.layers)
+    scratch = both.workspace - plain.workspace
+    captured = {op.out for op in program.trace.ops if isinstance(op, Capture)}
+    hidden_states = min(scratch, sum(layout.regions[buffer].nbytes for buffer in captured))
+    lines = {
+        "weights": both.weights - plain.weights,
+        "kv_cache": both.kv_cache - plain.kv_cache,
+        "hidden_states": hidden_states,
+        "rollback_state": both.state - plain.state,
+        "workspace": scratch - hidden_states,
+    }
+    return replace(plain, draft=sum(lines.values()), total=both.total, draft_lines=lines)

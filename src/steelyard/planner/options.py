@@ -45,7 +45,7 @@ class Asked(TypedDict, total=False):
     kv_dtype: str | None
     threads: int | None
     revision: str | None
-    draft: str | None
+    draft: str | os.PathLike[str] | None
     tp: int | None
     pp: int | None
     ep: int | None
@@ -75,6 +75,7 @@ def _reserve(value: int | str, name: str) -> int | str:
 _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "device": lambda value, name: str(value),
     "devices": lambda value, name: str(value),
+    "draft": lambda value, name: str(value),
     "memory": parse_bytes,
     "reserve": _reserve,
     "context": parse_tokens,

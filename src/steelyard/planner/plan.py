@@ -36,6 +36,7 @@ class Plan:
     dp: int
     context: int | None
     batch: int
+    draft: str | None = None
     cache_tokens: int | None = None  # that one replica's sequences share
     max_context: int | None = None
     max_sequences: int | None = None

@@ -1,12 +1,16 @@
 """From a model's name and the user's options to a planner for them."""
 
 import os
+from dataclasses import replace
 
-from steelyard.checkpoint.join import join
+from steelyard.checkpoint.join import Model, join
 from steelyard.checkpoint.locate import locate
 from steelyard.checkpoint.reformat import reformat
+from steelyard.checkpoint.vocabulary import tokens_of
+from steelyard.errors import BadUsage, Refused, Unreadable
 from steelyard.planner.admission import Planner
 from steelyard.planner.devices import Device, find_device
+from steelyard.planner.draft import AUTO, NGRAM, Draft, draft_from
 from steelyard.planner.options import Options
 
 
@@ -19,4 +23,21 @@ def planner_for(
     check, model = join(checkpoint)
     if options.format and model:
         check, model = reformat(check, model, options.format)
-    return Planner(checkpoint.name, check, model, device, verb)
+    planner = Planner(checkpoint.name, check, model, device, verb)
+    try:
+        return replace(planner, draft=_draft(options, model)) if options.draft and model else planner
+    except (BadUsage, Unreadable):
+        raise
+    except Refused as refusal:
+        return replace(planner, draft_refused=str(refusal))
+
+
+def _draft(options: Options, target: Model) -> Draft:
+    assert options.draft
+    if options.draft == NGRAM:
+        return Draft()
+    if options.draft == AUTO:
+        from steelyard.planner.draft_search import search
+
+        return search(target)
+    return draft_from(locate(options.draft), target, tokens_of(target.checkpoint))

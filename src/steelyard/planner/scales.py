@@ -15,6 +15,7 @@ from steelyard.spec.formats import Format
 from steelyard.spec.program import Program
 from steelyard.spec.state import PAGE, Limits, pages_for
 
+VERIFIED_ROWS = 64  # of one step, unless there are more sequences; beyond it rows are no longer cheap
 LOGIT_ROWS = 16  # at least; more rows' logits are made this many at a time
 
 
@@ -36,6 +37,8 @@ class Scales:
     budget: int
     host_bytes: int  # added to the runtime line
     cache_tokens: int | None = None
+    drafted: Sequence[Stage] = ()  # the stages again, with a draft
+    proposals: int = 0
     _totals: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
 
     def programs(self, context: int, batch: int) -> list[Program]:
@@ -51,6 +54,12 @@ class Scales:
             layout = lay_out(program, self.table)
             runtime = self.table.runtime_bytes(program) + self.host_bytes
             rank = ledger.count(program, layout, runtime, index, len(self.stages[index].layers))
+            if self.drafted:
+                limits, own = program.limits, self.drafted[index]
+                verified = min(VERIFIED_ROWS, limits.rows, limits.sequences * (1 + self.proposals))
+                limits = replace(limits, outputs=max(limits.outputs, verified), draft=self.proposals)
+                program = Program(own.trace, own.formats, self.cache_format, limits)
+                rank = ledger.with_draft(rank, program, layout := lay_out(program, self.table))
             weighed.append(Weighed(program, layout, rank))
         return weighed
 

@@ -1,9 +1,11 @@
 """A step, with whose each of its rows is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from steelyard.backends.step import Carry, Output, Span, Step
+from steelyard.scheduler.drafting import Offer
 from steelyard.scheduler.request import Request
 from steelyard.spec.state import PAGE, pages_for
 
@@ -25,6 +27,7 @@ class Batch:
     filling: set[bytes] = field(default_factory=set)  # digests of the prompts' pages that it completes
     spans: list[Span] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
+    offers: list[Offer] = field(default_factory=list)
     rows: int = 0
 
     @property
@@ -36,15 +39,19 @@ class Batch:
         share = self.shares.get(request)
         return share if share and share.owner == request.owner else None
 
-    def add(self, request: Request, start: int, count: int, carry: Carry | None = None) -> Span:
-        end, drawing = start + count, None
-        tokens = [0] if carry else request.tokens[start:end]
-        self.spans.append(span := Span(tokens, start, request.pages[: pages_for(end)], carry))
+    def add(self, request: Request, start: int, end: int, carry: Carry | None, proposed: Sequence[int]) -> Span:
+        """The request's tokens from `start` to `end`, then the proposed ones."""
+        tokens, drawing = [0] if carry else [*request.tokens[start:end], *proposed], None
+        rows, last = range(self.rows, self.rows + len(tokens)), end + len(proposed)
+        self.spans.append(span := Span(tokens, start, request.pages[: pages_for(last)], carry, proposed=len(proposed)))
         if end >= len(request.tokens) and request.max_tokens:
             drawing = Carry(len(self.outputs), self.number, request.owner)
-            self.outputs.append(Output(self.rows + count - 1, request.owner, request.draw(request.tokens, end)))
-        if count > 1:
+            for position in range(end, (end if request.looks_back else last) + 1):
+                self.outputs.append(
+                    Output(rows[position - 1 - start], request.owner, request.draw(request.tokens, position))
+                )
+        if end - start > 1:
             self.filling.update(map(request.digest, range(start // PAGE, end // PAGE)))
-        self.shares[request] = Share(request.owner, range(self.rows, self.rows + count), span, end, drawing)
-        self.rows += count
+        self.shares[request] = Share(request.owner, rows, span, last, drawing)
+        self.rows = rows.stop
         return span

@@ -25,6 +25,9 @@ class Keeper(Protocol):
     def fill(self, request: Request, span: Span) -> None:
         """Take what the span needs, and write it there."""
 
-    def commit(self, request: Request, span: Span) -> None: ...
+    def can_keep(self, span: Span, end: int) -> int:
+        """How far towards `end` it can commit a span whose proposed tokens from there on were rejected."""
+
+    def commit(self, request: Request, span: Span, end: int) -> None: ...
 
     def release(self, request: Request) -> None: ...

@@ -8,6 +8,20 @@ from steelyard.scheduler.pages import prefix_digest
 from steelyard.spec.state import PAGE, pages_for
 
 
+@dataclass(slots=True)
+class Speculated:
+    """What speculation did for one request, or for all."""
+
+    proposed: int = 0
+    accepted: int = 0
+    seconds: float = 0.0  # of its replies' steps, drafting included
+    plain_seconds: float = 0.0  # that steps of one token would have taken
+
+    @property
+    def speed_up(self) -> float | None:
+        return self.plain_seconds / self.seconds if self.seconds else None
+
+
 @dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, then what was generated
@@ -22,6 +36,9 @@ class Request:
     prompt_length: int = field(init=False)
     owner: int = field(init=False, default=0)  # its stamp while it holds a slot; a new one each time
     cached: int = field(init=False, default=0)  # leading tokens whose keys and values are committed
+    drafted: int = field(init=False, default=0)  # those that a draft model's cache holds too, if past a whole page
+    drafts_from: int = field(init=False, default=0)  # the length until which nothing is proposed for it
+    speculated: Speculated = field(init=False, default_factory=Speculated)
     reused: int = field(init=False, default=0)  # tokens of the prompt that came from the prefix cache
     known_pages: int = field(init=False, default=0)  # the most that it found cached, whether or not it could use them
     opening_pages: int = field(init=False, default=0)  # that its like could reuse, as of when it took its slot
@@ -45,6 +62,11 @@ class Request:
     def last_position(self) -> int:
         """That it may ever run: the last token drawn is not run."""
         return self.prompt_length + max(self.max_tokens, 1) - 2
+
+    def room_from(self, position: int) -> int:
+        """How many positions it may run from this one on: the one test of whether a token, or a block, still fits."""
+        end = self.last_position + 1 if self.pause_at is None else min(self.last_position + 1, self.pause_at)
+        return max(0, end - position)
 
     @property
     def may_grow(self) -> bool:

@@ -4,12 +4,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steelyard.backends.step import Carry, Drawn
+from steelyard.backends.step import Carry, Drawn, Slots
 from steelyard.errors import Refused
+from steelyard.scheduler import drafting
 from steelyard.scheduler.batch import Batch, Share
+from steelyard.scheduler.drafting import Drafting, Offer, Redraw
 from steelyard.scheduler.keeper import Keeper
 from steelyard.scheduler.pages import PagePool
-from steelyard.scheduler.request import Request
+from steelyard.scheduler.request import Request, Speculated
 from steelyard.scheduler.states import States
 from steelyard.scheduler.windows import Windows
 from steelyard.spec.state import PAGE, Limits, pages_for
@@ -38,11 +40,14 @@ class Scheduler:
         self.limits = limits
         self.shared_chunk = shared_chunk
         self.pool = PagePool(limits.pages)
-        self.keepers: list[Keeper] = [States(limits)] if recurs else []
+        self.drafting: Drafting | None = None
+        self._states = States(limits) if recurs else None
+        self.keepers: list[Keeper] = [self._states] if self._states else []
         self.keepers += (Windows(limits, window) for window in windows)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.counts = Counts()
+        self.counts, self.speculated = Counts(), Speculated()
+        self.departures = 0  # releases so far: a failed draft makes progress without a step
         self._stamp = 0
 
     def submit(self, request: Request) -> None:
@@ -74,24 +79,52 @@ class Scheduler:
         self.release_cancelled()
         if flying and any(_needs_its_results(request, flying) for request in flying.shares):
             return None
+        if flying and self.drafting and (self.waiting or not all(_rests(request, flying) for request in self.running)):
+            return None
         for request in self.running[::-1] if self.keepers else ():
             if any(keeper.is_lost(request, _next_position(request, flying)) for keeper in self.keepers):
                 self._preempt(request)
-        batch, prompts = Batch(self.next_stamp()), []
+        batch, spare, replies, prompts = Batch(self.next_stamp()), self.limits.rows - len(self.running), [], []
         for request in self.running:  # which pre-empting shortens, from the end
-            share = flying.share_of(request) if flying else None
             start = _next_position(request, flying)
-            if start < len(request.tokens) - 1 or start < request.prompt_length:
+            end = max(len(request.tokens), start + 1)  # more than one token where recurrent state was rolled back
+            if start < request.prompt_length or end - start - 1 > min(spare, self.limits.draft):
                 prompts.append(request)
-            elif _may_run(request, start) and self._grow(request, start + 1):
-                self._add(request, batch, start, start + 1, share.carry if share else None)
+            elif request.room_from(end - 1) and self._grow(request, end):
+                replies.append((request, start, end))
+                spare -= end - start - 1
+        proposed = {} if flying else self._proposed(batch, [request for request, _, _ in replies], spare)
+        for request, start, end in replies:
+            share = flying.share_of(request) if flying else None
+            if request.owner:
+                self._add(request, batch, start, end, share.carry if share else None, proposed.get(request, ()))
         most = min(self.limits.rows, batch.rows + self.shared_chunk) if batch.rows else self.limits.rows
         for request in prompts:
             if request.owner:
                 self._add_prompt(request, batch, flying, most)
-        while batch.rows < most and (admitted := self._admit()):
+        while batch.rows < most and self._may_admit(batch, flying) and (admitted := self._admit()):
             self._add_prompt(admitted, batch, flying, most)
         return batch if batch.rows else None
+
+    def _proposed(self, batch: Batch, replies: Sequence[Request], spare_rows: int) -> dict[Request, list[int]]:
+        """Nobody is pre-empted for a guess: a block shrinks to what is free. If drafting fails, those replies end."""
+        spare = min(spare_rows, self.limits.outputs - len(self.running) - bool(self.waiting))
+        if not self.drafting or spare <= 0:
+            return {}
+        for request in replies:
+            if (known := len(request.tokens)) >= request.drafts_from:
+                end = known + min(self.limits.draft, request.room_from(known))
+                while len(request.pages) < pages_for(end) and self.pool.free >= len(self.running):
+                    request.pages.append(self.pool.take())
+                reaches = (keeper.reach(request, request.cached, end) for keeper in self.keepers)
+                if (most := min(end, len(request.pages) * PAGE, *reaches) - known) > 0:
+                    batch.offers.append(Offer(request, most, self._states.trial(request) if self._states else Slots()))
+        try:
+            self.drafting.propose(batch.offers, len(replies), spare)
+        except Exception as error:
+            for offer in batch.offers:
+                self.release(offer.request, "error", error)
+        return {offer.request: [token for token, _ in offer.guesses[: offer.proposed]] for offer in batch.offers}
 
     def _grow(self, request: Request, length: int) -> bool:
         """False if it had to give up its own slot."""
@@ -101,6 +134,9 @@ class Scheduler:
             if request.owner:
                 request.pages.append(self.pool.take())
         return bool(request.owner)
+
+    def _may_admit(self, batch: Batch, flying: Batch | None) -> bool:
+        return not self.drafting or (not flying and len(batch.outputs) < self.limits.outputs)
 
     def _admit(self) -> Request | None:
         """The next in line, if there are pages for all its tokens and a spare one for each reply that may grow."""
@@ -129,11 +165,20 @@ class Scheduler:
                     return
         self._add(request, batch, start, min(request.cached + request.pending, start + most - batch.rows))
 
-    def _add(self, request: Request, batch: Batch, start: int, end: int, carry: Carry | None = None) -> None:
-        reach = min((keeper.reach(request, start, end) for keeper in self.keepers), default=end)
+    def _add(
+        self,
+        request: Request,
+        batch: Batch,
+        start: int,
+        end: int,
+        carry: Carry | None = None,
+        proposed: Sequence[int] = (),
+    ) -> None:
+        last = end + len(proposed)
+        reach = min((keeper.reach(request, start, last) for keeper in self.keepers), default=last)
         # With a step in flight, what holds it back may be about to come free: wait, and spare a sliver of a step.
-        if reach > start and (reach == end or start == request.cached):
-            span = batch.add(request, start, reach - start, carry)
+        if reach > start and (reach == last or start == request.cached):
+            span = batch.add(request, start, min(reach, end), carry, proposed[: max(0, reach - end)])
             for keeper in self.keepers:
                 keeper.fill(request, span)
 
@@ -163,34 +208,45 @@ class Scheduler:
 
     # Results
 
-    def commit(self, batch: Batch, results: Sequence[Drawn]) -> None:
+    def commit(self, batch: Batch, results: Sequence[Drawn], redraw: Redraw | None = None) -> None:
         """A request that fails here ends alone. Rows of one that has lost its slot are dropped."""
         self.counts.steps += 1
         for request in batch.shares:
             if share := batch.share_of(request):
                 try:
-                    self._advance(request, share, results)
+                    self._advance(request, share, results, redraw)
                 except Exception as error:
                     self.release(request, "error", error)
 
-    def _advance(self, request: Request, share: Share, results: Sequence[Drawn]) -> None:
-        drawn = None
-        if share.carry:
-            drawn = results[share.carry.output]
-            check_stamps(drawn, share.carry.step, share.owner)
-        for index in range(request.cached // PAGE, share.end // PAGE):
+    def _advance(self, request: Request, share: Share, results: Sequence[Drawn], redraw: Redraw | None) -> None:
+        span, known, stopped = share.span, share.end - share.span.proposed, False
+        end = known  # of the rows that turn out to have had the right tokens
+        for index in range(span.proposed + 1 if share.carry else 0):
+            assert share.carry
+            if index and request.looks_back:
+                assert redraw
+                drawn = redraw(share.rows[end - 1 - span.start], request.draw(request.tokens, end))
+            else:
+                check_stamps(drawn := results[share.carry.output + index], share.carry.step, share.owner)
+            guess = span.tokens[end - span.start] if end < share.end else None
+            accepted = guess is not None and drafting.accepts(drawn, guess)
+            request.tokens.append(guess if accepted and guess is not None else drawn.token)
+            self.counts.generated_tokens += 1
+            end += accepted
+            if (stopped := request.on_token(drawn)) or not accepted:
+                break
+        for tally in (request.speculated, self.speculated):
+            tally.proposed, tally.accepted = tally.proposed + span.proposed, tally.accepted + end - known
+
+        kept = min((keeper.can_keep(span, end) for keeper in self.keepers), default=end)
+        for index in range(request.cached // PAGE, kept // PAGE):
             self.pool.publish(request.pages[index], request.digest(index))
         for keeper in self.keepers:
-            keeper.commit(request, share.span)
-        self.counts.prompt_tokens += max(0, min(share.end, request.prompt_length) - request.cached)
-        request.cached = share.end
-        if drawn:
-            request.tokens.append(drawn.token)
-            self.counts.generated_tokens += 1
-            if request.on_token(drawn):
-                return self.release(request, "stop")
-        if share.end > request.last_position:
-            self.release(request, "length")
+            keeper.commit(request, span, kept)
+        self.counts.prompt_tokens += max(0, min(end, request.prompt_length) - request.cached)
+        request.cached, request.drafted = kept, min(request.drafted, end)
+        if stopped or end > request.last_position:
+            self.release(request, "stop" if stopped else "length")
 
     # Leaving
 
@@ -213,10 +269,11 @@ class Scheduler:
     def release(self, request: Request, reason: str | None, error: Exception | None = None) -> None:
         """The one way out, for a request that finished, was cancelled, failed or is pre-empted."""
         (self.running if request.owner else self.waiting).remove(request)
+        self.departures += 1
         self.pool.give_back(request.pages)
         for keeper in self.keepers:
             keeper.release(request)
-        request.pages, request.cached, request.owner, request.error = [], 0, 0, error
+        request.pages, request.cached, request.drafted, request.owner, request.error = [], 0, 0, 0, error
         request.finish_reason = reason  # last: other threads read it without the lock
 
 
@@ -237,5 +294,13 @@ def _needs_its_results(request: Request, flying: Batch) -> bool:
     return share is not None and (request.watches_rows or (request.looks_back and share.carry is not None))
 
 
-def _may_run(request: Request, position: int) -> bool:
-    return position <= request.last_position and (request.pause_at is None or position < request.pause_at)
+def _rests(request: Request, flying: Batch) -> bool:
+    """Whether its next step needs nothing of a draft: no guess, and no catching up at a page's end."""
+    share = flying.share_of(request)
+    return bool(
+        share
+        and share.carry
+        and not share.span.proposed
+        and share.end + 1 < request.drafts_from
+        and (share.end + 1) % PAGE
+    )

@@ -11,6 +11,7 @@ from steelyard.spec.state import PAGE, Limits
 @dataclass(slots=True)
 class _Held:
     slot: int
+    spare: int  # in which proposed tokens run, where there is a draft
     source: int = -1  # of its next span, as in `Slots`
     position: int | None = None  # that the source stands at, once every scheduled step has run
     snapshots: list[int] = field(default_factory=list)  # that scheduled steps read or write
@@ -22,12 +23,13 @@ class States:
     def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.snapshots)
         self._first_snapshot = limits.sequences
-        self._slots = list(reversed(range(limits.sequences)))
+        self._first_spare = limits.sequences + limits.snapshots
+        self._slots = [(slot, self._first_spare + slot) for slot in reversed(range(limits.sequences))]
         self._held: dict[Request, _Held] = {}
 
     def _of(self, request: Request) -> _Held:
         if request not in self._held:
-            self._held[request] = _Held(self._slots.pop())
+            self._held[request] = _Held(*self._slots.pop())
         return self._held[request]
 
     def can_resume(self, request: Request, pages: int) -> bool:
@@ -56,21 +58,34 @@ class States:
     def fill(self, request: Request, span: Span) -> None:
         held, end = self._of(request), span.start + len(span.tokens)
         span.slots = Slots(held.source, held.slot)
-        if (wanted := self._wanted(request, span.start, end)) and self.pool.free:
+        if span.proposed:
+            span.slots = Slots(held.source, held.spare, held.slot, len(span.tokens) - span.proposed)
+        elif (wanted := self._wanted(request, span.start, end)) and self.pool.free:
             held.snapshots.append(snapshot := self.pool.take())
             span.slots = Slots(held.source, held.slot, self._first_snapshot + snapshot, wanted[0] - span.start)
         held.source, held.position = held.slot, end
 
-    def commit(self, request: Request, span: Span) -> None:
-        source, _, snapshot, rows = span.slots
-        if rows:
+    def trial(self, request: Request) -> Slots:
+        return Slots(self._of(request).source, self._of(request).spare)
+
+    def can_keep(self, span: Span, end: int) -> int:
+        """All of it, or none of the proposed tokens. Those that were accepted then run again, with the next block."""
+        return end if end == span.start + len(span.tokens) else span.start + len(span.tokens) - span.proposed
+
+    def commit(self, request: Request, span: Span, end: int) -> None:
+        held, (source, _, snapshot, rows) = self._held[request], span.slots
+        if span.proposed:
+            if end == span.start + len(span.tokens):
+                held.slot, held.spare = held.spare, held.slot
+            held.source, held.position = held.slot, end
+        elif rows:
             self.pool.publish(snapshot - self._first_snapshot, request.digest((span.start + rows) // PAGE - 1))
         for slot in (source, snapshot):
-            if slot >= self._first_snapshot:
-                self._held[request].snapshots.remove(slot - self._first_snapshot)
+            if self._first_snapshot <= slot < self._first_spare:
+                held.snapshots.remove(slot - self._first_snapshot)
                 self.pool.give_back([slot - self._first_snapshot])
 
     def release(self, request: Request) -> None:
         if held := self._held.pop(request, None):
-            self._slots.append(held.slot)
+            self._slots.append((held.slot, held.spare))
             self.pool.give_back(held.snapshots)

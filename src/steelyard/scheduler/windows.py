@@ -54,8 +54,11 @@ class Windows:
         span.first_recent = self._first_seen(span.start)
         span.recent = held.pages[span.first_recent - held.first : needed]
 
-    def commit(self, request: Request, span: Span) -> None:
-        held, end = self._held[request], span.start + len(span.tokens)
+    def can_keep(self, span: Span, end: int) -> int:
+        return end
+
+    def commit(self, request: Request, span: Span, end: int) -> None:
+        held = self._held[request]
         for index in range(span.start // PAGE, end // PAGE):
             self.pool.publish(held.pages[index - held.first], request.digest(index))
         passed = self._first_seen(end) - held.first

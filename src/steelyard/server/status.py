@@ -21,12 +21,15 @@ _COUNTS = {
     "reused_tokens": "Tokens of prompts that the prefix cache held.",
     "generated_tokens": "Tokens generated.",
     "preemptions": "Times that a sequence gave up its pages.",
+    "draft_proposed_tokens": "Tokens that a draft proposed.",
+    "draft_accepted_tokens": "Those of them that were accepted.",
 }
 _GAUGES = {
     "running": "Sequences that hold a slot.",
     "waiting": "Sequences in the queue.",
     "decode_tok_s": "Tokens generated a second, over the last two seconds.",
     "ceiling_tok_s": "The most that the running sequences, or else one, could generate a second.",
+    "draft_speed_up": "Of decoding so far, over the plain steps that were timed beside it.",
     "measured_bytes": "What the process holds on the device, by the system's account.",
 }
 
@@ -62,6 +65,9 @@ class Status:
             "decode_tok_s": self._host.stepper.rate,
             "ceiling_tok_s": resident.ceiling(len(depths) or 1, sum(depths) / (len(depths) or 1)),
             "measured_bytes": measured,
+            "draft_proposed_tokens": scheduler.speculated.proposed,
+            "draft_accepted_tokens": scheduler.speculated.accepted,
+            "draft_speed_up": scheduler.speculated.speed_up,
             **asdict(scheduler.counts),
         }
 

@@ -199,6 +199,15 @@ class Unfuse(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Capture(Op):
+    """Piece number `index` of out = x"""
+
+    x: Buffer
+    index: int
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
 class Accumulate(Op):
     """residual += linear(x)"""
 
@@ -263,6 +272,7 @@ class Attend(Op):
     out: Buffer
     soft_cap: float | None = variant(None, "a soft cap on attention scores")
     sinks: Weight | None = variant(None, "attention sinks")
+    whole_span: bool = variant(False, "attention to a whole block")  # each row sees as far as its span's last
 
     def count(self, work: Work, program: "Program", load: Load) -> None:
         super().count(work, program, load)

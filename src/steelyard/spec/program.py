@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise, starmap
 from typing import TypeVar
 
 from steelyard.spec import ops
@@ -24,6 +25,7 @@ class Trace:
     ops: tuple[Op, ...]
     results: tuple[Buffer, ...]
     layer_starts: tuple[int, ...] = ()  # the first op of each layer
+    draft_start: int | None = None  # the first op of a draft's pass, which is a step of its own
 
     def _distinct(self, kind: type[T]) -> tuple[T, ...]:
         return tuple(dict.fromkeys(node for op in self.ops for node in op.nodes if type(node) is kind))
@@ -56,15 +58,24 @@ class Trace:
 
     @cached_property
     def vocabulary(self) -> int:
-        return max((op.logits.width for op in self.ops if isinstance(op, ops.Sample)), default=0)
+        return next((op.logits.width for op in self.ops if isinstance(op, ops.Sample)), 0)
 
     @cached_property
-    def segments(self) -> tuple[tuple[range, Exchange | None], ...]:
-        """The runs of ops that a rank does alone, each with the exchange that follows it."""
-        cuts = [(index, op) for index, op in enumerate(self.ops) if isinstance(op, Exchange)]
-        starts = [0, *(index + 1 for index, _ in cuts)]
-        ends = [*cuts, (len(self.ops), None)]
-        return tuple((range(start, end), op) for start, (end, op) in zip(starts, ends, strict=True))
+    def passes(self) -> tuple[range, ...]:
+        """The ops of a step of the model, then those of a step of its draft."""
+        cuts = (0, len(self.ops)) if self.draft_start is None else (0, self.draft_start, len(self.ops))
+        return tuple(starmap(range, pairwise(cuts)))
+
+    @cached_property
+    def segments(self) -> tuple[list[tuple[range, Exchange | None]], ...]:
+        """For each pass: the runs of ops that a rank does alone, each with the exchange that follows it."""
+
+        def of(own: range) -> list[tuple[range, Exchange | None]]:
+            cuts = [(index, op) for index in own if isinstance(op := self.ops[index], Exchange)]
+            starts, ends = [own.start, *(index + 1 for index, _ in cuts)], [*cuts, (own.stop, None)]
+            return [(range(start, end), op) for start, (end, op) in zip(starts, ends, strict=True)]
+
+        return tuple(map(of, self.passes))
 
     @cached_property
     def lifetimes(self) -> dict[Buffer, range]:
@@ -125,6 +136,6 @@ class Program:
 
     def work(self, load: Load) -> Work:
         work = Work()
-        for op in self.trace.ops:
+        for op in self.trace.ops[: self.trace.draft_start]:
             op.count(work, self, load)
         return work

@@ -111,10 +111,16 @@ class Recorder:
         return q
 
     def attend(
-        self, q: Buffer, cache: PagedCache, scale: float, soft_cap: float | None = None, sinks: Weight | None = None
+        self,
+        q: Buffer,
+        cache: PagedCache,
+        scale: float,
+        soft_cap: float | None = None,
+        sinks: Weight | None = None,
+        whole_span: bool = False,
     ) -> Buffer:
         out = Buffer("attended", q.axis, q.rows, operand=True)
-        self.add(ops.Attend(q, cache, scale, out, soft_cap, sinks))
+        self.add(ops.Attend(q, cache, scale, out, soft_cap, sinks, whole_span))
         return out
 
     def gathered(self, x: Buffer) -> Buffer:

@@ -27,6 +27,7 @@ class Limits:
     rows: int  # tokens of one step
     outputs: int  # rows of one step that get logits
     cache_tokens: int | None = None  # of all sequences together, where that is less than a context each
+    draft: int = 0  # the most tokens that are proposed for one sequence in one step
 
     @property
     def pages(self) -> int:
@@ -42,6 +43,11 @@ class Limits:
         """Of fixed state, for the prefix cache: where each sequence's prompt ended, and one more to replace them."""
         return self.sequences + 1
 
+    @property
+    def state_slots(self) -> int:
+        """The sequences' own, the snapshots, and with a draft a spare for each sequence."""
+        return self.sequences * (2 if self.draft else 1) + self.snapshots
+
 
 @dataclass(frozen=True, eq=False)
 class PagedCache:
@@ -56,6 +62,7 @@ class PagedCache:
     window: int | None = None  # how many positions a token sees, itself included
     planes: int = variant(2, "a cache that is not keys and values")
     ratio: int = variant(1, "a compressed cache")  # tokens for each entry
+    may_roll: bool = True  # a draft's may not: it is filled late, through the target's pages
 
     def entry_bytes(self, format: Format) -> int:
         return self.planes * self.heads.parts * format.nbytes(self.heads.width)
@@ -66,12 +73,12 @@ class PagedCache:
 
     def rolls(self, limits: Limits) -> bool:
         """Whether it holds only its window, on pages of their own. Where that saves nothing, it holds everything."""
-        return self.window is not None and limits.window_pages(self.window) < limits.pages
+        return self.may_roll and self.window is not None and limits.window_pages(self.window) < limits.pages
 
     def nbytes(self, format: Format, limits: Limits) -> int:
         pages = limits.sequences * pages_for(-(-limits.context // self.ratio))
         pages = min(pages, limits.pages if self.ratio == 1 else limits.pages // self.ratio + limits.sequences)
-        if self.window:
+        if self.window and self.may_roll:
             pages = min(pages, limits.window_pages(self.window))
         return pages * PAGE * self.entry_bytes(format)
 
@@ -81,7 +88,7 @@ class FixedState:
     """What one layer keeps for each sequence, however long: a recurrence's matrix, or a convolution's last inputs.
 
     It has a slot for each sequence, then one for each snapshot. A step changes a slot for good, so rolling back is
-    starting again from a snapshot.
+    starting again from a snapshot, or from the slot that proposed tokens left alone by running in a spare.
     """
 
     name: str
@@ -93,4 +100,4 @@ class FixedState:
         return self.format.nbytes(math.prod(axis.size for axis in self.axes))
 
     def nbytes(self, limits: Limits) -> int:
-        return (limits.sequences + limits.snapshots) * self.sequence_bytes
+        return limits.state_slots * self.sequence_bytes

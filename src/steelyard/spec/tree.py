@@ -47,7 +47,7 @@ def variants(node: object) -> Iterator[str]:
             yield each.metadata["variant"]
 
 
-def rebuilt(root: T, leaf: type, change: Callable[[Any], Any], copies: dict[int, Any]) -> T:
+def rebuilt(root: T, leaf: type | tuple[type, ...], change: Callable[[Any], Any], copies: dict[int, Any]) -> T:
     """A copy with each `leaf` changed. What was one object stays one; `copies` maps each original's id to it."""
 
     def copy(node: Any) -> Any:

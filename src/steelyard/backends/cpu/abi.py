@@ -60,7 +60,7 @@ class Normalise(Structure):  # norm.c
 
 
 class Rowwise(Structure):  # rowwise.c
-    _fields_ = (*_each(Buffer, "x out"), ("activation", c_int32), ("cap", c_float))
+    _fields_ = (*_each(Buffer, "x out"), ("activation", c_int32), ("cap", c_float), ("piece", c_int32))
 
 
 class Unfuse(Structure):  # rowwise.c
@@ -117,4 +117,4 @@ class RotateAndStore(Structure):  # rotate.c
 
 
 class Attend(Structure):  # attention.c
-    _fields_ = (*_each(Buffer, "q out"), ("cache", Cache), *_each(c_float, "scale cap"))
+    _fields_ = (*_each(Buffer, "q out"), ("cache", Cache), *_each(c_float, "scale cap"), ("whole_span", c_bool))

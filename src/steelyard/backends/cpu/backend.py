@@ -25,7 +25,6 @@ class CpuBackend(HostBackend):
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         super().__init__(program, layout, threads)
         self._table = StepTable(program)
-        self._logits = next((op.logits for op in program.trace.ops if isinstance(op, ops.Sample)), None)
         self._resources = ExitStack()
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
@@ -56,11 +55,12 @@ class CpuBackend(HostBackend):
 
     def run(self, step: Step) -> list[Drawn]:
         self._table.write(step, self.bytes_of(STEP).view(np.int32))
-        for native_ops, exchange in self.program.trace.segments:
+        for native_ops, exchange in self.program.trace.segments[step.of_draft]:
             self._calls.run(native_ops.start, native_ops.stop)
             if exchange:
                 self.exchange(exchange, step)
-        return self.sample(self._logits, step) if self._logits else []
+        last = self.program.trace.ops[native_ops.stop - 1]
+        return self.sample(last.logits, step) if isinstance(last, ops.Sample) else []
 
     def run_op(self, index: int, step: Step) -> None:
         if isinstance(op := self.program.trace.ops[index], ops.Sample):

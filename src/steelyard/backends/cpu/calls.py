@@ -66,6 +66,8 @@ class Calls:
                 return "weigh", abi.Rowwise(buffer(op.gate), buffer(op.x), ACTIVATIONS.index(op.activation))
             case ops.SoftCap():
                 return "soft_cap", abi.Rowwise(out=buffer(op.x), cap=op.cap)
+            case ops.Capture():
+                return "capture", abi.Rowwise(buffer(op.x), buffer(op.out), piece=op.index)
             case ops.Unfuse():
                 return "unfuse", abi.Unfuse(buffer(op.x), op.turns, len(op.outs), tuple(map(buffer, op.outs)))
             case ops.RotateAndStore():
@@ -73,7 +75,9 @@ class Calls:
                 return "rotate_and_store", abi.RotateAndStore(*qkv, *norms, self._rope(op.rope), self._cache(op.cache))
             case ops.Attend():
                 cache = self._cache(op.cache)
-                return "attend", abi.Attend(buffer(op.q), buffer(op.out), cache, op.scale, op.soft_cap or 0)
+                return "attend", abi.Attend(
+                    buffer(op.q), buffer(op.out), cache, op.scale, op.soft_cap or 0, op.whole_span
+                )
             case expert_ops.Route():
                 scoring = self._product(op.x, [(op.router.linear, op.scores)])
                 return "route", abi.Route(scoring, buffer(op.routes), op.router.renormalise)

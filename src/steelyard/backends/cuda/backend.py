@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,14 +101,12 @@ class CudaBackend(Backend):
             (rows, {bucket: [bind(call) for call in each] for bucket, each in buckets.items()})
             for rows, buckets in lowered
         ]
-        self._segments = [self._ops[ops.start : ops.stop] for ops, _ in self.program.trace.segments]
         self._graphs = {}
         for bucket in BUCKETS[: BUCKETS.index(bucket_of(min(limits.rows, table.FEW_ROWS))) + 1]:
-            bound = Shape(min(bucket, limits.rows), min(bucket, limits.sequences))
-            enqueues = (
-                partial(self._enqueue, ops, bound, Shape(min(bucket, limits.outputs))) for ops in self._segments
-            )
-            self._graphs[bucket] = [session.capture(enqueue) for enqueue in enqueues]
+            bounds = Shape(min(bucket, limits.rows), min(bucket, limits.sequences)), Shape(min(bucket, limits.outputs))
+            for ops, _ in chain(*self.program.trace.segments):
+                enqueue = partial(self._enqueue, self._ops[ops.start : ops.stop], *bounds)
+                self._graphs[bucket, ops.start] = session.capture(enqueue)
         session.wait()
 
     @staticmethod
@@ -127,12 +125,11 @@ class CudaBackend(Backend):
         try:
             words = self._sections.write(step, lane.table)
             session.upload(self._base + regions[STEP].offset, lane.table_address, 4 * words)
-            graphs = self._graphs.get(bucket_of(rows)) if outputs <= rows else None
-            for index, (_, exchange) in enumerate(self.program.trace.segments):
-                if graphs:
-                    graphs[index]()
+            for ops, exchange in self.program.trace.segments[step.of_draft]:
+                if outputs <= rows and (graph := self._graphs.get((bucket_of(rows), ops.start))):
+                    graph()
                 else:
-                    self._enqueue(self._segments[index], *_shapes(step))
+                    self._enqueue(self._ops[ops.start : ops.stop], *_shapes(step))
                 if exchange and (live := rows if exchange.rows is Rows.STEP else outputs):
                     self.link.exchange(exchange, partial(self._rows, live), int(session.stream))
             if outputs:

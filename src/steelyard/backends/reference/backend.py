@@ -39,7 +39,7 @@ class ReferenceBackend(HostBackend):
     def run(self, step: Step) -> list[Drawn]:
         self._results: list[Drawn] = []
         with np.errstate(over="ignore", invalid="ignore"):  # the sampler reports what is not finite
-            for index in range(len(self.program.trace.ops)):
+            for index in self.program.trace.passes[step.of_draft]:
                 self.run_op(index, step)
         return self._results
 
@@ -49,7 +49,8 @@ class ReferenceBackend(HostBackend):
             self._apply(op, step)
 
     def _heads(self, buffer: Buffer, width: int, step: Step) -> Floats:
-        return self.live(buffer, step).reshape(-1, buffer.width // width, width)
+        rows = self.live(buffer, step)
+        return rows.reshape(len(rows), buffer.width // width, width)
 
     def _values(self, weight: Weight, index: Any = ...) -> Floats:
         """`index` chooses along the first axis: some rows, or one expert."""
@@ -85,7 +86,7 @@ class ReferenceBackend(HostBackend):
     def _recur(self, kept: FixedState, step: Step) -> Iterator[tuple[int, Floats]]:
         """Each row in order, with its sequence's state for the caller to advance."""
         limits = self.program.limits
-        shape = limits.sequences + limits.snapshots, *(axis.size for axis in kept.axes)
+        shape = limits.state_slots, *(axis.size for axis in kept.axes)
         slots = self.bytes_of(kept).view(np.float32).reshape(shape)
         for span, rows, _ in _spans(step):
             source, own, snapshot, snapshot_rows = span.slots
@@ -155,6 +156,10 @@ class ReferenceBackend(HostBackend):
             self.live(out, step)[:] = piece.reshape(len(x), -1)
 
     @_apply.register
+    def _capture(self, op: ops.Capture, step: Step) -> None:
+        self._heads(op.out, op.x.width, step)[:, op.index] = self.live(op.x, step)
+
+    @_apply.register
     def _accumulate(self, op: ops.Accumulate, step: Step) -> None:
         self.live(op.residual, step)[:] += self._linear(op.linear, self.live(op.x, step))
 
@@ -178,7 +183,7 @@ class ReferenceBackend(HostBackend):
             cached = self._cache(op.cache)[self._places(op.cache, span, seen)]
             keys, values = cached.astype(np.float32).transpose(1, 2, 0, 3)[:, :, None]
             scores = functions.soft_cap(q[rows].transpose(1, 2, 0, 3) @ keys.swapaxes(-1, -2) * op.scale, op.soft_cap)
-            ages = positions[:, None] - seen
+            ages = np.maximum(positions, positions[-1] * op.whole_span)[:, None] - seen
             scores[..., (ages < 0) | (ages >= window)] = -np.inf
             out[rows] = (functions.softmax(scores) @ values).transpose(2, 0, 1, 3)
 

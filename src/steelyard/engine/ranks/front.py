@@ -55,7 +55,7 @@ def admitted_team(planner: Planner, admission: Admission, options: Options) -> I
     try:
         # What the front chose, no rank chooses again.
         pinned = checkpoint.files.commit if options.revision or team.site.launched else None
-        settled = replace(options, device=planner.device.name, context=plan.context, revision=pinned)
+        settled = replace(options, device=planner.device.name, context=plan.context, draft=plan.draft, revision=pinned)
         tied = planner.model.decoder.tied
         seats = team.ask("admit", model=planner.name, options=asdict(settled), budget=plan.budget, tied=tied)
         for rank, (seat, planned) in enumerate(zip(seats, plan.ranks, strict=True)):

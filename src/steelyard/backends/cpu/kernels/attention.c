@@ -17,6 +17,7 @@ typedef struct {
     Buffer q, out;
     Cache cache;
     float scale, cap;  // a cap of 0 is none
+    bool whole_span;
 } Attend;
 
 typedef struct {
@@ -52,6 +53,11 @@ static int bundles_of(const Job *job, const Span *span) { return divide_up(span-
 
 static int first_seen(const Job *job, const Row *row) { return larger(0, row->position + 1 - job->op->cache.window); }
 
+static int last_seen(const Job *job, const Row *row) {
+    const Span *span = &job->context->spans[row->span];
+    return (job->op->whole_span ? &job->context->rows[span->first_row + span->rows - 1] : row)->position;
+}
+
 // That any row of this one's span sees.
 static int first_segment(const Job *job, const Row *row) {
     return first_seen(job, &job->context->rows[job->context->spans[row->span].first_row]) / SEGMENT;
@@ -69,7 +75,7 @@ static void gather_bundle(const Job *job, int number, Bundle *bundle) {
     for (int query = 0; query < bundle->count; query++) {
         int within = index * BUNDLE + query, row = span->first_row + within / job->sharers;
         bundle->from[query] = first_seen(job, &job->context->rows[row]);
-        bundle->seen[query] = job->context->rows[row].position + 1;
+        bundle->seen[query] = last_seen(job, &job->context->rows[row]) + 1;
         bundle->indices[query] = (row * op->cache.heads + bundle->head) * job->sharers + within % job->sharers;
         const float *q = op->q.values + (size_t)bundle->indices[query] * size;
         for (int channel = 0; channel < size; channel++) bundle->queries[query][channel] = q[channel] * op->scale;
@@ -246,7 +252,7 @@ static void fold_segments(const void *argument, int item) {
     int first = first_seen(job, row) / SEGMENT;
     for (int index = item * job->sharers; index < (item + 1) * job->sharers; index++) {
         Partial total = {0};
-        for (int segment = first; segment <= row->position / SEGMENT; segment++) {
+        for (int segment = first; segment <= last_seen(job, row) / SEGMENT; segment++) {
             const float *kept = kept_partial(job, index, segment - first_segment(job, row));
             fold(&total, segment == first, kept + 2, kept[0], kept[1], job->op->cache.head_size);
         }

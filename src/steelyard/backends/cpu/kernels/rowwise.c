@@ -1,4 +1,4 @@
-// Activate, Weigh, SoftCap, Unfuse and Clear.
+// Activate, Weigh, SoftCap, Capture, Unfuse and Clear.
 #include "functions.h"
 #include "step.h"
 
@@ -8,6 +8,7 @@ typedef struct {
     Buffer x, out;
     Activation activation;
     float cap;
+    int32_t piece;
 } Rowwise;
 
 typedef struct {
@@ -52,6 +53,12 @@ static void cap_row(const Context *context, const void *argument, int row) {
     }
 }
 
+static void capture_row(const Context *context, const void *argument, int row) {
+    (void)context;
+    const Rowwise *op = argument;
+    memcpy(row_of(&op->out, row) + op->piece * op->x.width, row_of(&op->x, row), op->x.width * sizeof(float));
+}
+
 static void unfuse_row(const Context *context, const void *argument, int row) {
     (void)context;
     const Unfuse *op = argument;
@@ -68,6 +75,7 @@ static void unfuse_row(const Context *context, const void *argument, int row) {
 EXPORT void op_activate(const Context *context, const Rowwise *op) { each_row(context, activate_row, op, &op->out); }
 EXPORT void op_weigh(const Context *context, const Rowwise *op) { each_row(context, weigh_row, op, &op->out); }
 EXPORT void op_soft_cap(const Context *context, const Rowwise *op) { each_row(context, cap_row, op, &op->out); }
+EXPORT void op_capture(const Context *context, const Rowwise *op) { each_row(context, capture_row, op, &op->x); }
 EXPORT void op_unfuse(const Context *context, const Unfuse *op) { each_row(context, unfuse_row, op, &op->x); }
 
 EXPORT void op_clear(const Context *context, const Buffer *out) {

@@ -32,7 +32,10 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     const int own_heads = min(HEADS_AT_ONCE, sharing - skipped);
     const u64 first_head = (u64)blockIdx.z * heads + cache_head * sharing + skipped;
 
-    const Row row = blockIdx.z < step.row_count() ? step.rows[blockIdx.z] : Row{0, -1, 0, 0};
+    Row row = blockIdx.z < step.row_count() ? step.rows[blockIdx.z] : Row{0, -1, 0, 0};
+    if (scoring.whole_span && row.position >= 0) {
+        row = step.rows[step.spans[row.span].first_row + step.spans[row.span].rows - 1];
+    }
     const int* pages = cache.pages_of(step, row);
     const int earliest = cache.first_seen(row.position), tiles = (row.position + TILE) / TILE;
     const int splits = min((int)gridDim.x, (tiles - earliest / TILE + TILES_BEFORE_A_SPLIT - 1) / TILES_BEFORE_A_SPLIT);

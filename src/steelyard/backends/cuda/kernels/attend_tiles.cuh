@@ -49,7 +49,9 @@ __global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, i
     if (first < 0) return;
     const Row start = step.rows[span.first_row];
     const int* pages = cache.pages_of(step, start);
-    auto position_of = [&](int query) { return start.position + min(query, count - 1) / sharing; };
+    auto position_of = [&](int query) {
+        return start.position + min(scoring.whole_span ? count : query, count - 1) / sharing;
+    };
     auto offset_of = [&](int query) {
         return ((u64)(span.first_row + query / sharing) * heads + cache_head * sharing + query % sharing) * HEAD_SIZE;
     };

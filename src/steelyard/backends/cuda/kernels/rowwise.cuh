@@ -44,6 +44,11 @@ __global__ void clear(Elements all, float* x) {
     all.each([&](u64 row, int column) { x[row * all.width + column] = 0; });
 }
 
+// A row of `out` is `pitch` long.
+template <class T> __global__ void capture(Elements all, const float* x, int first, int pitch, u16* out) {
+    all.each([&](u64 row, int column) { out[row * pitch + first + column] = T::narrow(x[row * all.width + column]); });
+}
+
 // A row of x is `turns` rounds of the pieces, whose widths are those of one round.
 __global__ void unfuse(Elements all, const float* x, int turns, Pieces outs) {
     all.each([&](u64 row, int column) {

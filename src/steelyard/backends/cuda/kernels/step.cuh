@@ -58,6 +58,7 @@ template <int HEAD_SIZE> struct Cache {
 // Turns a product of a query and a key into a score in base 2. With CAPPED, `inner` is the scale over the cap.
 template <bool CAPPED> struct Scoring {
     float inner, outer;
+    int whole_span;  // each row sees as far as its span's last
 
     DEVICE float capped(float product) const { return CAPPED ? tanhf(product * inner) : product; }
 };

@@ -17,6 +17,7 @@ _LOWER: dict[type[ops.Op], Callable[[Arguments, Any, int], Iterator[Call]]] = {
     ops.Weigh: rowwise.weigh,
     ops.SoftCap: rowwise.soft_cap,
     ops.Unfuse: rowwise.unfuse,
+    ops.Capture: rowwise.capture,
     ops.Sample: rowwise.sample,
     rank_ops.KeepOnce: rowwise.keep_once,
     ops.Project: products.project,

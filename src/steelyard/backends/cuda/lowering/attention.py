@@ -34,7 +34,7 @@ def rotate_and_store(own: Arguments, op: ops.RotateAndStore, bucket: int) -> Ite
 def attend(own: Arguments, op: ops.Attend, bucket: int) -> Iterator[Call]:
     heads, cache_heads, size = op.q.axis.parts, op.cache.heads.parts, op.cache.heads.width
     types = own.operand_type, own.cache_type, size, op.soft_cap is not None
-    scoring = real(op.scale / (op.soft_cap or 1)) + real((op.soft_cap or op.scale) * _LOG2_E)
+    scoring = real(op.scale / (op.soft_cap or 1)) + real((op.soft_cap or op.scale) * _LOG2_E) + integer(op.whole_span)
     arguments = own.step, own.pointer(op.q), integer(heads), own.cache(op.cache), scoring, own.pointer(op.out)
     narrow = size <= 128  # wider heads take twice the registers and shared memory
     if bucket == table.MANY:

@@ -57,6 +57,11 @@ def unfuse(own: Arguments, op: ops.Unfuse, bucket: int) -> Iterator[Call]:
     yield _elements(own, Kernel.of("rowwise", "unfuse"), op.x, *arguments)
 
 
+def capture(own: Arguments, op: ops.Capture, bucket: int) -> Iterator[Call]:
+    arguments = own.pointer(op.x), integer(op.index * op.x.width), integer(op.out.width), own.pointer(op.out)
+    yield _elements(own, Kernel.of("rowwise", "capture", own.operand_type), op.x, *arguments)
+
+
 def keep_once(own: Arguments, op: rank_ops.KeepOnce, bucket: int) -> Iterator[Call]:
     if not own.program.seat.leads(op.ranks):
         yield _elements(own, Kernel.of("rowwise", "clear"), op.x, own.pointer(op.x))

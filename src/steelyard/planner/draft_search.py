@@ -1,0 +1,57 @@
+"""`--draft auto`: the best draft that is already on this machine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from steelyard.checkpoint.join import Model
+from steelyard.checkpoint.locate import locate
+from steelyard.checkpoint.vocabulary import tokens_of
+from steelyard.errors import Refused
+from steelyard.planner.draft import Draft, draft_from
+
+MOST_LOOKED_AT = 200
+_SMALLER = 4  # times, at least, for a model to be worth a draft's steps
+
+
+def _candidates(target: Model) -> Iterator[Path]:
+    """Folders and files, and never hub ids, so that nothing is fetched."""
+    own, cache = Path(target.checkpoint.name).expanduser(), Path(HF_HUB_CACHE)
+    if own.exists():
+        beside = Path(os.path.abspath(own)).parent  # noqa: PTH100 (a link's neighbours, not those of its target)
+        yield from sorted(beside.glob("*.gguf"))
+        yield from sorted(config.parent for config in beside.glob("*/config.json"))
+    yield from sorted(cache.glob("models--*/snapshots/*/*.gguf"))
+    yield from sorted(config.parent for config in cache.glob("models--*/snapshots/*/config.json"))
+
+
+def _stored_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.glob("*.safetensors") if path.is_dir() else [path]))
+
+
+def search(target: Model) -> Draft:
+    """A block draft if there is one, else the smallest model with the target's tokens, else the look-up."""
+    most = sum(format.weight_bytes(weight) for weight, format in target.formats.items()) // _SMALLER
+    tokens, sizes, found = tokens_of(target.checkpoint), {}, None
+    for path in islice(_candidates(target), MOST_LOOKED_AT):
+        with suppress(OSError):
+            sizes[path] = _stored_bytes(path)
+    for path in sorted((path for path in sizes if sizes[path]), key=sizes.__getitem__):
+        with suppress(Refused):
+            wanted = not found and sizes[path] <= most and bool(tokens)
+            if not (wanted or path.is_dir()):
+                continue
+            checkpoint = locate(path)
+            if "dflash_config" in checkpoint.settings:
+                why = "it is a block draft for this model's width, depth and vocabulary"
+                return replace(draft_from(checkpoint, target, tokens), chosen=why)
+            if wanted and tokens_of(checkpoint):
+                why = "it is the smallest model here with the same tokens"
+                found = replace(draft_from(checkpoint, target, tokens), chosen=why)
+    why = "no block draft, and no model of a quarter the size with the same tokens, is beside it or in the hub's cache"
+    return found or Draft(chosen=why)

@@ -1,0 +1,68 @@
+"""How much is drafted, on a device of integers whose clock is made up."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from steelyard.backends.step import Drawn, Scores
+from steelyard.engine import runner
+from steelyard.engine.speculation import speculator
+from steelyard.planner.draft import Draft
+from steelyard.scheduler.request import Request
+from steelyard.spec.state import Limits
+
+
+class Device:
+    """A plain step takes 1. A position's token is a hash of it, which the draft knows `right` of the time."""
+
+    overlaps = False
+
+    def __init__(self, monkeypatch, row, draft_pass):
+        self.now, self.right, self.row, self.draft_pass, self.rng = 0.0, 0.0, row, draft_pass, random.Random(0)
+        trace = SimpleNamespace(states=())
+        self.program = SimpleNamespace(
+            limits=Limits(8192, 1, 512, 16, draft=15), windows=[], trace=trace, vocabulary=99
+        )
+        for module in (runner, speculator):
+            monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        self.runner = runner.Runner(self, 64, Draft("small", SimpleNamespace(trace=trace)))
+
+    def launch(self, step):
+        results = self.run(step)
+        return lambda: results
+
+    def run(self, step):
+        self.now += (
+            (self.draft_pass if step.of_draft else 1) * (1 + self.row * (step.rows - 1)) * self.rng.uniform(0.9, 1.1)
+        )
+        tokens = (hash((step.spans[0].start + output.row, 1)) % 98 for output in step.outputs)
+        tokens = [token + (step.of_draft and self.rng.random() >= self.right) for token in tokens]
+        return [
+            Drawn(token, step.number, output.owner, Scores(-0.5, []))
+            for token, output in zip(tokens, step.outputs, strict=True)
+        ]
+
+    def close(self):
+        pass
+
+    def speed_up(self, request, right, tokens=600):
+        self.right, start, length = right, self.now, len(request.tokens)
+        self.runner.run_until(request, lambda: len(request.tokens) >= length + tokens)
+        return (len(request.tokens) - length) / (self.now - start)
+
+
+def best_fixed_length(right, row, draft_pass):
+    return max(sum(right**n for n in range(k + 1)) / (1 + k * (row + draft_pass)) for k in range(16))
+
+
+@pytest.mark.parametrize(("row", "draft_pass"), [(0.01, 0.05), (0.08, 0.1), (0.3, 0.1), (0.02, 0.5)])
+def test_it_follows_acceptance_down_to_nothing_and_back_near_the_best_fixed_length(monkeypatch, row, draft_pass):
+    device, request = Device(monkeypatch, row, draft_pass), Request([1], 8000)
+    with device.runner.running(request):
+        for right in (0.9, 0.0, 0.95, 0.3, 0.7):
+            device.speed_up(request, right, tokens=200)
+            proposed, best = request.speculated.proposed, best_fixed_length(right, row, draft_pass)
+            assert device.speed_up(request, right) > max(0.88 * best, 0.93 if draft_pass > 0.1 else 0.95), right
+            assert right or request.speculated.proposed - proposed < 20
+        assert request.speculated.speed_up == pytest.approx(len(request.tokens) / device.now, rel=0.05)
