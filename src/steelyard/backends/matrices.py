@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from steelyard.spec.formats import FLOATS, FP8, Extent, Format, Packing
 from steelyard.spec.program import Program
+from steelyard.spec.rotated import group_of
 from steelyard.spec.weights import Weight
 
 PACKINGS = ("FP8", "AWQ", "GPTQ")
@@ -54,7 +55,7 @@ class Stack:
     count: int
     rows: int
     width: int
-    coding: str  # the format's name, or for GPTQ in activation order, GPTQ_REORDERED
+    coding: str  # the format's name; GPTQ_REORDERED in activation order; a rotated one's with its group, as R4_128
     matrix_bytes: int  # of one matrix's codes
     banded: bool = False
     tables: Tables | None = None
@@ -63,7 +64,8 @@ class Stack:
     def of(cls, weight: Weight, format: Format) -> "Stack":
         count, (rows, width) = math.prod(weight.shape[:-2]), weight.shape[-2:]
         if not isinstance(format, Packing):
-            return cls(count, rows, width, format.name, format.nbytes(rows * width))
+            coding = f"{format.name}_{group_of(format)}" if format.rotation else format.name
+            return cls(count, rows, width, coding, format.nbytes(rows * width))
         placed, offset = [], 0
         for part in format.parts:
             nbytes = part.nbytes(weight)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from steelyard.backends import matrices
-from steelyard.spec import expert_ops, ops, rank_ops, recurrent_ops
+from steelyard.spec import expert_ops, ops, rank_ops, recurrent_ops, rotated
 from steelyard.spec.formats import F32, FLOATS, Format, Packing
 from steelyard.spec.ops import Op
 from steelyard.spec.program import Program
@@ -41,7 +41,7 @@ _VARIANTS = frozenset(
     }
 )
 _MATRIX_FORMATS = frozenset(
-    {*FLOATS, *matrices.PACKINGS}
+    {*FLOATS, *matrices.PACKINGS, *rotated.BITS}
     | {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"}
 )
 
@@ -76,6 +76,10 @@ class KernelTable(ABC):
                 yield f"a convolution of {taps} taps (2 to {MAX_TAPS} run)"
         if len(program.windows) > 1:
             yield "windows of several widths"
+        for buffer, readers in trace.readers.items():
+            if len({program.formats[matrix].rotation for matrix in readers}) > 1:
+                yield f"{buffer.name} values that are read both rotated and not (first by {readers[0].name})"
+                break
         yield from self.unsupported_shapes(program)
 
     def _lacking_formats(self, program: Program) -> Iterator[str]:
@@ -86,6 +90,8 @@ class KernelTable(ABC):
             format = program.formats[weight]
             if format.name not in (self.matrix_formats if weight in multiplied else FLOATS):
                 first_with.setdefault(f"the format {format.name}", weight.name)
+            elif format.rotation and weight in embedded:
+                first_with.setdefault(f"an embedding in {format.name}", weight.name)
             elif isinstance(format, Packing):
                 for what in matrices.unsupported(weight, format, weight in embedded):
                     first_with.setdefault(what, weight.name)

@@ -11,6 +11,7 @@ from steelyard.backends.reference.decode import DTYPES
 from steelyard.spec.formats import Format, Packing
 from steelyard.spec.program import Program
 from steelyard.spec.recurrent_ops import DeltaRule
+from steelyard.spec.rotated import BITS, group_bytes
 from steelyard.spec.weights import Weight
 
 _POOL_BLOCKS = 8191  # a prime, so that no two rows of a matrix are likely to be the same
@@ -45,6 +46,11 @@ def _pool(format: Format, mean: float, size: float) -> NDArray[np.uint8]:
     if isinstance(format, Packing):
         codes = rng.integers(0, 256, 32 * _POOL_BLOCKS - 1, np.uint8)
         return codes & 0xBF if format.name == "FP8" else codes  # which leaves out NaN
+    if format.rotation:
+        top = (1 << BITS[format.name]) - 1
+        groups = rng.integers(0, 256, (_POOL_BLOCKS, group_bytes(format)), np.uint8)
+        groups[:, :4] = (3.4 * size * np.array([1 / top, -0.5])).astype(np.float16).view(np.uint8)
+        return groups.reshape(-1)
     blocks = rng.integers(0, 256, (_POOL_BLOCKS, format.block_bytes), np.uint8)
     signs = rng.choice([-size, size], (_POOL_BLOCKS, 1))
     for offset, scale in SCALES[format.name].items():

@@ -9,6 +9,7 @@ from steelyard.models import describe, families
 from steelyard.models.config import Config
 from steelyard.spec.formats import FLOATS, Format
 from steelyard.spec.program import Trace
+from steelyard.spec.rotated import BITS, ROTATIONS, rotated
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ def specimens() -> Iterator[Specimen]:
 
 
 def formats() -> Iterator[tuple[str, Format]]:
-    yield from (("safetensors", format) for format in (*FLOATS.values(), *PACKINGS.values()))
+    own = filter(None, (rotated(name, ROTATIONS[0]) for name in BITS))
+    yield from (("safetensors", format) for format in (*FLOATS.values(), *own, *PACKINGS.values()))
     yield from (
         ("GGUF", format) for format in gguf_header.FORMATS.values() if format.quantised or format.name in FLOATS
     )

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from steelyard.checkpoint.stored import Checkpoint, Stored
-from steelyard.spec.formats import Format, Packing, Part
+from steelyard.spec.formats import DTYPES, Format, Packing, Part
 from steelyard.spec.weights import Weight
 
 _KIND = attrgetter("shape", "format.name")
@@ -59,6 +59,11 @@ class Matcher:
         if weight.transposed and not self.checkpoint.gguf:
             shape = (*shape[:-2], shape[-1], shape[-2])
         return self._match(weight, name, shape, (), loose=self.checkpoint.gguf)
+
+    def blocks(self, weight: Weight, name: str, format: Format) -> Format:
+        """A format that safetensors has no type for: its rows are stored as bytes."""
+        self._match(weight, name, (*weight.shape[:-1], format.nbytes(weight.shape[-1])), (DTYPES["U8"],), loose=False)
+        return format
 
     def packed(self, weight: Weight, name: str, packing: Packing) -> Packing:
         """The packing with the parts and dtypes that are really there, or where headers do not show it, the usual."""

@@ -19,7 +19,7 @@ MAX_STRINGS = 4_000_000  # in all arrays; a 262,144-token vocabulary with its me
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
 FORMATS = {kind.value: Format(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
-_SCALARS = {
+SCALARS = {
     GGUFValueType[name].value: f"<{code}"
     for name, code in zip(
         ("UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64", "FLOAT32", "FLOAT64", "BOOL"),
@@ -27,6 +27,12 @@ _SCALARS = {
         strict=True,
     )
 }
+
+
+class Metadata(dict[str, Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.kinds: dict[str, int] = {}  # each key's stored type, which a copy must keep
 
 
 class _Cursor:
@@ -61,20 +67,19 @@ class _Cursor:
     def string(self) -> str:
         return self.take(self.unsigned(8)).decode(errors="replace")
 
-    def value(self, key: str) -> Any:
-        kind = self.unsigned(4)
+    def value(self, key: str, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
             return self.string()
-        if kind in _SCALARS:
-            return struct.unpack(_SCALARS[kind], self.take(struct.calcsize(_SCALARS[kind])))[0]
+        if kind in SCALARS:
+            return struct.unpack(SCALARS[kind], self.take(struct.calcsize(SCALARS[kind])))[0]
         if kind == GGUFValueType.ARRAY:
             kind = self.unsigned(4)
             if kind == GGUFValueType.STRING:
                 count = self.count(f"strings in {key}", MAX_STRINGS - self._strings)
                 self._strings += count
                 return [self.string() for _ in range(count)]
-            if kind in _SCALARS:
-                return np.frombuffer(self.take(self.unsigned(8) * struct.calcsize(_SCALARS[kind])), _SCALARS[kind])
+            if kind in SCALARS:
+                return np.frombuffer(self.take(self.unsigned(8) * struct.calcsize(SCALARS[kind])), SCALARS[kind])
         raise Unreadable(f"{self.label}: {key:.80} has the unknown value type {kind}")
 
 
@@ -87,10 +92,11 @@ def _read_header(files: Files, name: str) -> tuple[dict[str, Any], list[Stored]]
     if (version := cursor.unsigned(4)) not in (2, 3):
         raise Unreadable(f"{label} is GGUF version {version}; little-endian versions 2 and 3 are read")
     tensor_count, key_count = cursor.count("tensors", MAX_TENSORS), cursor.count("keys", MAX_KEYS)
-    metadata = {}
+    metadata = Metadata()
     for _ in range(key_count):
         key = cursor.string()
-        metadata[key] = cursor.value(key)
+        metadata.kinds[key] = cursor.unsigned(4)
+        metadata[key] = cursor.value(key, metadata.kinds[key])
 
     entries = []
     for _ in range(tensor_count):

@@ -14,7 +14,7 @@ from steelyard.checkpoint.tie import settle_tie
 from steelyard.errors import Refused
 from steelyard.models import describe, translate_gguf
 from steelyard.models.config import Config
-from steelyard.spec.formats import BF16, F16, F32, Format
+from steelyard.spec.formats import BF16, F16, F32, Format, Packing
 from steelyard.spec.program import Trace
 from steelyard.spec.weights import Role, Weight
 
@@ -74,13 +74,11 @@ def join(checkpoint: Checkpoint, *, compare_all: bool = False) -> tuple[Check, M
         decoder, config, spell, quantisation = _describe(checkpoint, matcher)
         decoder, spare, notes = settle_tie(checkpoint, decoder, spell, compare_all)
         dtype = None if anchored else _config_dtype(config)
+        found = {weight: _match(matcher, weight, spell(weight.name), quantisation) for weight in decoder.trace.weights}
     except Refused as refusal:
         return replace(check, reasons=[*reasons, *(empty if anchored else []), str(refusal)]), None
 
-    formats: dict[Weight, Format] = {}
-    for weight in decoder.trace.weights:
-        if format := _match(matcher, weight, spell(weight.name), quantisation) or weight.usual_format or dtype:
-            formats[weight] = format
+    formats = {weight: format for weight, own in found.items() if (format := own or weight.usual_format or dtype)}
     extra = list(matcher.unclaimed)
     ignored = re.compile("|".join((*decoder.ignored, *quantisation.ignored)) or "(?!)")
     unused = {name for name in extra if name == spare or ignored.search(name)}
@@ -140,9 +138,11 @@ def _config_dtype(config: Config) -> Format | None:
 def _match(matcher: Matcher, weight: Weight, name: str, quantisation: Quantisation) -> Format | None:
     if weight.role is not Role.OTHER:
         modules = [each.replace("{}", "0").removesuffix(".weight") for each in dict.fromkeys((name, weight.name))]
-        packing = quantisation.choose(weight, modules)
-        if packing and (weight.role is Role.LINEAR or matcher.stores_packed(name, packing)):
-            return matcher.packed(weight, name, packing)
+        format = quantisation.choose(weight, modules)
+        if format and not isinstance(format, Packing):
+            return matcher.blocks(weight, name, format)
+        if isinstance(format, Packing) and (weight.role is Role.LINEAR or matcher.stores_packed(name, format)):
+            return matcher.packed(weight, name, format)
     return matcher.plain(weight, name)
 
 

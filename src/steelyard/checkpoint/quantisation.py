@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from steelyard.checkpoint.files import Files
+from steelyard.errors import Refused
 from steelyard.models.config import Config
-from steelyard.spec import packings
+from steelyard.spec import packings, rotated
 from steelyard.spec.formats import BF16, F16, F32, FP8, Format, Packing, Part
 from steelyard.spec.weights import Weight
 
 MAX_PATTERNS = 100_000
 
-# A matrix's packing, or None, given the names that its module goes by.
-Choose = Callable[[Weight, Sequence[str]], Packing | None]
+# A matrix's packing or format of blocks, or None, given the names that its module goes by.
+Choose = Callable[[Weight, Sequence[str]], Format | None]
 
 _CACHE_SCALES = r"\.([kvq]|kv|prob|output)_(scale|zero_point)$|_proj\.[kv]_bias$"
 _ZERO_BIASES = r"(_proj|\.w[123])\.bias$"  # AutoGPTQ stored one for every matrix, whether the model has it or not
@@ -81,7 +82,7 @@ def read_quantisation(config: Config, files: Files) -> Quantisation:
     naming = _NAMINGS.get(method, _Naming.COMPONENTS)
     excluded = [_Patterns(settings, key, settings.values[key], naming) for key in _EXCLUSION_KEYS if settings.has(key)]
 
-    def choose_unless_excluded(weight: Weight, modules: Sequence[str]) -> Packing | None:
+    def choose_unless_excluded(weight: Weight, modules: Sequence[str]) -> Format | None:
         if config.has("text_config"):  # quantisers list the names of a loaded model, which need not be the saved ones
             modules = (*modules, re.sub(r"^model\.", "model.language_model.", modules[-1]))
         return None if any(each.match(modules) for each in excluded) else choose(weight, modules)
@@ -192,7 +193,7 @@ def _compressed_tensors(settings: Config, config: Config) -> Choose:
             usual = usual or packing
     otherwise = _first_match(rules, usual)
 
-    def choose(weight: Weight, modules: Sequence[str]) -> Packing | None:
+    def choose(weight: Weight, modules: Sequence[str]) -> Format | None:
         """A module's own name overrules an expression, and that overrules its class."""
         named = [own for patterns, own in rules if any(map(patterns.names, modules))]
         return named[0] if named else otherwise(weight, modules)
@@ -239,6 +240,24 @@ def _compressed_group(group: Config, overall_format: object, scales: Format) -> 
     return packings.eight_bit(FP8 if floats else packings.I8, block, activations, static, zeros, scales)
 
 
+def _steelyard(settings: Config, config: Config) -> Choose:
+    if (version := settings.count("format_version")) > rotated.VERSION:
+        reads = f"this Steelyard reads up to version {rotated.VERSION}, so upgrade it"
+        raise Refused(f"{config.origin} has format_version {version}; {reads}")
+    formats = settings.section("formats")
+
+    def choose(weight: Weight, modules: Sequence[str]) -> Format | None:
+        if not formats.has(weight.name):
+            return None
+        name, width = formats.choice(weight.name, (*rotated.BITS, *rotated.TABLES)), weight.shape[-1]
+        format = rotated.rotated(name, width) if name in rotated.BITS else Format(name, *rotated.TABLES[name])
+        if format is None or width % format.block:
+            raise formats.refuse(weight.name, f"a format whose blocks divide its width of {width:,}")
+        return format
+
+    return choose
+
+
 _METHODS: dict[str, Callable[[Config, Config], Choose]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fbgemm_fp8,
@@ -247,4 +266,5 @@ _METHODS: dict[str, Callable[[Config, Config], Choose]] = {
     "awq": _awq,
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
+    "steelyard": _steelyard,
 }

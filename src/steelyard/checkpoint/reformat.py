@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from steelyard.checkpoint.join import Check, Model
 from steelyard.errors import BadUsage
-from steelyard.spec import packings
+from steelyard.spec import packings, rotated
 from steelyard.spec.formats import BF16, F16, F32, FLOATS, FP8, Format
 from steelyard.spec.weights import Role, Weight
 
@@ -28,12 +28,30 @@ _SENSITIVE_IN_A_MIX = re.compile(r"\.(\d+)\..*\b(v_proj|down_proj|w2)\b")
 
 def reformat(check: Check, model: Model, name: str) -> tuple[Check, Model]:
     wanted = name.upper().replace("FP16", "F16").replace("FP32", "F32")
-    choose = _packed(wanted) if wanted in FLOATS or wanted in PACKINGS else _gguf(wanted, name, model)
-    formats = {weight: choose(weight) for weight in model.trace.weights}
+    formats = formats_as(model, wanted, name)
     note = f"weights are estimated as if quantised to {wanted}; a real file may keep some tensors wider"
     stored_bytes = sum(format.weight_bytes(weight) for weight, format in formats.items())
     check = replace(check, stored_bytes=stored_bytes, weights_anchored=False, notes=[note])
     return check, replace(model, formats=formats, stored={})
+
+
+def formats_as(model: Model, name: str, as_typed: str) -> dict[Weight, Format]:
+    if name in rotated.BITS:
+        choose = _rotated(name, model)
+    else:
+        choose = _packed(name) if name in FLOATS or name in PACKINGS else _gguf(name, as_typed, model)
+    return {weight: choose(weight) for weight in model.trace.weights}
+
+
+def _rotated(name: str, model: Model) -> Callable[[Weight], Format]:
+    """A router reads the rotated input that its experts do, so it is rotated too."""
+    rest = _gguf("Q4_K" if name == "R4" else "Q8_0", name, model)
+
+    def choose(weight: Weight) -> Format:
+        own = {Role.LINEAR: name, Role.SENSITIVE: "R8"}.get(weight.role)
+        return (own and rotated.rotated(own, weight.shape[-1])) or rest(weight)
+
+    return choose
 
 
 def _packed(name: str) -> Callable[[Weight], Format]:
@@ -47,7 +65,7 @@ def _gguf(name: str, as_typed: str, model: Model) -> Callable[[Weight], Format]:
     types = {format.name: format for format in FORMATS.values() if format.quantised}
     base = MIXES.get(name, name)
     if base not in types:
-        known = ", ".join(dict.fromkeys([*FLOATS, *PACKINGS, *MIXES, *types]))
+        known = ", ".join(dict.fromkeys([*FLOATS, *rotated.BITS, *PACKINGS, *MIXES, *types]))
         raise BadUsage(f"format is {as_typed!r}; it must be one of {known}")
     decoder = model.decoder
     head, layers = decoder.embedding if decoder.tied else decoder.head, len(decoder.layers)

@@ -27,11 +27,11 @@ def tokens_of(checkpoint: Checkpoint) -> dict[int, str]:
         raise Unreadable(f"{checkpoint.name}: its tokenizer's vocabulary is malformed") from error
 
 
-def difference(draft: dict[int, str], target: dict[int, str]) -> str | None:
-    if not (differing := sorted(at for at in draft.keys() | target.keys() if draft.get(at) != target.get(at))):
+def difference(first: dict[int, str], second: dict[int, str], first_is: str, second_is: str) -> str | None:
+    if not (differing := sorted(at for at in first.keys() | second.keys() if first.get(at) != second.get(at))):
         return None
-    theirs, ours = (repr(tokens[differing[0]]) if differing[0] in tokens else "absent" for tokens in (draft, target))
+    theirs, ours = (repr(tokens[differing[0]]) if differing[0] in tokens else "absent" for tokens in (first, second))
     return (
-        f"{len(differing):,} of its tokens differ from the target's; the first is {differing[0]:,}, "
-        f"which is {theirs:.60} in the draft and {ours:.60} in the target"
+        f"{len(differing):,} of its tokens differ from the {second_is}'s; the first is {differing[0]:,}, "
+        f"which is {theirs:.60} in the {first_is} and {ours:.60} in the {second_is}"
     )

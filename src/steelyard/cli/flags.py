@@ -23,6 +23,11 @@ def _together(*decorators: Decorator) -> Decorator:
 model = click.argument("model")
 json = option("--json", is_flag=True, help="Print one JSON object.")
 revision = option("--revision", metavar="REV", help="Hub branch, tag or commit. Default: the cached one, else main.")
+running = _together(
+    option("--device", metavar="NAME", help="auto (default), cpu, cuda or reference."),
+    option("--threads", type=int, metavar="N", help="CPU threads that run the model. Default: one for each core."),
+    revision,
+)
 
 plan = _together(
     option(

@@ -10,8 +10,10 @@ import click
 from steelyard.cli.audit import audit
 from steelyard.cli.bench import bench
 from steelyard.cli.check import check
+from steelyard.cli.compare import compare
 from steelyard.cli.models import models
 from steelyard.cli.plan import plan
+from steelyard.cli.quantize import quantize
 from steelyard.cli.run import run
 from steelyard.cli.serve import serve
 from steelyard.cli.terminal import print_json
@@ -19,7 +21,7 @@ from steelyard.errors import BadUsage, Refused, Unreadable
 
 
 @click.group(
-    commands=[check, plan, run, serve, bench, audit, models],
+    commands=[check, plan, run, serve, bench, audit, quantize, compare, models],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="steelyard")

@@ -41,11 +41,22 @@ def show_rate(rate: float | None) -> str:
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar that vanishes when done, or one plain line where standard error is not a terminal."""
+def progress(description: str, total: int, logged: bool = False) -> Iterator[Callable[[int], None]]:
+    """A bar that vanishes when done, or one plain line where standard error is not a terminal.
+
+    There, work that is `logged` adds a line for each tenth.
+    """
     if not sys.stderr.isatty():
         print(description, file=sys.stderr)
-        yield lambda amount: None
+        done = 0
+
+        def log(amount: int) -> None:
+            nonlocal done
+            before, done = done, done + amount
+            if logged and 10 * done // total > 10 * before // total:
+                print(f"  {done / total:.0%}", file=sys.stderr)
+
+        yield log
         return
     from rich.console import Console
     from rich.progress import Progress

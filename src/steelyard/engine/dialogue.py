@@ -40,9 +40,9 @@ class Dialogue:
         defaults = Sampling.from_generation_config(generation, origin)
         return cls(checkpoint.name, tokenizer, model.decoder.embedding.shape[0], end_ids, defaults)
 
-    def need_tokenizer(self, purpose: str) -> Tokenizer:
+    def need_tokenizer(self, purpose: str, advice: str = "give token ids (--prompt-ids)") -> Tokenizer:
         if self.tokenizer is None:
-            raise BadUsage(f"{self.model} has no tokenizer, which {purpose} needs; give token ids (--prompt-ids)")
+            raise BadUsage(f"{self.model} has no tokenizer, which {purpose} needs; {advice}")
         return self.tokenizer
 
     def encode(self, prompt: Prompt) -> list[int]:

@@ -9,6 +9,7 @@ from operator import attrgetter
 from steelyard.blocks.decoder import Decoder
 from steelyard.models.config import Config
 from steelyard.models.family import Family
+from steelyard.models.gguf import Gguf
 
 _TOWERS = (
     r"^(model\.)?(visual|vision_tower|vision_model|vision_embedder|embed_vision|audio_tower|embed_audio"
@@ -60,3 +61,11 @@ def translate_gguf(metadata: Config, embedding_rows: int | None) -> tuple[Config
     family = _find(metadata, key, lambda family: (dialect.architecture for dialect in family.dialects))
     dialect = next(dialect for dialect in family.dialects if dialect.architecture == metadata.values[key])
     return dialect.config(metadata, family.model_type, embedding_rows), dialect.stored_name
+
+
+def gguf_dialect(config: Config) -> Gguf | None:
+    """What a described model is written as."""
+    family = _find(config, "model_type", lambda family: (family.model_type,))
+    if family.gguf_as:
+        return gguf_dialect(config.with_values(model_type=family.gguf_as))
+    return next(iter(family.dialects), None)

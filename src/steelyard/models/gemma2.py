@@ -10,6 +10,7 @@ from steelyard.blocks.mlp import Mlp
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf, plain_keys, window_keys
+from steelyard.models.gguf.writing import plain_written, window_written
 from steelyard.models.parts.dense import Parts, activation, layer_windows
 
 COMMON_DEFAULTS = {
@@ -76,4 +77,9 @@ def read_gguf(keys: Config) -> dict[str, Any]:
     return gguf_keys(keys, layers_of_27b=46) | window_keys(keys, period=2, window=4096)
 
 
-GEMMA2 = Family("gemma2", describe, DEFAULTS, Gguf("gemma2", read_gguf, GGUF_NORMS))
+def write_gguf(config: Config, decoder: Decoder) -> dict[str, Any]:
+    caps = {key: float(config.optional_number(key) or 0) for key in _SOFT_CAPS}
+    return plain_written(config, decoder) | window_written(decoder) | caps
+
+
+GEMMA2 = Family("gemma2", describe, DEFAULTS, Gguf("gemma2", read_gguf, GGUF_NORMS, write_gguf))

@@ -8,6 +8,7 @@ from steelyard.models import gemma2
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf, rope_keys, window_keys
+from steelyard.models.gguf.writing import plain_written, window_written
 from steelyard.models.parts.dense import layer_windows
 from steelyard.models.parts.rope import with_rope
 
@@ -16,12 +17,17 @@ DEFAULTS = gemma2.COMMON_DEFAULTS | {"vocab_size": 262208, "max_position_embeddi
 _GGUF_TOWER = r"^(v|mm)\."  # Ollama keeps it in the text model's file
 
 
-def describe(config: Config) -> Decoder:
+def _ropes(config: Config) -> tuple[Config, Config]:
+    """The settings of the layers that see everything, and of the windowed ones."""
     ropes, scaling = config.section("rope_parameters"), config.section("rope_scaling").values
     far = ropes.section("full_attention").with_values(**scaling)
     far = far.with_defaults(rope_theta=config.number("rope_theta", 1e6))
     near = ropes.section("sliding_attention").with_defaults(rope_theta=config.number("rope_local_base_freq", 1e4))
-    full, windowed = (gemma2.gemma_parts(with_rope(config, rope)) for rope in (far, near))
+    return far, near
+
+
+def describe(config: Config) -> Decoder:
+    full, windowed = (gemma2.gemma_parts(with_rope(config, rope)) for rope in _ropes(config))
     windows = layer_windows(config, lambda index: (index + 1) % config.count("sliding_window_pattern", 6) != 0)
 
     def layer(name: str, index: int) -> tuple[Block, ...]:
@@ -42,4 +48,12 @@ def read_gguf(keys: Config) -> dict[str, Any]:
     return gemma2.gguf_keys(keys, layers_of_27b=62) | window_keys(keys, period=6) | ropes
 
 
-GEMMA3 = Family("gemma3_text", describe, DEFAULTS, Gguf("gemma3", read_gguf, gemma2.GGUF_NORMS), wrapped_in=("gemma3",))
+def write_gguf(config: Config, decoder: Decoder) -> dict[str, Any]:
+    far, near = _ropes(config)
+    keys = plain_written(with_rope(config, far), decoder) | window_written(decoder)
+    keys |= {"final_logit_softcapping": float(decoder.logit_cap)} if decoder.logit_cap else {}
+    return keys | {"rope.freq_base_swa": float(near.number("rope_theta"))}
+
+
+_GGUF = Gguf("gemma3", read_gguf, gemma2.GGUF_NORMS, write_gguf)
+GEMMA3 = Family("gemma3_text", describe, DEFAULTS, _GGUF, wrapped_in=("gemma3",))

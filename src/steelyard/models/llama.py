@@ -6,7 +6,9 @@ from steelyard.blocks.decoder import Decoder
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf, plain_keys
+from steelyard.models.gguf.writing import attentions, divisors, plain_written
 from steelyard.models.parts.dense import Parts
+from steelyard.models.parts.rope import rope_settings
 
 DEFAULTS = {
     "vocab_size": 32000,
@@ -35,4 +37,11 @@ def read_gguf(keys: Config) -> dict[str, Any]:
     return plain_keys(keys)
 
 
-LLAMA = Family("llama", describe, DEFAULTS, Gguf("llama", read_gguf))
+def write_gguf(config: Config, decoder: Decoder) -> dict[str, Any]:
+    keys, rope = plain_written(config, decoder), attentions(decoder)[0].rope
+    if rope and rope_settings(config).values.get("rope_type") == "llama3":
+        keys["rope_freqs.weight"] = divisors(keys, rope.frequencies)
+    return keys
+
+
+LLAMA = Family("llama", describe, DEFAULTS, Gguf("llama", read_gguf, write=write_gguf))

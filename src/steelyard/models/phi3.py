@@ -7,6 +7,7 @@ from steelyard.blocks.decoder import Block, Decoder
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf, plain_keys
+from steelyard.models.gguf.writing import attentions, divisors, plain_written, window_written
 from steelyard.models.parts.dense import Parts
 from steelyard.models.parts.rope import with_rope_aliases
 from steelyard.spec.weights import Axis, Linear
@@ -22,6 +23,7 @@ DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "eos_token_id": 32000,
 }
+_ROPE_ALIASES = {"su": "longrope", "yarn": "longrope"}
 
 
 def fused(name: str, linears: tuple[Linear, ...]) -> tuple[Linear]:
@@ -30,7 +32,7 @@ def fused(name: str, linears: tuple[Linear, ...]) -> tuple[Linear]:
 
 
 def describe(config: Config) -> Decoder:
-    parts = Parts(with_rope_aliases(config, {"su": "longrope", "yarn": "longrope"}), partial_rope=True)
+    parts = Parts(with_rope_aliases(config, _ROPE_ALIASES), partial_rope=True)
     window = config.count("sliding_window") if config.has("sliding_window") else None
     if window and window > parts.rope[1]:
         window = None  # the long models switch it off with one that they can never fill
@@ -57,6 +59,16 @@ def read_gguf(keys: Config) -> dict[str, Any]:
     }
 
 
+def write_gguf(config: Config, decoder: Decoder) -> dict[str, Any]:
+    keys = plain_written(with_rope_aliases(config, _ROPE_ALIASES), decoder) | window_written(decoder)
+    keys["rope.scaling.original_context_length"] = config.count("original_max_position_embeddings")
+    if (rope := attentions(decoder)[0].rope) and rope.long:
+        keys["rope.scaling.attn_factor"] = float(rope.magnitude)
+        keys["rope_factors_short.weight"] = divisors(keys, rope.frequencies)
+        keys["rope_factors_long.weight"] = divisors(keys, rope.long.frequencies)
+    return keys
+
+
 _GGUF_MODULES = {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
 
-PHI3 = Family("phi3", describe, DEFAULTS, Gguf("phi3", read_gguf, _GGUF_MODULES))
+PHI3 = Family("phi3", describe, DEFAULTS, Gguf("phi3", read_gguf, _GGUF_MODULES, write_gguf))

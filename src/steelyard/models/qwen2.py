@@ -4,6 +4,7 @@ from steelyard.blocks.decoder import Decoder
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf
+from steelyard.models.gguf.writing import plain_written
 from steelyard.models.parts.dense import Parts, layer_windows
 
 DEFAULTS = {
@@ -30,4 +31,4 @@ def describe(config: Config) -> Decoder:
     return parts.decoder(lambda name, index: (parts.attention(name, windows[index], qkv_bias=True), parts.mlp(name)))
 
 
-QWEN2 = Family("qwen2", describe, DEFAULTS, Gguf("qwen2"))
+QWEN2 = Family("qwen2", describe, DEFAULTS, Gguf("qwen2", write=plain_written))

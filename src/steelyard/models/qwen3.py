@@ -6,6 +6,7 @@ from steelyard.models import qwen2
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf
+from steelyard.models.gguf.writing import plain_written
 from steelyard.models.parts.dense import Parts
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
@@ -21,4 +22,4 @@ def describe(config: Config) -> Decoder:
     return parts.decoder(lambda name, index: (attention(parts, name, windows[index]), parts.mlp(name)))
 
 
-QWEN3 = Family("qwen3", describe, DEFAULTS, Gguf("qwen3"))
+QWEN3 = Family("qwen3", describe, DEFAULTS, Gguf("qwen3", write=plain_written))

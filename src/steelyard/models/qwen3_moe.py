@@ -8,6 +8,7 @@ from steelyard.models import qwen3
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf, plain_keys
+from steelyard.models.gguf.writing import plain_written
 from steelyard.models.parts.dense import Parts, layer_windows
 from steelyard.models.parts.sparse import MAX_EXPERTS, routed_experts, softmax_router
 
@@ -52,4 +53,4 @@ def read_gguf(keys: Config) -> dict[str, Any]:
     }
 
 
-QWEN3_MOE = Family("qwen3_moe", describe, DEFAULTS, Gguf("qwen3moe", read_gguf))
+QWEN3_MOE = Family("qwen3_moe", describe, DEFAULTS, Gguf("qwen3moe", read_gguf, write=plain_written))

@@ -6,6 +6,7 @@ from steelyard.blocks.decoder import Block, Decoder
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf
+from steelyard.models.gguf.writing import plain_written
 from steelyard.models.parts.dense import Parts, layer_windows
 from steelyard.spec.rope import Rope
 
@@ -45,4 +46,4 @@ def describe(config: Config) -> Decoder:
     return parts.decoder(layer)
 
 
-SMOLLM3 = Family("smollm3", describe, DEFAULTS, Gguf("smollm3"))
+SMOLLM3 = Family("smollm3", describe, DEFAULTS, Gguf("smollm3", write=plain_written))

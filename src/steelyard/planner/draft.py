@@ -56,7 +56,11 @@ def draft_from(checkpoint: Checkpoint, target: Model, target_tokens: dict[int, s
     check, model = join(checkpoint)
     if model is None:
         raise Refused("\n".join(check.reasons))
-    if target_tokens and (tokens := tokens_of(checkpoint)) and (how := difference(tokens, target_tokens)):
+    if (
+        target_tokens
+        and (tokens := tokens_of(checkpoint))
+        and (how := difference(tokens, target_tokens, "draft", "target"))
+    ):
         raise Refused(f"the draft {checkpoint.name} has another tokenizer: {how}")
     if unknown := [weight.name for weight in model.trace.weights if weight not in model.formats]:
         raise Refused(f"{unknown[0]} of the draft has no format: {model.config.origin} names no dtype")

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 from steelyard.errors import BadUsage
 from steelyard.planner.topology import Topology
-from steelyard.spec.formats import BF16, F16, F32, FP8, Format
+from steelyard.spec.formats import BF16, CACHE_INT8, F16, F32, FP8, Format
 from steelyard.spec.weights import MAX_COUNT
 from steelyard.units import parse_bytes, parse_tokens, show_bytes
 
@@ -18,7 +18,7 @@ MAX_BATCH = 32_768
 MAX_THREADS = 1024
 MAX_RANKS = 4096
 
-CACHE_FORMATS = {"f16": F16, "bf16": BF16, "f32": F32, "fp8": FP8, "int8": Format("Q8_0", 32, 34)}
+CACHE_FORMATS = {"f16": F16, "bf16": BF16, "f32": F32, "fp8": FP8, "int8": CACHE_INT8}
 _CACHE_SPELLINGS = {
     spelling: name
     for name, others in {

@@ -72,6 +72,7 @@ class _Cut(NamedTuple):
     axis: Axis
     granule: int = 1  # the run of it that a format keeps together
     fused: bool = False  # so that even uncut, it must end where a run does
+    rotated: bool = False  # the run is one rotation
 
 
 def _cuts(model: Model) -> dict[_Cut, str]:
@@ -79,9 +80,10 @@ def _cuts(model: Model) -> dict[_Cut, str]:
     cuts: dict[_Cut, str] = {}
     for weight in model.trace.weights:
         for position, axis in enumerate(weight.axes, -len(weight.axes)):
-            granule = model.formats[weight].granule(position)
+            format = model.formats[weight]
+            kept = format.granule(position), bool(axis.pieces), position == -1 and bool(format.rotation)
             for leaf in _leaves(axis):
-                cuts.setdefault(_Cut(leaf, granule, bool(axis.pieces)), weight.name.replace("{}", "0"))
+                cuts.setdefault(_Cut(leaf, *kept), weight.name.replace("{}", "0"))
     held = [(cache.name, cache.heads) for cache in model.trace.caches]
     held += [(state.name, axis) for state in model.trace.states for axis in state.axes]
     for name, axis in held:
@@ -94,7 +96,7 @@ def _objections(cuts: Mapping[_Cut, str], topology: Topology) -> Iterator[str]:
     yield from topology.problems()
     if topology.ep > 1 and not any(cut.axis.across is Across.EXPERTS for cut in cuts):
         yield f"EP {topology.ep} needs experts, and this model has none"
-    for (axis, granule, fused), name in cuts.items():
+    for (axis, granule, fused, rotated), name in cuts.items():
         degree = topology.degree(axis.across)
         cut = f"EP {degree}" if axis.across is Across.EXPERTS else f"TP {topology.tp}"
         if axis.split is None:
@@ -103,8 +105,9 @@ def _objections(cuts: Mapping[_Cut, str], topology: Topology) -> Iterator[str]:
         elif (parts := _parts_each(axis, degree)) is None:
             yield f"{cut} does not divide the {axis.parts:,} {axis.name} of {name}"
         elif (parts != axis.parts or (fused and degree > 1)) and parts * axis.width % granule:
-            groups = f"{axis.size / granule:,.10g} groups of {granule}"
-            yield f"{cut} would cut a quantisation group: the {axis.size:,} {axis.name} of {name} are {groups}"
+            kind, each = ("rotation", "rotations") if rotated else ("quantisation group", "groups")
+            runs = f"{axis.size / granule:,.10g} {each} of {granule}"
+            yield f"{cut} would cut a {kind}: the {axis.size:,} {axis.name} of {name} are {runs}"
 
 
 def _offer(cuts: Mapping[_Cut, str], topology: Topology) -> Iterator[str]:

@@ -23,7 +23,8 @@ class Support:
 
 def _runs_on(specimen: Specimen, format: Format) -> list[str]:
     trace = specimen.trace
-    taking = (Role.LINEAR,) if isinstance(format, Packing) else (Role.LINEAR, Role.SENSITIVE, Role.TABLE)
+    roles = Role.LINEAR, Role.SENSITIVE, Role.TABLE
+    taking = roles[: 1 if isinstance(format, Packing) else 2 if format.rotation else 3]
     stored = {weight: format if weight.role in taking else F32 for weight in trace.weights}
     program = Program(trace, stored, F16, Limits(PAGE, 1, 1, 1))
     return [name for name, table in TABLES.items() if not table.missing(program)]

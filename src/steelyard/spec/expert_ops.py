@@ -73,6 +73,10 @@ class ApplyExperts(Op):
     def experts(self) -> Axis:
         return self.down.matrix.axes[0]
 
+    @property
+    def products(self) -> dict[Buffer, tuple[Weight, ...]]:
+        return {self.x: self.matrices[:-1], self.activated: self.matrices[-1:]}
+
     def variants(self) -> Iterator[str]:
         yield from super().variants()
         if len(self.inner) == 1 and not self.inner[0].outputs.pieces:

@@ -13,6 +13,7 @@ class Format:
     name: str
     block: int = field(compare=False)
     block_bytes: int = field(compare=False)
+    rotation: int = field(default=0, kw_only=True)  # the width of the rotation that its inputs need; see rotated.py
 
     def nbytes(self, elements: int) -> int:
         return -(-elements // self.block) * self.block_bytes
@@ -38,6 +39,7 @@ F32 = Format("F32", 1, 4)
 F16 = Format("F16", 1, 2)
 BF16 = Format("BF16", 1, 2)
 FP8 = Format("F8_E4M3", 1, 1)
+CACHE_INT8 = Format("Q8_0", 32, 34)  # a 16-bit scale for each 32 channels of a head
 
 FLOATS = {format.name: format for format in (F32, F16, BF16)}
 

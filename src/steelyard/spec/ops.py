@@ -63,6 +63,11 @@ class Op:
         return tuple(linear.matrix for linear in self.find(Linear))
 
     @property
+    def products(self) -> dict[Buffer, tuple[Weight, ...]]:
+        """Its matrices, by the buffer that they multiply."""
+        return {self.buffers[0]: self.matrices} if self.matrices else {}
+
+    @property
     def rows(self) -> Rows:
         """Which count the op's work follows."""
         return self.buffers[-1].rows

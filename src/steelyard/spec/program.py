@@ -41,6 +41,19 @@ class Trace:
         return tuple(dict.fromkeys(matrix for each in used for matrix in each))
 
     @cached_property
+    def readers(self) -> dict[Buffer, tuple[Weight, ...]]:
+        """The matrices that multiply each buffer."""
+        readers: dict[Buffer, tuple[Weight, ...]] = {}
+        for op in self.ops:
+            readers |= {buffer: readers.get(buffer, ()) + own for buffer, own in op.products.items()}
+        return readers
+
+    @cached_property
+    def writers(self) -> dict[Buffer, Op]:
+        """The last op to write each buffer that is multiplied, unless the op that multiplies it makes it too."""
+        return {op.buffers[-1]: op for op in self.ops if op.buffers[-1] in self.readers}
+
+    @cached_property
     def caches(self) -> tuple[PagedCache, ...]:
         return self._distinct(PagedCache)
 
@@ -126,6 +139,10 @@ class Program:
 
     def row_bytes(self, weight: Weight) -> int:
         return self.weight_bytes(weight) * weight.shape[-1] // weight.elements
+
+    def rotation(self, buffer: Buffer) -> int:
+        """That the formats of its readers declare. Admission has seen that they agree."""
+        return max((self.formats[matrix].rotation for matrix in self.trace.readers.get(buffer, ())), default=0)
 
     def capacity(self, rows: Rows) -> int:
         return self.limits.rows if rows is Rows.STEP else self.limits.outputs

@@ -52,7 +52,7 @@ def from_files(read: Read, origin: str) -> Tokenizer | None:
     sources = _template_sources(read, config, origin)
     eos_id = backend.token_to_id(variables["eos_token"]) if "eos_token" in variables else None
     end_ids = [] if eos_id is None else [eos_id]
-    return Tokenizer(backend, ChatTemplate(sources, variables, origin) if sources else None, end_ids, origin)
+    return Tokenizer(backend, ChatTemplate(sources, variables, origin) if sources else None, end_ids, origin, variables)
 
 
 def _read_object(read: Read, name: str, origin: str) -> dict[str, Any]:

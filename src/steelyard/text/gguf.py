@@ -17,9 +17,9 @@ T = TypeVar("T")
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = _TOKEN_TYPES = range(1, 7)
 
-_TEMPLATE_KEY = "tokenizer.chat_template"
+TEMPLATE_KEY = "tokenizer.chat_template"
 # A template's name for a token, and GGUF's, which is spelled this way in the format.
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # A GGUF has no generation_config.json, and few name every end token, so llama.cpp also knows them by their text.
 _END_TOKENS = frozenset(
@@ -39,9 +39,9 @@ def from_gguf(metadata: Mapping[str, Any], origin: str) -> Tokenizer | None:
             raise Refused(f"{origin}: tokenizer.ggml.model {model!r} is not supported; known: {', '.join(_BUILDERS)}")
         table = _Table(metadata, origin)
         backend = _BUILDERS[model](table)
-        names = {f"{name}_token": table.tokens[i] for name, role in _ROLES.items() if (i := table.id_of(role)) >= 0}
+        names = {f"{name}_token": table.tokens[i] for name, role in ROLES.items() if (i := table.id_of(role)) >= 0}
         template = ChatTemplate(table.templates, names, origin) if table.templates else None
-        return Tokenizer(backend, template, table.end_ids(), origin)
+        return Tokenizer(backend, template, table.end_ids(), origin, names)
 
 
 class _Table:
@@ -56,7 +56,7 @@ class _Table:
         if strange := set(self.types).difference(_TOKEN_TYPES):
             raise ValueError(f"tokenizer.ggml.token_type holds the unknown type {min(strange)}")
         self.templates = _templates(metadata)
-        for role in (*_ROLES.values(), *_END_ROLES):  # a token with a role is special, whatever its stored type
+        for role in (*ROLES.values(), *_END_ROLES):  # a token with a role is special, whatever its stored type
             if (token_id := self.id_of(role)) >= 0 and self.types[token_id] in (_NORMAL, _UNUSED):
                 self.types[token_id] = _CONTROL
 
@@ -136,11 +136,11 @@ _BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece}
 def _templates(metadata: Mapping[str, Any]) -> dict[str, str]:
     sources = {}
     for key, source in metadata.items():
-        if key == _TEMPLATE_KEY or key.startswith(f"{_TEMPLATE_KEY}."):
+        if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}."):
             if not isinstance(source, str):
                 raise ValueError(f"{key} must be text")
             if source:
-                sources[key[len(_TEMPLATE_KEY) + 1 :] or "default"] = source
+                sources[key[len(TEMPLATE_KEY) + 1 :] or "default"] = source
     return sources
 
 

@@ -14,7 +14,7 @@ class ChatTemplate:
     """A checkpoint's templates by name. None is compiled until a chat needs it, so raw prompts never depend on one."""
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str], origin: str) -> None:
-        self._sources = sources
+        self.sources = sources
         self._special_tokens = special_tokens
         self._origin = origin
 
@@ -38,13 +38,13 @@ class ChatTemplate:
             raise Refused(f"{subject} failed: {type(error).__name__}: {error}") from None
 
     def mentions(self, text: str) -> bool:
-        return any(text in source for source in self._sources.values())
+        return any(text in source for source in self.sources.values())
 
     def _choose(self, has_tools: bool) -> str:
-        name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
-        if name not in self._sources:
-            raise Refused(f"{self._origin} has no default chat template, only {', '.join(sorted(self._sources))}")
-        return self._sources[name]
+        name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            raise Refused(f"{self._origin} has no default chat template, only {', '.join(sorted(self.sources))}")
+        return self.sources[name]
 
 
 def _check_messages(messages: object) -> None:

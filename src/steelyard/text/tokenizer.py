@@ -14,16 +14,22 @@ class Tokenizer:
     """Turns prompts and chats into token ids, and starts the streams that turn ids back into text."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, template: ChatTemplate | None, end_ids: Iterable[int], origin: str
+        self,
+        backend: tokenizers.Tokenizer,
+        template: ChatTemplate | None,
+        end_ids: Iterable[int],
+        origin: str,
+        named: Mapping[str, str] | None = None,
     ) -> None:
         # Settings left over from training would silently cut or pad a prompt.
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        self.backend = backend
         self._template = template
         self._token_bytes = TokenBytes(backend)
         self._origin = origin
         self.end_ids = frozenset(end_ids)
+        self.named = named or {}  # tokens by their roles, such as bos_token
         self.has_chat_template = template is not None
 
     @property
@@ -49,7 +55,7 @@ class Tokenizer:
         return self._encode(text, add_special_tokens=False).ids
 
     def token_bytes(self, shown: Collection[str] | None) -> TokenBytes:
-        return TokenBytes(self._backend, shown)
+        return TokenBytes(self.backend, shown)
 
     def decoder(self, prompt_ids: Sequence[int] = ()) -> Detokenizer:
         """A stream for the tokens that follow `prompt_ids`."""
@@ -66,6 +72,6 @@ class Tokenizer:
             ) from None
         try:
             # Unlike `encode`, this lets other threads run.
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+            return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         except Exception as error:  # the library raises nothing narrower
             raise Refused(f"the tokenizer of {self._origin} cannot encode this prompt: {error}") from None

@@ -4,7 +4,7 @@ from ctypes import Structure, c_bool, c_float, c_int32, c_size_t, c_void_p
 from typing import Any
 
 MAX_LINEARS = 3
-ELEMENTS = ("F32", "F16", "BF16")  # formats.h
+ELEMENTS = ("F32", "F16", "BF16", "BF16_PAIRS", "Q8_0")  # formats.h
 
 
 def _each(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
@@ -40,6 +40,8 @@ class Weight(Structure):  # formats.h
         *_each(c_int32, "rows width"),
         ("row_bytes", c_size_t),
         ("tables", Tables),
+        ("rotation", c_int32),
+        ("signs", c_void_p),
     )
 
 
@@ -48,7 +50,7 @@ class RmsNorm(Structure):  # norm.h
 
 
 class Cache(Structure):  # cache.h
-    _fields_ = (*_each(c_void_p, "data format"), *_each(c_int32, "heads head_size window"), ("rolls", c_bool))
+    _fields_ = (("data", c_void_p), *_each(c_int32, "element heads head_size window"), ("rolls", c_bool))
 
 
 class Embed(Structure):  # embed.c

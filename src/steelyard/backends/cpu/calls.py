@@ -2,10 +2,15 @@
 
 import ctypes
 from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from steelyard.backends import matrices
 from steelyard.backends.cpu import abi, table
 from steelyard.backends.layout import STEP, Key, Layout
+from steelyard.backends.reference.hadamard import rotation_matrix
 from steelyard.backends.step import StepTable
 from steelyard.backends.table import ACTIVATIONS
 from steelyard.spec import expert_ops, ops, rank_ops, recurrent_ops
@@ -14,6 +19,12 @@ from steelyard.spec.program import Program
 from steelyard.spec.rope import Rope
 from steelyard.spec.state import PagedCache
 from steelyard.spec.weights import Linear, RmsNorm, Weight
+
+
+@cache
+def _signs(rotation: int) -> NDArray[np.float32]:
+    """Kernels keep its address. The first column of a Hadamard matrix is all ones."""
+    return rotation_matrix(rotation)[:, 0].copy()
 
 
 class Calls:
@@ -125,6 +136,8 @@ class Calls:
             format, width = self._program.formats[weight], weight.shape[-1]
             return abi.Weight(address, self._format(format.name), weight.elements // width, width, format.nbytes(width))
         own = abi.Weight(address, self._format(stack.coding), stack.rows, stack.width, stack.matrix_bytes // stack.rows)
+        if rotation := self._program.formats[weight].rotation:
+            own.rotation, own.signs = rotation, _signs(rotation).ctypes.data
         if tables := stack.tables:
             own.tables = abi.Tables(
                 *(
@@ -144,9 +157,9 @@ class Calls:
         return abi.Rope(self._address(rope), divisors, len(rope.frequencies), rope.magnitude, rope.interleaved)
 
     def _cache(self, cache: PagedCache) -> abi.Cache:
-        format, limits = self._format(self._program.cache_format.name), self._program.limits
+        element, limits = abi.ELEMENTS.index(self._program.cache_format.name), self._program.limits
         sizes = cache.heads.parts, cache.heads.width, cache.window or limits.context
-        return abi.Cache(self._address(cache), format, *sizes, cache.rolls(limits))
+        return abi.Cache(self._address(cache), element, *sizes, cache.rolls(limits))
 
     def _product(self, x: Buffer, targets: Iterable[tuple[Linear, Buffer]], activation: str = "silu") -> abi.Product:
         linears = tuple(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from steelyard.backends.matrices import distinct_stacks
 from steelyard.backends.table import KernelTable, host_runtime_bytes
 from steelyard.spec import expert_ops, ops
-from steelyard.spec.formats import BF16, F16, F32, Format
+from steelyard.spec.formats import BF16, CACHE_INT8, F16, F32, Format
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
@@ -30,7 +30,7 @@ class CpuTable(KernelTable):
     name = "cpu"
     chunk = 512
     operand_bytes = F32.block_bytes
-    cache_formats = frozenset({F16.name, BF16.name})
+    cache_formats = frozenset({F16.name, BF16.name, CACHE_INT8.name})
 
     def unsupported_shapes(self, program: Program) -> Iterator[str]:
         for cache in program.trace.caches:

@@ -14,6 +14,7 @@ from cuda.core import Program, ProgramOptions
 from steelyard.backends.cuda import table
 from steelyard.backends.step import MAX_SCORED
 from steelyard.cache import remembered
+from steelyard.spec.rotated import SIGNS
 from steelyard.spec.state import PAGE
 
 _SOURCES = Path(__file__).parent / "kernels"
@@ -25,7 +26,7 @@ _CONSTANTS = {
     "ROW_GROUP": table.ROW_GROUP,
     "HEADS_AT_ONCE": table.HEADS_AT_ONCE,
     "ATTENTION_BLOCKS": table.ATTENTION_BLOCKS,
-}
+} | {f"SIGNS_{word}": f"{SIGNS >> 64 * word & (1 << 64) - 1}ull" for word in range(4)}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from steelyard.backends.matrices import Stack, distinct_stacks
 from steelyard.backends.table import MIB, KernelTable
 from steelyard.spec import ops
 from steelyard.spec.expert_ops import ApplyExperts
-from steelyard.spec.formats import BF16, F16, F32, FLOATS, Format
+from steelyard.spec.formats import BF16, CACHE_INT8, F16, F32, FLOATS, Format
 from steelyard.spec.program import Program
 from steelyard.spec.recurrent_ops import DeltaRule
 from steelyard.spec.weights import Weight
@@ -83,7 +83,7 @@ class CudaTable(KernelTable):
     shared_chunk = 512
     serving_batch = FEW_ROWS
     operand_bytes = 2
-    cache_formats = frozenset({"F16", "BF16"})
+    cache_formats = frozenset({F16.name, BF16.name, CACHE_INT8.name})
 
     def unsupported_shapes(self, program: Program) -> Iterator[str]:
         widths = [matrix.shape[-1] for matrix in program.trace.matrices]

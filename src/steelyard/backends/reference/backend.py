@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from steelyard.backends.backend import Read
 from steelyard.backends.host import HostBackend
-from steelyard.backends.reference import functions
-from steelyard.backends.reference.decode import DTYPES, decode, unpack
+from steelyard.backends.reference import functions, hadamard
+from steelyard.backends.reference.decode import decode, encode_heads, unpack
 from steelyard.backends.reference.functions import ACTIVATIONS, Floats
 from steelyard.backends.step import Drawn, Span, Step
 from steelyard.spec import expert_ops, ops, rank_ops, recurrent_ops
@@ -60,6 +60,7 @@ class ReferenceBackend(HostBackend):
         return decode(self.bytes_of(weight).reshape(*weight.shape[:-1], -1)[index], format)
 
     def _linear(self, linear: Linear, x: Floats, expert: Any = ...) -> Floats:
+        x = hadamard.rotate(x, self.program.formats[linear.matrix].rotation)
         y, bias = x @ self._values(linear.matrix, expert).T, self.program.seat.bias(linear)
         return y + self._values(bias) if bias else y
 
@@ -74,10 +75,11 @@ class ReferenceBackend(HostBackend):
         angles = positions.astype(np.float32)[:, None, None] * frequencies
         return functions.rotate(x, angles, rope.magnitude, rope.interleaved)
 
-    def _cache(self, cache: PagedCache) -> NDArray[Any]:
-        """[place, key or value, head, channel]"""
-        dtype = DTYPES[self.program.cache_format.name]
-        return self.bytes_of(cache).view(dtype).reshape(-1, 2, cache.heads.parts, cache.heads.width)
+    def _cache(self, cache: PagedCache) -> NDArray[np.uint8]:
+        """[place, key or value, head, byte]"""
+        return self.bytes_of(cache).reshape(
+            -1, 2, cache.heads.parts, self.program.cache_format.nbytes(cache.heads.width)
+        )
 
     def _places(self, cache: PagedCache, span: Span, positions: NDArray[np.intp]) -> NDArray[np.intp]:
         pages, first = (span.recent, span.first_recent) if cache.rolls(self.program.limits) else (span.pages, 0)
@@ -170,8 +172,8 @@ class ReferenceBackend(HostBackend):
         for span, rows, positions in _spans(step):
             places = self._places(op.cache, span, positions)
             q[rows] = self._rotated(op.rope, self._normed(op.q_norm, q[rows]), positions)
-            cache[places, 0] = self._rotated(op.rope, self._normed(op.k_norm, k[rows]), positions)
-            cache[places, 1] = v[rows]
+            keys = self._rotated(op.rope, self._normed(op.k_norm, k[rows]), positions)
+            cache[places] = encode_heads(np.stack([keys, v[rows]], 1), self.program.cache_format)
 
     @_apply.register
     def _attend(self, op: ops.Attend, step: Step) -> None:
@@ -180,8 +182,8 @@ class ReferenceBackend(HostBackend):
         q, out = self.live(op.q, step).reshape(grouped), self.live(op.out, step).reshape(grouped)
         for span, rows, positions in _spans(step):
             seen = np.arange(max(0, span.start - window + 1), positions[-1] + 1)
-            cached = self._cache(op.cache)[self._places(op.cache, span, seen)]
-            keys, values = cached.astype(np.float32).transpose(1, 2, 0, 3)[:, :, None]
+            cached = decode(self._cache(op.cache)[self._places(op.cache, span, seen)], self.program.cache_format)
+            keys, values = cached[..., : heads.width].transpose(1, 2, 0, 3)[:, :, None]
             scores = functions.soft_cap(q[rows].transpose(1, 2, 0, 3) @ keys.swapaxes(-1, -2) * op.scale, op.soft_cap)
             ages = np.maximum(positions, positions[-1] * op.whole_span)[:, None] - seen
             scores[..., (ages < 0) | (ages >= window)] = -np.inf

@@ -1,4 +1,4 @@
-"""Stored bytes as float32."""
+"""Stored bytes as float32, and a cache's entries as bytes."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.spec.formats import Format, Packing
+from steelyard.spec.rotated import BITS, group_bytes
 from steelyard.spec.weights import Weight
 
 DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -16,12 +17,33 @@ _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs 
 
 
 def decode(stored: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
-    """Decode along the last axis, which holds whole blocks."""
+    """Decode along the last axis, which holds whole blocks. Rotated rows stay rotated."""
     if not format.quantised:
         return stored.view(DTYPES[format.name]).astype(np.float32, copy=False)
+    if format.rotation:
+        return _decode_rotated(stored, format)
     import gguf
 
     return gguf.dequantize(stored, gguf.GGMLQuantizationType[format.name])
+
+
+def _decode_rotated(stored: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
+    groups = stored.reshape(-1, group_bytes(format))
+    factors, codes = groups[:, :4].view(np.float16).astype(np.float32), groups[:, 4:]
+    if BITS[format.name] == 4:
+        codes = codes.reshape(len(groups), -1, 1, 16) >> np.array([[0], [4]], np.uint8) & np.uint8(15)
+    return (codes.reshape(len(groups), -1) * factors[:, :1] + factors[:, 1:]).reshape(*stored.shape[:-1], -1)
+
+
+def encode_heads(heads: NDArray[np.float32], format: Format) -> NDArray[np.uint8]:
+    """As a cache keeps them. In 8 bits a head is padded to whole groups, and the codes follow the rounded scale."""
+    if not format.quantised:
+        return heads.astype(DTYPES[format.name], order="C").view(np.uint8)
+    padded = np.pad(heads, [*[(0, 0)] * (heads.ndim - 1), (0, -heads.shape[-1] % format.block)])
+    groups = padded.reshape(*heads.shape[:-1], -1, format.block)
+    scales = (np.abs(groups).max(-1, keepdims=True) / 127).astype(np.float16)
+    codes = np.nan_to_num(np.rint(groups / np.where(scales, scales, 1))).clip(-127, 127).astype(np.int8)
+    return np.concatenate([scales.view(np.uint8), codes.view(np.uint8)], -1).reshape(*heads.shape[:-1], -1)
 
 
 def unpack(stored: NDArray[np.uint8], weight: Weight, packing: Packing, expert: int = 0) -> NDArray[np.float32]:

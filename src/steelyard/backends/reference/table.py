@@ -1,7 +1,7 @@
 """The reference back end's kernel table."""
 
 from steelyard.backends.table import KernelTable, host_runtime_bytes
-from steelyard.spec.formats import FLOATS, Format
+from steelyard.spec.formats import CACHE_INT8, FLOATS, Format
 from steelyard.spec.program import Program
 
 
@@ -9,7 +9,7 @@ class ReferenceTable(KernelTable):
     name = "reference"
     chunk = 512
     operand_bytes = 4
-    cache_formats = frozenset(FLOATS)
+    cache_formats = frozenset({*FLOATS, CACHE_INT8.name})
 
     def scratch(self, program: Program) -> dict[str, int]:
         return {}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from steelyard.blocks.decoder import Decoder
 from steelyard.models.config import MAX_LAYERS, Config
 
 # By module. A name that ends in neither .weight nor .bias is given whole, with its GGUF suffix.
@@ -37,7 +38,7 @@ _MODULES = {
 }
 _NAME = re.compile(r"(?:\w+\.layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
 
-_ROPE = {
+ROPE_KEYS = {
     "rope_theta": "rope.freq_base",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
     "attention_factor": "rope.scaling.yarn_attn_factor",
@@ -111,7 +112,7 @@ def window_keys(keys: Config, period: int, window: int = 0) -> dict[str, Any]:
 def rope_keys(keys: Config) -> dict[str, Any]:
     kind = keys.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
     factors = (keys.number(key, 0, above=-1) for key in ("rope.scaling.factor", "rope.scale_linear"))
-    stored = {key: keys.values[name] for key, name in _ROPE.items() if keys.has(name)}
+    stored = {key: keys.values[name] for key, name in ROPE_KEYS.items() if keys.has(name)}
     factor = next(filter(None, factors), 1.0)  # 0 means unset
     return stored | {"rope_type": "default" if kind == "none" or factor == 1 else kind, "factor": factor}
 
@@ -123,6 +124,7 @@ class Gguf:
     architecture: str
     read: Callable[[Config], dict[str, Any]] = plain_keys
     modules: Mapping[str, str] = field(default_factory=dict)  # beyond the common ones, or instead of them
+    write: Callable[[Config, Decoder], dict[str, Any]] | None = None  # where only q, k and norms need converting
 
     def stored_name(self, name: str) -> str:
         match = _NAME.fullmatch(name)
@@ -157,3 +159,11 @@ def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     names = {key: f"general.sampling.{name}" for key, name in _SAMPLING.items()}
     stored = {key: metadata[name] for key, name in names.items() if name in metadata}
     return stored | {"do_sample": bool(stored.keys() - {"repetition_penalty"})}
+
+
+def sampling_written(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """A GGUF that names any setting but the penalty is sampled."""
+    named = {"temperature": 1.0} | dict(generation) if generation.get("do_sample") else {}
+    named["repetition_penalty"] = generation.get("repetition_penalty")
+    stored = {name: named[key] for key, name in _SAMPLING.items() if named.get(key) is not None}
+    return {f"general.sampling.{name}": value if name == "top_k" else float(value) for name, value in stored.items()}

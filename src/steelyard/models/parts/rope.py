@@ -13,7 +13,7 @@ _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _LEAST_DIVISOR = 1e-12  # keeps frequencies within float32
 
 
-def _settings(config: Config) -> Config:
+def rope_settings(config: Config) -> Config:
     settings = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     shared = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if config.has(key)}
     return settings.with_defaults(rope_type=settings.values.get("type"), **shared)
@@ -26,14 +26,14 @@ def with_rope(config: Config, settings: Config) -> Config:
 
 def with_rope_aliases(config: Config, aliases: Mapping[str, str]) -> Config:
     """For a family that has names of its own for kinds of RoPE."""
-    settings = _settings(config)
+    settings = rope_settings(config)
     kind = settings.choice("rope_type", dict.fromkeys((*_KINDS, *aliases)), "default")
     return with_rope(config, settings.with_values(rope_type=aliases.get(kind, kind)))
 
 
 def read_rope(config: Config, head_size: int, interleaved: bool = False, partial: bool = False) -> tuple[Rope, int]:
     """The model's RoPE, and the longest context that it was made for."""
-    settings = _settings(config)
+    settings = rope_settings(config)
     if "full_attention" in settings.values:
         raise settings.refuse("full_attention", "left out: this family has one RoPE for every layer")
     kind = settings.choice("rope_type", _KINDS, "default")

@@ -82,12 +82,34 @@ static void gather_bundle(const Job *job, int number, Bundle *bundle) {
     }
 }
 
-static const uint16_t *keys(const Job *job, const Bundle *bundle, int position) {
+static const uint8_t *keys(const Job *job, const Bundle *bundle, int position) {
     return keys_at(job->context, &job->op->cache, bundle->sequence, position, bundle->head);
 }
 
-static const uint16_t *values(const Job *job, const Bundle *bundle, int position) {
+static const uint8_t *values(const Job *job, const Bundle *bundle, int position) {
     return values_at(job->context, &job->op->cache, bundle->sequence, position, bundle->head);
+}
+
+// Each slab is multiplied as codes, and the tokens' scales then apply to its sums.
+static void score_codes(PageProduct page, const Cache *cache, Scores scores, int place) {
+    _Alignas(CACHE_LINE) Scores sums;
+    for (int first = 0; first < cache->head_size; first += PANEL) {
+        for (int query = 0; query < page.rows; query++) memset(sums[query], 0, PAGE * sizeof(float));
+        page.columns = smaller(PANEL, cache->head_size - first);
+        page.sums = sums[0];
+        __builtin_prefetch(page.next + SLAB_CODES);
+        multiply_page(&page);
+        for (int token = 0; token < PAGE; token += LANES) {
+            floats scales = load_f16(page.panel + SLAB_CODES + 2 * token);
+            for (int query = 0; query < page.rows; query++) {
+                float *score = scores[query] + place + token;
+                store(score, multiply_add(load(sums[query] + token), scales, load(score)));
+            }
+        }
+        page.x += PANEL;
+        page.panel += channel_bytes(cache, PANEL);
+        page.next += channel_bytes(cache, PANEL);
+    }
 }
 
 // Scores whole pages of the segment at `start`, from the one that holds `from`. Whatever lies past a query's
@@ -97,8 +119,8 @@ static void score_pages(const Job *job, const Bundle *bundle, int start, int fro
         memset(scores[query], 0, divide_up(end - start, PAGE) * PAGE * sizeof(float));
     }
     for (int position = from - from % PAGE; position < end; position += PAGE) {
-        multiply_page(&(PageProduct){
-            .element = job->op->cache.format->element,
+        PageProduct page = {
+            .element = job->op->cache.element,
             .panel = keys(job, bundle, position),
             .lanes = PAGE,
             .columns = job->op->cache.head_size,
@@ -106,7 +128,12 @@ static void score_pages(const Job *job, const Bundle *bundle, int start, int fro
             .x = bundle->queries[0],
             .sums = scores[0] + position - start,
             .next = position + PAGE < end ? keys(job, bundle, position + PAGE) : values(job, bundle, from),
-        });
+        };
+        if (page.element == I8) {
+            score_codes(page, &job->op->cache, scores, position - start);
+        } else {
+            multiply_page(&page);
+        }
     }
 }
 
@@ -131,26 +158,48 @@ static void weigh_scores(const Attend *op, float *scores, int unseen, int count,
     memset(partial->values, 0, divide_up(op->cache.head_size, PANEL) * PANEL * sizeof(float));
 }
 
+// The tokens' scales apply to the weights, and those multiply a slab's codes from token `first` on.
+static void add_codes(PageProduct slab, int first) {
+    _Alignas(CACHE_LINE) Scores scaled;
+    for (int token = 0; token < slab.columns; token += LANES) {
+        floats scales = load_f16(slab.panel + SLAB_CODES + 2 * (first + token));
+        for (int query = 0; query < slab.rows; query++) {
+            store(scaled[query] + token, load(slab.x + query * ROW_PITCH + token) * scales);
+        }
+    }
+    slab.panel += first * PANEL;
+    slab.lanes = PANEL;
+    slab.x = scaled[0];
+    __builtin_prefetch(slab.next + SLAB_CODES);
+    multiply_page(&slab);
+}
+
 // Adds the values from `from` to `to` to the partials of `count` queries. weights[0] belongs to `from`.
 static void add_values(const Job *job, const Bundle *bundle, int from, int to, const float *weights, int count,
                        Partial *partials) {
-    int size = job->op->cache.head_size, last = bundle->seen[bundle->count - 1] - 1;
+    const Cache *cache = &job->op->cache;
+    int size = cache->head_size, last = bundle->seen[bundle->count - 1] - 1;
     for (int position = from, end; position < to; position = end) {
         end = smaller(to, (position / PAGE + 1) * PAGE);
-        const uint16_t *page = values(job, bundle, position);
-        const uint16_t *next = (end % SEGMENT ? values : keys)(job, bundle, smaller(end, last));
+        const uint8_t *page = values(job, bundle, position);
+        const uint8_t *next = (end % SEGMENT ? values : keys)(job, bundle, smaller(end, last));
         for (int first = 0; first < size; first += PANEL) {
-            int lanes = smaller(PANEL, size - first);
-            multiply_page(&(PageProduct){
-                .element = job->op->cache.format->element,
-                .panel = page + first * PAGE + position % PAGE * lanes,
-                .lanes = lanes,
+            PageProduct slab = {
+                .element = cache->element,
+                .panel = page + channel_bytes(cache, first),
+                .lanes = smaller(PANEL, size - first),
                 .columns = end - position,
                 .rows = count,
                 .x = weights + position - from,
                 .sums = partials->values + first,
-                .next = next + first * PAGE,
-            });
+                .next = next + channel_bytes(cache, first),
+            };
+            if (slab.element == I8) {
+                add_codes(slab, position % PAGE);
+            } else {
+                slab.panel += 2 * (position % PAGE) * slab.lanes;
+                multiply_page(&slab);
+            }
         }
     }
 }

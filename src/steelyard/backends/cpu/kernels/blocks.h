@@ -8,8 +8,6 @@
 #include "activations.h"
 #include "nibbles.h"
 
-typedef enum { Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, AWQ, GPTQ } Coding;
-
 typedef struct {
     int values;
     int run;  // weights that share a scale: GROUP, or half of it
@@ -35,9 +33,21 @@ typedef struct {
 #define EACH_BANDED_CODING(DO)  \
     DO(AWQ, 32, 32, 4, 0, 0, 4) \
     DO(GPTQ, 32, 32, 4, 0, 0, 4)
+// The rotated formats, by the length of a group.
+#define EACH_ROTATED_CODING(DO)      \
+    DO(R4_32, 32, 32, 4, 2, 0, 4)    \
+    DO(R4_64, 64, 32, 4, 2, 0, 8)    \
+    DO(R4_128, 128, 32, 4, 2, 0, 16) \
+    DO(R8_32, 32, 32, 8, 2, 0, 8)    \
+    DO(R8_64, 64, 32, 8, 2, 0, 16)   \
+    DO(R8_128, 128, 32, 8, 2, 0, 32)
+#define EACH_CODING(DO) EACH_GGUF_CODING(DO) EACH_BANDED_CODING(DO) EACH_ROTATED_CODING(DO)
 
-#define SHAPE(coding, ...) [coding] = {__VA_ARGS__},
-static const Shape SHAPES[] = {EACH_GGUF_CODING(SHAPE) EACH_BANDED_CODING(SHAPE)};
+#define NAME(coding, ...) coding,
+typedef enum { EACH_CODING(NAME) } Coding;
+
+#define SHAPE(coding, ...) {__VA_ARGS__},
+static const Shape SHAPES[] = {EACH_CODING(SHAPE)};
 
 // What an IQ4 nibble stands for, plus 128.
 static const uint8_t IQ4_CODES[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
@@ -85,10 +95,12 @@ INLINE words byte_bits(words bytes, int from, int count, int to) {
 INLINE words unpack_codes(Coding coding, Block block, int run, int word) {
     switch (coding) {
     case Q8_0:
-        return code_word(block, 0, word);
+    case R8_32 ... R8_128:
+        return code_word(block, 8 * run, word);
     case Q4_0:
-    case Q4_1:  // all the low nibbles come before the high ones
-        return byte_bits(code_word(block, 0, word % 4), word / 4 * 4, 4, 0);
+    case Q4_1:
+    case R4_32 ... R4_128:  // all a run's low nibbles come before the high ones
+        return byte_bits(code_word(block, 4 * run, word % 4), word / 4 * 4, 4, 0);
     case Q5_0:
     case Q5_1:  // likewise, and word i's fifth bits are bit i of each byte of the side's word
         return byte_bits(code_word(block, 0, word % 4), word / 4 * 4, 4, 0) |
@@ -161,6 +173,7 @@ INLINE Scaling unpack_scaling(Coding coding, Block block, int run) {
     switch (coding) {
     case Q4_1:
     case Q5_1:
+    case R4_32 ... R8_128:
         return (Scaling){side_half(block, 0), side_half(block, 2)};
     case Q2_K: {  // two factors, then a byte for each run: a scale, and above it a minimum
         words both = side_word(block, 4 + run / 4 * 4) >> run % 4 * 8;

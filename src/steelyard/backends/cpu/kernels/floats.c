@@ -16,7 +16,7 @@ typedef struct {
     const uint8_t *next;  // as much as the panel holds is prefetched from here meanwhile
 } FloatProduct;
 
-INLINE int field_bytes(Element element) { return element == F16 || element == BF16 ? 2 : 4; }
+INLINE int field_bytes(Element element) { return element == I8 ? 1 : element == F16 || element == BF16 ? 2 : 4; }
 INLINE int field_columns(Element element) { return element == BF16_PAIRS ? 2 : 1; }
 
 // A tile spans the whole panel if the registers allow, and otherwise two vectors.
@@ -108,7 +108,7 @@ INLINE void multiply_elements(Element element, int planes, const FloatProduct *p
 
 void multiply_page(const PageProduct *page) {
     const FloatProduct product = {
-        .panel = (const uint8_t *)page->panel,
+        .panel = page->panel,
         .lanes = page->lanes,
         .columns = page->columns,
         .rows = page->rows,
@@ -116,10 +116,12 @@ void multiply_page(const PageProduct *page) {
         .x_row_bytes = ROW_PITCH * sizeof(float),
         .sums = page->sums,
         .sums_row_floats = ROW_PITCH,
-        .next = (const uint8_t *)page->next,
+        .next = page->next,
     };
     if (page->element == F16) {
         multiply_elements(F16, 1, &product);
+    } else if (page->element == I8) {
+        multiply_elements(I8, 1, &product);
     } else {
         multiply_elements(BF16, 1, &product);
     }

@@ -9,12 +9,12 @@ enum { ROW_PITCH = 256 + 16 };
 
 // sums[row][lane] += x[row][column] * panel[column][lane], one column after another, for all PANEL lanes.
 typedef struct {
-    Element element;  // F16 or BF16
-    const uint16_t *panel;
+    Element element;  // F16, BF16 or I8
+    const uint8_t *panel;
     int lanes, columns, rows;
     const float *x;
     float *sums;
-    const uint16_t *next;  // as much as the panel holds is prefetched from here meanwhile
+    const uint8_t *next;  // as much as the panel holds is prefetched from here meanwhile
 } PageProduct;
 
 void multiply_page(const PageProduct *page);

@@ -29,6 +29,7 @@ typedef enum {
     F16,
     BF16,
     BF16_PAIRS,  // of a matrix: neighbouring columns share a field
+    I8,          // of a cache
 } Element;
 
 typedef struct {
@@ -87,6 +88,8 @@ typedef struct {
     int32_t rows, width;
     size_t row_bytes;
     Tables tables;
+    int32_t rotation;    // that its inputs need, or 0
+    const float *signs;  // of the rotation's columns, each over the root of its width
 } Weight;
 
 // Each ends with a format without a name.
@@ -127,6 +130,7 @@ INLINE void deal(const Panel *panel, size_t first, const uint8_t *from, size_t r
 // LANES values of an array, from `index` on.
 INLINE floats load_elements(Element element, const uint8_t *array, size_t index) {
     if (element == F32) return load(array + 4 * index);
+    if (element == I8) return to_floats(load_bytes(array + index));
     return element == F16 ? load_f16(array + 2 * index) : load_bf16(array + 2 * index);
 }
 

@@ -2,6 +2,7 @@
 #include "products.h"
 
 #include "activations.h"
+#include "hadamard.h"
 
 typedef struct {
     const Product *op;
@@ -15,6 +16,7 @@ void prepare_for(Operand *operand, const Weight *matrix) {
     operand->rounds |= reads == READS_ROUNDED;
     operand->quantises |= reads == READS_QUANTISED || reads == READS_LIMITED_PAIRS;
     operand->limits_pairs |= reads == READS_LIMITED_PAIRS;
+    if (matrix->rotation) operand->rotated = matrix;
 }
 
 Tile tile_of(const Operand *operand, int first_row, int rows) {
@@ -35,13 +37,30 @@ static void round_row(const float *values, int width, uint16_t *rounded) {
     memcpy(rounded + column, last, (width - column) * sizeof *last);
 }
 
+// The rotated values go straight on to be quantised, and are never written back.
+static void quantise_rotated(const Operand *operand, const float *values, Group *groups, size_t stride) {
+    const int rotation = operand->rotated->rotation;
+    _Alignas(CACHE_LINE) float rotated[2 * WIDEST_ROTATION];
+    for (int first = 0; first < operand->x.width; first += 2 * WIDEST_ROTATION) {
+        int count = smaller(2 * WIDEST_ROTATION, operand->x.width - first);
+        for (int run = 0; run < count; run += rotation) {
+            rotate_run(values + first + run, operand->rotated->signs, rotation, rotated + run);
+        }
+        quantise(rotated, count / GROUP, operand->limits_pairs, groups + first / GROUP * stride, stride);
+    }
+}
+
 void convert_row(const Operand *operand, int first_row, int rows, int row) {
     const size_t width = operand->x.width, groups = width / GROUP;
     const float *values = row_of(&operand->x, row);
     if (operand->rounds) round_row(values, width, operand->context->rounded + row * width);
     if (operand->quantises) {
         Group *first = operand->context->quantised + first_row * groups + (row - first_row);
-        quantise(values, groups, operand->limits_pairs, first, rows);
+        if (operand->rotated) {
+            quantise_rotated(operand, values, first, rows);
+        } else {
+            quantise(values, groups, operand->limits_pairs, first, rows);
+        }
     }
 }
 

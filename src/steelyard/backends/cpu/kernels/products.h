@@ -27,6 +27,7 @@ typedef struct {
     const Context *context;
     Buffer x;
     bool rounds, quantises, limits_pairs;
+    const Weight *rotated;  // any matrix that needs them rotated: all then need the same
 } Operand;
 
 void prepare_for(Operand *operand, const Weight *matrix);

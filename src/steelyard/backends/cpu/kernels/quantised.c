@@ -3,7 +3,7 @@
 // integers; `add_dot` is the only place that rounds, whatever the row count.
 #include "blocks.h"
 
-#define LIMITS_PAIRS(coding) (!HAS_BYTE_DOT && (coding == Q8_0 || coding == IQ4_NL || coding == IQ4_XS))
+#define LIMITS_PAIRS(code_bits) (!HAS_BYTE_DOT && code_bits == 8)
 
 // A dot product of codes under way, in each lane.
 typedef struct {
@@ -21,7 +21,7 @@ INLINE Dot add_word(Coding coding, Dot dot, int word, words weights, words x) {
     PIN(dot.sum);
 #else
     const int largest_code = (1 << SHAPES[coding].code_bits) - 1;
-    const int fitting = INT16_MAX / (largest_code * (LIMITS_PAIRS(coding) ? PAIR_LIMIT : 2 * CODE_LIMIT));
+    const int fitting = INT16_MAX / (largest_code * (LIMITS_PAIRS(SHAPES[coding].code_bits) ? PAIR_LIMIT : 2 * CODE_LIMIT));
     dot.pairs += multiply_pairs(weights, x);
     PIN(dot.pairs);
     if ((word + 1) % smaller(fitting, SHAPES[coding].run / 4) == 0) {
@@ -190,8 +190,9 @@ INLINE void repack_rows(Coding coding, const Panel *panel, uint8_t *stored, size
     }
 }
 
-#define GGUF_KERNELS(coding, ...) FORMAT_KERNELS(coding)
-EACH_GGUF_CODING(GGUF_KERNELS)
+#define BLOCK_KERNELS(coding, ...) FORMAT_KERNELS(coding)
+EACH_GGUF_CODING(BLOCK_KERNELS)
+EACH_ROTATED_CODING(BLOCK_KERNELS)
 
 #define BANDED_KERNELS(coding, ...)                                                         \
     static void repack_##coding(const Panel *panel, int index, const uint8_t *band) {       \
@@ -204,7 +205,8 @@ EACH_BANDED_CODING(BANDED_KERNELS)
 
 #define FIELDS(coding, values, run, code_bits, halves, side_words, code_words)                              \
     .name = #coding, .block = values, .plane_bytes = 4 * code_words / PLANES, .multiply = multiply_##coding, \
-    .reads = LIMITS_PAIRS(coding) ? READS_LIMITED_PAIRS : READS_QUANTISED
-#define GGUF_FORMAT(coding, ...) {FIELDS(coding, __VA_ARGS__), .repack = repack_##coding, .decode = decode_##coding},
+    .reads = LIMITS_PAIRS(code_bits) ? READS_LIMITED_PAIRS : READS_QUANTISED
+#define BLOCK_FORMAT(coding, ...) {FIELDS(coding, __VA_ARGS__), .repack = repack_##coding, .decode = decode_##coding},
 #define BANDED_FORMAT(coding, ...) {FIELDS(coding, __VA_ARGS__), .repack_band = repack_##coding},
-const Format QUANTISED_FORMATS[] = {EACH_GGUF_CODING(GGUF_FORMAT) EACH_BANDED_CODING(BANDED_FORMAT){0}};
+const Format QUANTISED_FORMATS[] = {EACH_GGUF_CODING(BLOCK_FORMAT) EACH_ROTATED_CODING(BLOCK_FORMAT)
+                                        EACH_BANDED_CODING(BANDED_FORMAT){0}};

@@ -65,7 +65,7 @@ static void norm_and_rotate(const RmsNorm *norm, const Rotation *rotation, float
 static void narrow(const Cache *cache, const float *head, uint16_t out[MAX_HEAD_SIZE]) {
     for (int channel = 0; channel < cache->head_size; channel += LANES) {
         floats values = load_first(head + channel, cache->head_size - channel);
-        if (cache->format->element == F16) {
+        if (cache->element == F16) {
             store_f16(out + channel, values);
         } else {
             store_bf16(out + channel, values);
@@ -88,6 +88,31 @@ static void store_value(const Cache *cache, const float *value, uint16_t *page, 
     }
 }
 
+// A token's codes begin at `first_code` of each slab, and are `step` apart.
+INLINE void store_codes(const Cache *cache, const float *head, uint8_t *page, int token, int first_code, int step) {
+    for (int first = 0; first < cache->head_size; first += PANEL) {
+        uint8_t *slab = page + channel_bytes(cache, first);
+        float values[PANEL] = {0};
+        memcpy(values, head + first, smaller(PANEL, cache->head_size - first) * sizeof *values);
+        ints sizes = {0};  // as integers, so that a NaN is the largest and reaches the scale
+        for (int index = 0; index < PANEL; index++) {
+            int32_t bits;
+            memcpy(&bits, values + index, sizeof bits);
+            sizes[0] = larger(sizes[0], bits & INT32_MAX);
+        }
+        uint16_t scales[LANES];
+        store_f16(scales, (floats)sizes / 127);
+        memcpy(slab + SLAB_CODES + 2 * token, scales, 2);
+        const floats scale = splat(scales[0] ? load_f16(scales)[0] : 1);
+        int8_t codes[PANEL];
+        for (int index = 0; index < PANEL; index += LANES) {
+            floats code = -maximum(-maximum(load(values + index) / scale, splat(-127)), splat(-127));
+            store_bytes(codes + index, (ints)((words)(code + ROUNDER) << 24) >> 24);
+        }
+        for (int index = 0; index < PANEL; index++) slab[first_code + index * step] = codes[index];
+    }
+}
+
 // Rows vary fastest, so that one thread fills a page: its tokens share every cache line of the keys.
 static void rotate_and_store(const void *argument, int item) {
     const Context *context = ((const Job *)argument)->context;
@@ -96,6 +121,7 @@ static void rotate_and_store(const void *argument, int item) {
     int index = item % context->header->rows, first_head = item / context->header->rows * ITEM_HEADS;
     int size = cache->head_size, sharers = op->q.width / op->k.width;
     const Row *row = &context->rows[index];
+    const int token = row->position % PAGE;
 
     Rotation rotation;
     find_rotation(&op->rope, row->position, &rotation);
@@ -107,8 +133,15 @@ static void rotate_and_store(const void *argument, int item) {
         memcpy(key, row_of(&op->k, index) + head * size, size * sizeof *key);
         norm_and_rotate(&op->k_norm, &rotation, key);
         const float *value = row_of(&op->v, index) + head * size;
-        store_key(cache, key, keys_at(context, cache, row, row->position, head), row->position % PAGE);
-        store_value(cache, value, values_at(context, cache, row, row->position, head), row->position % PAGE);
+        uint8_t *keys = keys_at(context, cache, row, row->position, head);
+        uint8_t *values = values_at(context, cache, row, row->position, head);
+        if (cache->element == I8) {
+            store_codes(cache, key, keys, token, token, PAGE);
+            store_codes(cache, value, values, token, token * PANEL, 1);
+        } else {
+            store_key(cache, key, (uint16_t *)keys, token);
+            store_value(cache, value, (uint16_t *)values, token);
+        }
     }
 }
 

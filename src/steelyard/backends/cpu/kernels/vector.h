@@ -7,6 +7,7 @@
 //   maximum(a, b)             b where either is NaN
 //   look_up(table, indices)   for each byte, which is below 16, that entry of a table of 16 bytes
 //   load_f16, load_bf16       LANES stored values, as floats
+//   load_bytes                LANES signed bytes, as integers
 //   store_f16, store_bytes    LANES floats, rounded to nearest; LANES small integers
 //
 // and one of two ways to multiply unsigned bytes by signed bytes:

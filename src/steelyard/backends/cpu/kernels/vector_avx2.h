@@ -35,6 +35,8 @@ INLINE void store_f16(void *to, floats value) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE ints load_bytes(const void *from) { return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
+
 INLINE void store_bytes(void *to, ints value) {
     __m128i narrow =
         _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));

@@ -37,6 +37,7 @@ INLINE floats load_bf16(const void *from) {
 INLINE void store_f16(void *to, floats value) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
+INLINE ints load_bytes(const void *from) { return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
 INLINE void store_bytes(void *to, ints value) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)value)); }
 
 INLINE ints dot_bytes(ints sum, words codes, words x) {

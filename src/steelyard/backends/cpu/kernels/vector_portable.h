@@ -53,6 +53,11 @@ INLINE void store_f16(void *to, floats value) {
     memcpy(to, &narrow, sizeof narrow);
 }
 
+INLINE ints load_bytes(const void *from) {
+    const int8_t *bytes = from;
+    return (ints){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 INLINE void store_bytes(void *to, ints value) {
     for (int lane = 0; lane < LANES; lane++) ((int8_t *)to)[lane] = (int8_t)value[lane];
 }

@@ -4,7 +4,8 @@
 // the tensor-core products. Warps take turns over tiles of 16 positions, straight from global memory. A long
 // context is shared out among splits, and the block that arrives last merges them.
 #pragma once
-#include "step.cuh"
+#include "cache.cuh"
+#include "hadamard.cuh"
 
 // Softmax in base 2 over some of the positions: the largest score, the weights' sum, one weighted channel.
 struct Partial {
@@ -19,9 +20,9 @@ struct Partial {
     }
 };
 
-template <class T, class C, int HEAD_SIZE, bool CAPPED, int WARPS>
+template <class T, class C, int HEAD_SIZE, bool CAPPED, int WARPS, int ROTATION>
 __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const float* q, int heads,
-                                                             Cache<HEAD_SIZE> cache, Scoring<CAPPED> scoring,
+                                                             Cache<C, HEAD_SIZE> cache, Scoring<CAPPED> scoring,
                                                              u16* out, float* partials, u32* arrivals) {
     constexpr int CHUNKS = (HEAD_SIZE + 31) / 32, SLABS = (HEAD_SIZE + 63) / 64, TILE = 16,
                   TILES_BEFORE_A_SPLIT = 2 * WARPS;
@@ -42,11 +43,15 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     const int first_tile = earliest / TILE + split * WARPS + warp(), stride = splits * WARPS;
     auto prefetch_tile = [&](int tile) {
         if (tile >= tiles || split >= splits) return;
-        const u16* keys = cache.keys(pages, cache_head, tile * TILE);
-        for (int offset = 32 * lane(); offset < TILE * HEAD_SIZE; offset += 32 * 32) {
-            prefetch(keys + offset);
-            prefetch(keys + offset + cache.keys_to_values());
-        }
+        const u8* keys = cache.keys(pages, cache_head, tile * TILE);
+        auto prefetch_both = [&](int first, int bytes) {
+            for (int offset = 64 * lane(); offset < bytes; offset += 64 * 32) {
+                prefetch(keys + first + offset);
+                prefetch(keys + first + offset + cache.keys_to_values());
+            }
+        };
+        prefetch_both(tile * TILE % PAGE * cache.PITCH, TILE * cache.PITCH);
+        if (cache.CODED) prefetch_both(cache.scale_offset(tile * TILE % PAGE, 0), 2 * TILE * cache.GROUPS);
     };
     prefetch_tile(first_tile);
     prefetch_tile(first_tile + stride);
@@ -64,11 +69,10 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     // sums[slab][j][i] is channel 64 * slab + 16 * quad_lane + 8 * (i % 2) + 2 * j + i / 2 of the quad's head.
     float largest = NEGATIVE_INFINITY, weight = 0, sums[SLABS][4][4] = {};
     for (int tile = first_tile; tile < tiles; tile += stride) {
-        const u16* keys = cache.keys(pages, cache_head, tile * TILE);
+        const u8* keys = cache.keys(pages, cache_head, tile * TILE);
         const int first = earliest - tile * TILE, last = row.position - tile * TILE;
-        auto load = [&](const u16* from, int position, int channel) {
-            return position <= last && channel < HEAD_SIZE ? *(const uint4*)(from + position * HEAD_SIZE + channel)
-                                                           : uint4{};
+        auto load = [&](const u8* page, int position, int channel) {
+            return cache.load(page, tile * TILE % PAGE + position, channel, position <= last && channel < HEAD_SIZE);
         };
         uint4 k[2][CHUNKS], v[SLABS][4];
         UNROLL for (int half = 0; half < 2; half++) {
@@ -89,8 +93,9 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
             float upper[4] = {}, lower[4] = {};
             UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
                 uint4 a = {query[chunk].x, query[chunk].z, query[chunk].y, query[chunk].w};
-                C::mma(upper, a, k[half][chunk].x, k[half][chunk].y);
-                C::mma(lower, a, k[half][chunk].z, k[half][chunk].w);
+                uint4 b = cache.pairs(k[half][chunk]);
+                C::mma(upper, a, b.x, b.y);
+                C::mma(lower, a, b.z, b.w);
             }
             UNROLL for (int i = 0; i < 2; i++) {
                 int position = 8 * half + 2 * quad_lane() + i;
@@ -110,6 +115,8 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
             p[half] = C::pack(first, second);
         }
         UNROLL for (int slab = 0; slab < SLABS; slab++) {
+            UNROLL for (int i = 0; i < 4; i++)
+                v[slab][i] = cache.pairs(v[slab][i]);
             UNROLL for (int j = 0; j < 4; j++) {
                 // The product wants two positions of one channel in a word.
                 auto paired = [&](int i, u32 selector) {
@@ -144,6 +151,18 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     auto stored = [&](int of_split, int head) {
         return partials + ((group * gridDim.x + of_split) * HEADS_AT_ONCE + head) * (HEAD_SIZE + 2);
     };
+    // Values that are to be rotated wait in shared memory until the block has them all.
+    __shared__ __align__(16) float unrotated[ROTATION ? HEADS_AT_ONCE * HEAD_SIZE : 1];
+    auto write = [&](int i, const Partial& all) {
+        if (ROTATION) unrotated[i] = all.value / all.weight;
+        else out[first_head * HEAD_SIZE + i] = T::narrow(all.value / all.weight);
+    };
+    auto finish = [&] {
+        if (!ROTATION) return;
+        __syncthreads();
+        for (int i = 8 * threadIdx.x; i < own_heads * HEAD_SIZE; i += 8 * 32 * WARPS)
+            *(uint4*)(out + first_head * HEAD_SIZE + i) = rotated<ROTATION>(Eight::load(unrotated + i)).template pack<T>();
+    };
     for (int i = threadIdx.x; i < own_heads * HEAD_SIZE; i += 32 * WARPS) {
         int head = i / HEAD_SIZE, channel = i % HEAD_SIZE;
         Partial all;
@@ -151,14 +170,14 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
             all.merge(warp_largest[from][head], warp_weight[from][head], warp_sums[from][head][channel]);
         }
         if (splits == 1) {
-            out[first_head * HEAD_SIZE + i] = T::narrow(all.value / all.weight);
+            write(i, all);
         } else {
             float* to = stored(split, head);
             to[channel] = all.value;
             if (channel == 0) to[HEAD_SIZE] = all.largest, to[HEAD_SIZE + 1] = all.weight;
         }
     }
-    if (splits == 1) return;
+    if (splits == 1) return finish();
 
     __threadfence();
     __syncthreads();
@@ -172,6 +191,7 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
             const float* part = stored(from, i / HEAD_SIZE);
             all.merge(__ldcg(part + HEAD_SIZE), __ldcg(part + HEAD_SIZE + 1), __ldcg(part + i % HEAD_SIZE));
         }
-        out[first_head * HEAD_SIZE + i] = T::narrow(all.value / all.weight);
+        write(i, all);
     }
+    finish();
 }

@@ -4,7 +4,7 @@
 // token, head by head, and a block of 4 warps takes 64 * TILES of them. It walks the keys 64 at a time,
 // copying values while it scores, and the next keys while it sums.
 #pragma once
-#include "step.cuh"
+#include "cache.cuh"
 
 DEVICE uint4 load_fragments(const u16* row) {
     uint4 f;
@@ -36,7 +36,7 @@ DEVICE float fast_exp2(float x) {
 }
 
 template <class T, class C, int HEAD_SIZE, bool CAPPED, int TILES>
-__global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, int heads, Cache<HEAD_SIZE> cache,
+__global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, int heads, Cache<C, HEAD_SIZE> cache,
                                                     Scoring<CAPPED> scoring, u16* out) {
     constexpr int QUERIES = 64 * TILES, KEYS = 64, SLICES = (HEAD_SIZE + 15) / 16, PIECES = 2 * SLICES;
     constexpr int PITCH = 16 * SLICES + 8;  // the padding keeps ldmatrix free of bank conflicts
@@ -61,13 +61,14 @@ __global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, i
     auto copy_tile = [&](u16* to, int first_key, int offset) {
         UNROLL for (int page = 0; page < KEYS / PAGE; page++) {
             int base = first_key + page * PAGE;
-            const u16* from = cache.keys(pages, cache_head, base <= latest ? base : begin) + offset;
+            const u8* from = cache.keys(pages, cache_head, base <= latest ? base : begin) + offset;
             UNROLL for (int round = 0; round < (PAGE * PIECES + 127) / 128; round++) {
                 int i = threadIdx.x + 128 * round, key = i / PIECES, channel = i % PIECES * 8;
                 bool live = base + key <= latest && channel < HEAD_SIZE;
-                if (key < PAGE)
-                    copy_or_zero(to + (page * PAGE + key) * PITCH + channel,
-                                 live ? from + key * HEAD_SIZE + channel : from, live);
+                u16* eight = to + (page * PAGE + key) * PITCH + channel;
+                if (key >= PAGE) continue;
+                if (cache.CODED) *(uint4*)eight = cache.pairs(cache.load(from, key, channel, live));
+                else copy_or_zero(eight, live ? from + key * cache.PITCH + 2 * channel : from, live);
             }
         }
     };

@@ -80,6 +80,8 @@ struct Single {
 };
 
 DEVICE u32 word(const uint4& words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+DEVICE u32 word(const uint2& words, int i) { return i == 0 ? words.x : words.y; }
+DEVICE u32 word(u32 only, int) { return only; }
 
 template <class Pair> DEVICE uint4 four(Pair pair) { return {pair(0), pair(1), pair(2), pair(3)}; }
 

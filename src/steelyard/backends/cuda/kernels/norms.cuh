@@ -1,5 +1,6 @@
 // RMS norms. Block x handles row x.
 #pragma once
+#include "hadamard.cuh"
 #include "step.cuh"
 
 struct Norm {
@@ -33,11 +34,14 @@ template <class Write> DEVICE void norm_row(bool live, const float* x, Norm norm
 }
 
 // With GATHER, row i of the result is the norm of the i-th output's row.
-template <class T, bool GATHER> __global__ void normalise(Step step, const float* x, Norm norm, int width, u16* out) {
+template <class T, bool GATHER, int ROTATION>
+__global__ void normalise(Step step, const float* x, Norm norm, int width, u16* out) {
     let_next_start();
     bool live = blockIdx.x < (GATHER ? step.output_count() : step.row_count());
     x += (u64)(GATHER && live ? step.outputs[blockIdx.x].row : blockIdx.x) * width;
-    norm_row(live, x, norm, width, [&](u64 at, Eight values) { *(uint4*)(out + at) = values.pack<T>(); });
+    norm_row(live, x, norm, width, [&](u64 at, Eight values) {
+        *(uint4*)(out + at) = rotated<ROTATION>(values).template pack<T>();
+    });
 }
 
 __global__ void add_normed(Step step, const float* x, Norm norm, int width, float* residual) {

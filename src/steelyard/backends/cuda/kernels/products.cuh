@@ -6,6 +6,7 @@
 #pragma once
 #include "gguf_formats.cuh"
 #include "packed_formats.cuh"
+#include "rotated_formats.cuh"
 
 struct Linear {
     Matrix w;

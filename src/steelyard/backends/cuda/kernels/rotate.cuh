@@ -1,5 +1,6 @@
 // RoPE, and the way into the cache. Block x handles row x.
 #pragma once
+#include "cache.cuh"
 #include "norms.cuh"
 
 struct Rope {
@@ -11,9 +12,9 @@ struct Rope {
 
 // A warp takes one head: first those of q, then k's, then v's. The launch also clears the counters of the
 // attention kernel that follows, so that nothing in the workspace is trusted from one step to the next.
-template <class C, int HEAD_SIZE>
+template <class C, int HEAD_SIZE, int WARPS>
 __global__ void rotate_and_store(Step step, float* q, const float* k, const float* v, int heads, Norm q_norm,
-                                 Norm k_norm, Rope rope, Cache<HEAD_SIZE> cache, u32* arrivals) {
+                                 Norm k_norm, Rope rope, Cache<C, HEAD_SIZE> cache, u32* arrivals) {
     constexpr int PAIRS = HEAD_SIZE / 2, EACH = (PAIRS + 31) / 32;
     let_next_start();
     const int index = blockIdx.y * (blockDim.x / 32) + warp();
@@ -24,10 +25,12 @@ __global__ void rotate_and_store(Step step, float* q, const float* k, const floa
 
     int channels[EACH][2];
     float cosines[EACH], sines[EACH], scales[EACH][2];
-    u16* slot = nullptr;
+    u8* page = nullptr;
+    int place = 0;
     if (live) {
         Row row = step.rows[blockIdx.x];
-        slot = cache.keys(cache.pages_of(step, row), head, row.position) + (is_v ? cache.keys_to_values() : 0);
+        page = cache.keys(cache.pages_of(step, row), head, row.position) + (is_v ? cache.keys_to_values() : 0);
+        place = row.position % PAGE;
         UNROLL for (int j = 0; j < EACH; j++) {
             int pair = min(lane() + 32 * j, PAIRS - 1);
             bool turns = !is_v && pair < rope.pairs;
@@ -55,13 +58,20 @@ __global__ void rotate_and_store(Step step, float* q, const float* k, const floa
         }
     }
     float inverse = norm.scale.data ? rsqrtf(sum_across(squares) / HEAD_SIZE + norm.eps) : 1;
+    constexpr bool CODED = Cache<C, HEAD_SIZE>::CODED;
+    __shared__ float in_order[WARPS][CODED ? HEAD_SIZE : 1];  // a group's channels are spread over the lanes' pairs
     UNROLL for (int j = 0; j < EACH; j++) {
         if (lane() + 32 * j >= PAIRS) continue;
         float a = values[j][0] * inverse * scales[j][0], b = values[j][1] * inverse * scales[j][1];
         float turned[2] = {a * cosines[j] - b * sines[j], b * cosines[j] + a * sines[j]};
         UNROLL for (int i = 0; i < 2; i++) {
             if (is_q) q[offset + channels[j][i]] = turned[i];
-            else slot[channels[j][i]] = C::narrow(turned[i]);
+            else if (CODED) in_order[warp()][channels[j][i]] = turned[i];
+            else ((u16*)page)[place * HEAD_SIZE + channels[j][i]] = C::narrow(turned[i]);
         }
     }
+    if (is_q || !CODED) return;
+    __syncwarp();
+    UNROLL for (int first = 0; first < HEAD_SIZE; first += 32)
+        cache.store_group(page, place, first / 32, first + lane() < HEAD_SIZE ? in_order[warp()][first + lane()] : 0);
 }

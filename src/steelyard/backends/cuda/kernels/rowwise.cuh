@@ -1,6 +1,6 @@
 // Ops on single values, and the epilogues of cuBLAS products.
 #pragma once
-#include "common.cuh"
+#include "hadamard.cuh"
 
 // The grid is (row, part of the row).
 struct Elements {
@@ -64,7 +64,7 @@ __global__ void add_bias(float* out, Vector bias, int width) {
 }
 
 // gate = activation(gate + gate_bias) * (up + up_bias)
-template <class T, int ACTIVATION>
+template <class T, int ACTIVATION, int ROTATION>
 __global__ void apply_gate(u16* gate, const u16* up, Vector gate_bias, Vector up_bias, int width) {
     for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
         u64 offset = (u64)blockIdx.x * width + column;
@@ -72,6 +72,6 @@ __global__ void apply_gate(u16* gate, const u16* up, Vector gate_bias, Vector up
         Eight g_bias = gate_bias.eight(column), u_bias = up_bias.eight(column);
         UNROLL for (int i = 0; i < 8; i++)
             g.at[i] = activated<ACTIVATION>(g.at[i] + g_bias.at[i]) * (u.at[i] + u_bias.at[i]);
-        *(uint4*)(gate + offset) = g.pack<T>();
+        *(uint4*)(gate + offset) = rotated<ROTATION>(g).template pack<T>();
     }
 }

@@ -1,4 +1,4 @@
-// The step table of backends/step.py, and the cache that its page tables point into.
+// The step table of backends/step.py.
 #pragma once
 #include "common.cuh"
 
@@ -36,29 +36,4 @@ struct Step {
     DEVICE int output_count() const { return words[1]; }
     DEVICE int span_count() const { return words[2]; }
     DEVICE int number() const { return words[3]; }
-};
-
-// [page][keys, values][head][position in page][channel], in a 16-bit type. Unwritten slots may hold NaN.
-template <int HEAD_SIZE> struct Cache {
-    u16* data;
-    int heads;
-    int window;  // or the whole context
-    int rolls;
-
-    DEVICE const int* pages_of(const Step& step, const Row& row) const {
-        return step.words + (rolls ? step.spans[row.span].window_pages : row.pages);
-    }
-    DEVICE int first_seen(int position) const { return max(0, position + 1 - window); }
-    DEVICE u16* keys(const int* pages, int head, int position) const {
-        return data + (((u64)pages[position / PAGE] * 2 * heads + head) * PAGE + position % PAGE) * HEAD_SIZE;
-    }
-    DEVICE int keys_to_values() const { return heads * PAGE * HEAD_SIZE; }
-};
-
-// Turns a product of a query and a key into a score in base 2. With CAPPED, `inner` is the scale over the cap.
-template <bool CAPPED> struct Scoring {
-    float inner, outer;
-    int whole_span;  // each row sees as far as its span's last
-
-    DEVICE float capped(float product) const { return CAPPED ? tanhf(product * inner) : product; }
 };

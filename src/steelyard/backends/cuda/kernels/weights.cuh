@@ -2,6 +2,7 @@
 #pragma once
 #include "gguf_formats.cuh"
 #include "packed_formats.cuh"
+#include "rotated_formats.cuh"
 #include "step.cuh"
 
 struct Place {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from steelyard.backends.cuda.calls import Call
-from steelyard.backends.cuda.lowering import attention, experts, products, recurrent, rowwise
+from steelyard.backends.cuda.lowering import attention, experts, products, recurrent, rotation, rowwise
 from steelyard.backends.cuda.lowering.arguments import Arguments
 from steelyard.backends.cuda.table import BUCKETS, MANY, bucket_of
 from steelyard.spec import expert_ops, ops, rank_ops, recurrent_ops
@@ -36,8 +36,9 @@ _LOWER: dict[type[ops.Op], Callable[[Arguments, Any, int], Iterator[Call]]] = {
 def lower(own: Arguments, op: ops.Op) -> dict[int, list[Call]]:
     """Its calls for every bucket that the limits allow. An exchange has none."""
     largest = bucket_of(own.program.capacity(op.rows))
+    steps = () if isinstance(op, rank_ops.Exchange) else (_LOWER[type(op)], rotation.remaining)
     return {
-        bucket: [] if isinstance(op, rank_ops.Exchange) else list(_LOWER[type(op)](own, op, bucket))
+        bucket: [call for step in steps for call in step(own, op, bucket)]
         for bucket in (*BUCKETS, MANY)
         if bucket <= largest
     }

@@ -31,7 +31,7 @@ class Arguments:
         self.stacks = matrices.stacks(program)
         self.operand = table.operand_format(program)
         self.operand_type = _FLOAT_TYPES[self.operand.name]
-        self.cache_type = _FLOAT_TYPES[program.cache_format.name]
+        self.cache_type = "Bytes" if program.cache_format.quantised else _FLOAT_TYPES[program.cache_format.name]
         sections = StepTable(program)
         words = (0, sections.spans, sections.outputs, sections.rows)
         self.step = record(*(pointer(self.address(STEP) + 4 * word) for word in words))
@@ -49,7 +49,9 @@ class Arguments:
         return pointer(self.address(STEP) + 4 * (buffer.rows is Rows.OUTPUT))
 
     def format(self, matrix: Weight) -> str:
-        stack = self.stacks[matrix]
+        stack, format = self.stacks[matrix], self.program.formats[matrix]
+        if format.rotation:
+            return f"{format.name}<{format.rotation}>"
         return f"{stack.coding}<{_FLOAT_TYPES[stack.tables.scale_format.name]}>" if stack.tables else stack.coding
 
     def vector(self, weight: Weight | None) -> bytes:

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from steelyard.backends.cuda import table
 from steelyard.backends.cuda.calls import Call, Launch, integer, real, record
 from steelyard.backends.cuda.compiler import Kernel
+from steelyard.backends.cuda.lowering import rotation
 from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil
 from steelyard.spec import ops
+from steelyard.spec.formats import F16
 
 _LOG2_E = math.log2(math.e)
 
@@ -26,7 +28,7 @@ def rotate_and_store(own: Arguments, op: ops.RotateAndStore, bucket: int) -> Ite
         own.cache(op.cache),
         own.pointer(table.ARRIVALS),
     )
-    kernel = Kernel.of("rotate", "rotate_and_store", own.cache_type, op.cache.heads.width)
+    kernel = Kernel.of("rotate", "rotate_and_store", own.cache_type, op.cache.heads.width, WARPS)
     blocks = ceil(heads + 2 * op.cache.heads.parts, WARPS)
     yield Launch(kernel, lambda shape: (shape.rows, blocks), 32 * WARPS, arguments, overlaps=True)
 
@@ -44,13 +46,13 @@ def attend(own: Arguments, op: ops.Attend, bucket: int) -> Iterator[Call]:
             lambda shape: (cache_heads, ceil(shape.longest_span * heads // cache_heads, 64 * tiles), shape.spans),
             128,
             arguments,
-            shared_bytes=own.program.cache_format.nbytes(64 * (tiles + 2) * (16 * ceil(size, 16) + 8)),
+            shared_bytes=F16.nbytes(64 * (tiles + 2) * (16 * ceil(size, 16) + 8)),
         )
     else:
         warps = 8 if narrow else 4
         splits, groups = table.attention_splits(op, bucket), table.attention_groups(op)
         yield Launch(
-            Kernel.of("attend_rows", "attend_rows", *types, warps),
+            Kernel.of("attend_rows", "attend_rows", *types, warps, rotation.fused(own, op, bucket)),
             lambda shape: (splits, groups, shape.rows),
             32 * warps,
             (*arguments, own.pointer(table.PARTIALS), own.pointer(table.ARRIVALS)),

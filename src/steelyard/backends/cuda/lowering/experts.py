@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from steelyard.backends.cuda import table
 from steelyard.backends.cuda.calls import Call, Launch, integer, record
 from steelyard.backends.cuda.compiler import Kernel
-from steelyard.backends.cuda.lowering import products
+from steelyard.backends.cuda.lowering import products, rotation
 from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil
 from steelyard.backends.table import ACTIVATIONS
 from steelyard.spec.expert_ops import ApplyExperts, Route
@@ -51,6 +51,7 @@ def apply_experts(own: Arguments, op: ApplyExperts, bucket: int) -> Iterator[Cal
     types = [ACTIVATIONS.index(op.activation), *map(own.format, inner)]
     gating = x, *map(own.matrix, inner), integer(channels), activated
     yield product("gate_experts", ceil(channels, 16), op.x.width, types, *gating)
+    yield from rotation.rotate(own, op.activated)
     yield product("down_experts", ceil(width, 32), channels, [own.format(down)], activated, own.matrix(down), results)
     yield Launch(
         Kernel.of("experts", "combine_experts", op.top_k),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from steelyard.backends.cuda import table
 from steelyard.backends.cuda.calls import Call, Gemm, Launch, integer, record
 from steelyard.backends.cuda.compiler import Kernel
+from steelyard.backends.cuda.lowering import rotation
 from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil, each_row
 from steelyard.backends.cuda.table import MANY
 from steelyard.backends.layout import Key
@@ -102,7 +103,8 @@ def gate(own: Arguments, op: ops.Gate, bucket: int) -> Iterator[Call]:
     yield from _many(own, op.x, op.gate.matrix, op.out, own.operand)
     yield from _many(own, op.x, op.up.matrix, table.UP, own.operand)
     arguments = out, own.pointer(table.UP), own.vector(op.gate.bias), own.vector(op.up.bias), integer(width)
-    yield Launch(Kernel.of("rowwise", "apply_gate", own.operand_type, activation), each_row, 256, arguments)
+    kernel = Kernel.of("rowwise", "apply_gate", own.operand_type, activation, rotation.fused(own, op, bucket))
+    yield Launch(kernel, each_row, 256, arguments)
 
 
 def accumulate(own: Arguments, op: ops.Accumulate, bucket: int) -> Iterator[Call]:

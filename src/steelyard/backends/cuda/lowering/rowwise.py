@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from steelyard.backends.cuda.calls import Call, Launch, integer, real, record
 from steelyard.backends.cuda.compiler import Kernel
+from steelyard.backends.cuda.lowering import rotation
 from steelyard.backends.cuda.lowering.arguments import Arguments, ceil, each_row
 from steelyard.backends.layout import RESULTS
 from steelyard.backends.table import ACTIVATIONS
@@ -24,7 +25,9 @@ def _norm(own: Arguments, kernel: Kernel, x: Buffer, norm: RmsNorm, out: Buffer)
 
 
 def normalise(own: Arguments, op: ops.Normalise, bucket: int) -> Iterator[Call]:
-    kernel = Kernel.of("norms", "normalise", own.operand_type, op.out.rows is Rows.OUTPUT)
+    kernel = Kernel.of(
+        "norms", "normalise", own.operand_type, op.out.rows is Rows.OUTPUT, rotation.fused(own, op, bucket)
+    )
     yield _norm(own, kernel, op.x, op.norm, op.out)
 
 

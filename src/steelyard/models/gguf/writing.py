@@ -1,0 +1,66 @@
+"""A model's settings as GGUF's keys, without their prefix. A key that ends in .weight is a small tensor."""
+
+from collections.abc import Sequence
+from operator import truediv
+from typing import Any
+
+from steelyard.blocks.attention import Attention
+from steelyard.blocks.decoder import Decoder
+from steelyard.blocks.experts import Experts
+from steelyard.models.config import Config
+from steelyard.models.gguf import ROPE_KEYS
+from steelyard.models.parts.rope import rope_settings
+from steelyard.spec.rope import plain_frequencies
+from steelyard.spec.tree import nodes
+
+
+def attentions(decoder: Decoder) -> list[Attention]:
+    return [block for layer in decoder.layers for block in layer if isinstance(block, Attention)]
+
+
+def plain_written(config: Config, decoder: Decoder) -> dict[str, Any]:
+    """No window is recorded, and a model equals one without it only as far as the window reaches."""
+    first, windows = attentions(decoder)[0], [each.cache.window for each in attentions(decoder)]
+    assert first.rope
+    size, settings = first.cache.heads.width, rope_settings(config)
+    keys = {
+        "block_count": len(decoder.layers),
+        "context_length": min(filter(None, [decoder.context, *windows])),
+        "vocab_size": decoder.embedding.shape[0],
+        "embedding_length": decoder.embedding.shape[1],
+        "feed_forward_length": config.count("intermediate_size"),
+        "attention.head_count": first.o.inputs.parts,
+        "attention.head_count_kv": first.cache.heads.parts,
+        "attention.key_length": size,
+        "attention.value_length": size,
+        "attention.layer_norm_rms_epsilon": float(decoder.norm.eps),
+        "rope.dimension_count": size - first.rope.unturned,
+    }
+    for experts in [node for node in nodes(decoder.layers, (Experts, Attention)) if isinstance(node, Experts)][:1]:
+        count, _, width = experts.routed.down.matrix.shape
+        keys |= {"expert_count": count, "expert_used_count": experts.router.top_k, "expert_feed_forward_length": width}
+    return keys | rope_written(config, settings)
+
+
+def rope_written(config: Config, settings: Config) -> dict[str, Any]:
+    keys: dict[str, Any] = {"rope.freq_base": float(settings.number("rope_theta", 10000))}
+    if (kind := settings.values.get("rope_type")) not in ("linear", "yarn"):
+        return keys
+    key, context = "original_max_position_embeddings", config.count("max_position_embeddings")
+    trained = config.count(key, settings.count(key, context))
+    keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(settings.number("factor", context / trained))}
+    if kind == "yarn":
+        numbers = [name for name in ("attention_factor", "beta_fast", "beta_slow") if settings.has(name)]
+        keys |= {ROPE_KEYS[name]: float(settings.number(name)) for name in numbers} | {ROPE_KEYS[key]: trained}
+    return keys
+
+
+def divisors(keys: dict[str, Any], frequencies: Sequence[float]) -> list[float]:
+    """What turns the plain frequencies into these."""
+    return list(map(truediv, plain_frequencies(keys["rope.dimension_count"], keys["rope.freq_base"]), frequencies))
+
+
+def window_written(decoder: Decoder) -> dict[str, Any]:
+    """For a family that records its window."""
+    window = max(each.cache.window or 0 for each in attentions(decoder))
+    return {"context_length": decoder.context, "attention.sliding_window": window}

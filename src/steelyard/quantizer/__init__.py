@@ -1,0 +1,1 @@
+"""Writing smaller models, and measuring what that costs."""

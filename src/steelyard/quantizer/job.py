@@ -1,0 +1,143 @@
+"""A quantisation: planned to the byte, then run a layer at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from steelyard.backends.layout import lay_out
+from steelyard.backends.reference.functions import Floats
+from steelyard.backends.registry import TABLES
+from steelyard.checkpoint.join import Model, join
+from steelyard.checkpoint.locate import locate
+from steelyard.checkpoint.reformat import formats_as
+from steelyard.engine.dialogue import Dialogue
+from steelyard.engine.reading import weights_of
+from steelyard.errors import BadUsage, Refused
+from steelyard.planner.devices import Device, find_device
+from steelyard.planner.options import Options
+from steelyard.planner.topology import Topology
+from steelyard.quantizer import output, texts
+from steelyard.quantizer.folder import folder_target
+from steelyard.quantizer.gguf_file import gguf_target
+from steelyard.quantizer.layer import Writer
+from steelyard.quantizer.memory import Peak, peak_of, refuse_shortfall
+from steelyard.quantizer.moments import Observed
+from steelyard.quantizer.source import Source
+from steelyard.quantizer.sweep import layer_program, layers_of, sweep
+from steelyard.quantizer.target import Target
+from steelyard.spec import ops, rotated
+from steelyard.spec.formats import F16
+from steelyard.spec.program import Program
+from steelyard.spec.state import PAGE, Limits
+
+FORMATS = ("R4", "R8", "Q8_0", "Q6_K", "Q4_K_M", "Q4_0")
+CALIBRATION_TOKENS = 32_768
+MAX_CALIBRATION_TOKENS = 1 << 20
+_EXACT_ENOUGH = ("R8", "Q8_0")  # that calibration is not worth its time unless asked for
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    path: Path
+    format: str
+    target: Target
+    texts: Sequence[Sequence[int]]
+    device: Device
+    peak: Peak
+    notes: Sequence[str]
+
+    @property
+    def weights(self) -> int:
+        return sum(weight.elements for weight in self.target.formats)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.target.nbytes / self.weights
+
+    def run(self, progress: Callable[[int], None]) -> None:
+        """`progress` is told of each weight as it is written."""
+        with (
+            output.staged(self.path, self.target, _refuse_unless_whole) as write,
+            weights_of(self.model, Topology(), 0, lambda nbytes: None) as reader,
+            np.errstate(over="ignore", invalid="ignore"),  # what is not finite is refused by name
+        ):
+            (source := Source(self.model, reader)).refuse_damage()
+            for offset, data in self.target.fixed():
+                write(offset, data)
+            writer, left = Writer(source, self.target, write, progress), dict(self.target.formats)
+            lengths, residuals = [*map(len, self.texts)], self._embedded(source)
+            for layer in layers_of(self.model.trace) if self.texts else ():
+                passing = sweep(layer_program(self.model, layer, lengths), self.device, reader, residuals, lengths)
+                writer.layer(layer, Observed(layer, source, passing), left)
+            writer.plain(left)
+
+    def _embedded(self, source: Source) -> Floats:
+        embed, tokens = self.model.trace.ops[0], [token for text in self.texts for token in text]
+        assert isinstance(embed, ops.Embed)
+        residuals = np.empty((len(tokens), embed.out.width), np.float32)
+        for row, token in zip(residuals, tokens, strict=True):
+            row[:] = source.rows(embed.table, token, 1)[0] * np.float32(embed.scale)
+        return residuals
+
+
+def plan_job(
+    name: str, out: str, format: str, options: Options, calibration: str | None, tokens: int | None, overwrite: bool
+) -> Job:
+    """Reads headers and the tokenizer, and no weights."""
+    if format.upper() not in FORMATS:
+        raise BadUsage(f"format is {format!r}; it must be one of {', '.join(FORMATS).replace('R', 'r')}")
+    if tokens is not None and tokens > MAX_CALIBRATION_TOKENS:
+        raise BadUsage(f"calibration-tokens is {tokens:,}; the limit is {MAX_CALIBRATION_TOKENS:,}")
+    if not (out and (path := Path(out).expanduser().resolve()).name):
+        raise BadUsage(f"the output is {out!r}; it must name a file or a folder")
+    format, device, model = format.upper(), find_device(options), _source(name, options)
+    if not device.present:
+        raise BadUsage(f"{options.device} is a card to plan for; use the device auto, cpu, cuda or reference")
+    formats, dialogue = formats_as(model, format, format), Dialogue.read(model)
+    for stored in (model.formats, formats):
+        if missing := TABLES["reference"].missing(Program(model.trace, stored, F16, Limits(PAGE, 1, 1, 1))):
+            raise Refused(f"only what Steelyard runs is quantised, and for {name} in {format}, {missing[0]}")
+    target = folder_target(model, formats) if format in rotated.BITS else gguf_target(model, formats, format, dialogue)
+    output.refuse_harm(path, model, target, overwrite)
+
+    if tokens is None:
+        tokens = 0 if format in _EXACT_ENOUGH and not calibration else CALIBRATION_TOKENS
+    encoded = texts.calibration(dialogue, calibration, tokens, model.decoder.context)
+    lengths, table = [*map(len, encoded)], TABLES[device.backend]
+    programs = [layer_program(model, layer, lengths) for layer in layers_of(model.trace)] if encoded else []
+    if obstacles := [*device.obstacles, *(what for program in programs for what in table.missing(program))]:
+        raise Refused(obstacles[0])
+    peak = peak_of(model, {program: lay_out(program, table) for program in programs}, table)
+    refuse_shortfall(peak, device, options)
+
+    notes = [*device.notes, *target.notes]
+    if any(model.formats[weight].quantised for weight in model.trace.matrices):
+        notes.append(f"{name} is quantised already, and the two errors add up; start from the original if you can")
+    if encoded and not dialogue.tokenizer:
+        notes.append(f"{name} has no tokenizer, so it is calibrated on random tokens")
+    elif sum(lengths) < tokens:
+        notes.append(f"the calibration text has only {sum(lengths):,} tokens; {tokens:,} would do better")
+    return Job(model, path, format, target, encoded, device, peak, notes)
+
+
+def _source(name: str, options: Options) -> Model:
+    check, model = join(checkpoint := locate(name, options.revision))
+    if model and model.spare_head and model.stored:
+        for file in {checkpoint.table.tensors[model.spare_head].file, model.stored[model.decoder.embedding][0].file}:
+            checkpoint.files.path(file)
+        check, model = join(checkpoint, compare_all=True)
+    if model is None:
+        raise Refused("\n".join(check.reasons))
+    if not model.stored:
+        raise Refused(f"{name} holds no weights, so it can be planned but not quantised")
+    if any(format.rotation for format in model.formats.values()):
+        raise Refused(f"{name} is in a rotated format already; quantise the model that it was made from")
+    return model
+
+
+def _refuse_unless_whole(path: Path) -> None:
+    if not (check := join(locate(path))[0]).ok:
+        raise Refused(f"the output does not pass its check, so it is discarded: {check.reasons[0]}")

@@ -1,0 +1,60 @@
+"""The most that a quantisation holds at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from steelyard.backends.layout import Layout
+from steelyard.backends.table import KernelTable
+from steelyard.checkpoint.join import Model
+from steelyard.errors import Refused
+from steelyard.planner import host
+from steelyard.planner.devices import Device
+from steelyard.planner.ledger import tokenizer_bytes
+from steelyard.planner.options import Options
+from steelyard.quantizer.feedback import ROWS_AT_ONCE
+from steelyard.quantizer.moments import BATCH
+from steelyard.quantizer.texts import LONGEST
+from steelyard.spec.expert_ops import ApplyExperts
+from steelyard.spec.formats import F32, Packing
+from steelyard.spec.program import Program
+from steelyard.units import show_bytes
+
+_INTERPRETER = 200 << 20  # measured, with NumPy's own buffers and a block's candidates
+_CUDA_ON_HOST = 700 << 20  # the driver's and the compiler's libraries
+_COPIES = 5  # of the rows in hand: as read, decoded, scaled, rotated and turned into columns
+_UNPACKING = 5  # copies of a matrix that AWQ, GPTQ and FP8 pass through
+
+
+@dataclass(frozen=True)
+class Peak:
+    """Estimates, since NumPy's temporaries are not planned."""
+
+    host: int
+    gpu: int
+
+
+def peak_of(model: Model, layers: Mapping[Program, Layout], table: KernelTable) -> Peak:
+    matrices = model.trace.matrices
+    rounding = _COPIES * max(min(each.shape[-2], ROWS_AT_ONCE) * each.shape[-1] for each in matrices)
+    packed = (each.shape[-2] * each.shape[-1] for each in matrices if isinstance(model.formats[each], Packing))
+    rounding, most, gpu = F32.nbytes(rounding + _UNPACKING * max(packed, default=0)), 0, 0
+    for program, layout in layers.items():
+        tokens, hidden = program.trace.weights[0].shape
+        widths = [buffer.width for buffer in program.trace.results[1:]]
+        experts = [op for op in program.trace.ops if isinstance(op, ApplyExperts)]
+        held = tokens * hidden + sum(width**2 for width in widths)
+        held += sum(tokens * op.x.width + (inner := op.down.inputs.size) * (inner + 2 * op.x.width) for op in experts)
+        observing = F32.nbytes((BATCH + 2 * LONGEST) * (sum(widths) + max(widths)))
+        observing += layout.nbytes if table.on_host else _CUDA_ON_HOST
+        most = max(most, F32.nbytes(held) + max(observing, rounding))
+        gpu = 0 if table.on_host else max(gpu, layout.nbytes + table.runtime_bytes(program))
+    return Peak(_INTERPRETER + 2 * tokenizer_bytes(model.checkpoint) + max(most, rounding), gpu)
+
+
+def refuse_shortfall(peak: Peak, device: Device, options: Options) -> None:
+    if peak.host > (budget := options.budget(host.available_memory())):
+        needs = f"quantising needs about {show_bytes(peak.host)} of memory, and {show_bytes(budget)} is available"
+        raise Refused(f"{needs}; fewer --calibration-tokens need less, and 0 the least")
+    if peak.gpu > device.memory:
+        needs = f"one layer needs {show_bytes(peak.gpu)}, and {device.product} has {show_bytes(device.memory)} free"
+        raise Refused(f"{needs}; use --device cpu")

@@ -1,0 +1,55 @@
+"""Calibration text passing through the source, one layer at a time, on any back end."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import pairwise
+
+import numpy as np
+
+from steelyard.backends.backend import Read
+from steelyard.backends.layout import lay_out
+from steelyard.backends.reference.functions import Floats
+from steelyard.backends.registry import TABLES, backend_class
+from steelyard.backends.step import Span, Step
+from steelyard.checkpoint.join import Model
+from steelyard.planner.devices import Device
+from steelyard.spec import ops
+from steelyard.spec.expert_ops import ApplyExperts
+from steelyard.spec.formats import F16, F32
+from steelyard.spec.ops import Buffer, Rows
+from steelyard.spec.program import Program, Trace
+from steelyard.spec.state import Limits, pages_for
+from steelyard.spec.weights import Axis, Weight
+
+
+def layers_of(trace: Trace) -> Iterator[Trace]:
+    end = next(index for index, op in enumerate(trace.ops) if op.rows is Rows.OUTPUT)
+    return (Trace(trace.ops[start:stop], ()) for start, stop in pairwise((*trace.layer_starts, end)))
+
+
+def layer_program(model: Model, layer: Trace, lengths: Sequence[int]) -> Program:
+    """It takes its residual from a table with a row for each token. Its results are that, and what matrices read."""
+    residual = model.trace.ops[0].buffers[-1]
+    table = Weight("residuals", (Axis("tokens", sum(lengths)), residual.axis))
+    read = [op.buffers[0] for op in layer.ops if op.matrices]
+    read += [op.routes for op in layer.ops if isinstance(op, ApplyExperts)]
+    trace = Trace((ops.Embed(table, residual), *layer.ops), (residual, *dict.fromkeys(read)))
+    return Program(trace, {**model.formats, table: F32}, F16, Limits(max(lengths), 1, max(lengths), 1))
+
+
+def sweep(
+    program: Program, device: Device, reader: Callable[[Weight], Read], residuals: Floats, lengths: Sequence[int]
+) -> Iterator[dict[Buffer, Floats]]:
+    """What the layer's matrices read, for each text in turn. The residuals move on to the next layer's."""
+    table, (residual, *inputs) = program.trace.weights[0], program.trace.results
+
+    def read_residuals(offset: int, into: np.ndarray) -> None:
+        into[:] = residuals.reshape(-1).view(np.uint8)[offset : offset + len(into)]
+
+    layout = lay_out(program, TABLES[device.backend])
+    with closing(backend_class(device.backend)(program, layout, device.threads)) as backend:
+        backend.open(lambda weight: read_residuals if weight is table else reader(weight))
+        for first, end in pairwise(np.cumsum([0, *lengths]).tolist()):
+            backend.run(Step(end, [Span(range(first, end), 0, range(pages_for(end - first)))], []))
+            residuals[first:end] = backend.read(residual, end - first)
+            yield {buffer: backend.read(buffer, end - first) for buffer in inputs}

@@ -1,0 +1,68 @@
+"""Texts as token ids: to calibrate on, and to compare on."""
+
+import json
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from steelyard.checkpoint.files import reading
+from steelyard.engine.dialogue import Dialogue
+from steelyard.errors import Refused, Unreadable
+from steelyard.text.tokenizer import Tokenizer
+
+MAX_TEXT_BYTES = 16 << 20
+LONGEST = 512  # tokens of one calibration text
+_PIECE = 2048  # characters of a user's file, which is about that long
+
+
+def read_text(path: str) -> str:
+    with reading(path), Path(path).open("rb") as file:
+        data = file.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise Unreadable(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    try:
+        text = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise Unreadable(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+    if "\0" in text:
+        raise Unreadable(f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16 does; save it as UTF-8")
+    if not text.strip():
+        raise Unreadable(f"{path} holds no text")
+    return text
+
+
+def calibration(dialogue: Dialogue, path: str | None, tokens: int, context: int) -> list[list[int]]:
+    """Up to `tokens` in all, from all over the text. A model without a tokenizer gets random ones."""
+    rng = random.Random(0)
+    if path:
+        text = read_text(path)
+        pieces = [text[first : first + _PIECE] for first in range(0, len(text), _PIECE)]
+        tokenizer = dialogue.need_tokenizer("--calibration", "leave that out")
+        encoded: Iterable[list[int]] = map(tokenizer.encode, rng.sample(pieces, len(pieces)))
+    elif dialogue.tokenizer:
+        encoded = _default(dialogue.tokenizer, rng)
+    else:
+        encoded = (rng.choices(range(dialogue.vocabulary), k=LONGEST) for _ in count())
+    texts = []
+    for ids in encoded:
+        if tokens <= 0:
+            break
+        if ids:
+            texts.append(dialogue.encode(ids[: min(LONGEST, context, tokens)]))
+            tokens -= len(texts[-1])
+    return texts
+
+
+def _default(tokenizer: Tokenizer, rng: random.Random) -> Iterator[list[int]]:
+    """Each entry is a document, or a question with its answer."""
+    entries = json.loads(Path(__file__).with_name("calibration.json").read_bytes())["texts"]
+    for entry in rng.sample(entries, len(entries)):
+        yield tokenizer.encode(entry) if isinstance(entry, str) else _chat(tokenizer, *entry)
+
+
+def _chat(tokenizer: Tokenizer, question: str, answer: str) -> list[int]:
+    with suppress(Refused):
+        return tokenizer.encode_chat([{"role": "user", "content": question}]) + tokenizer.encode_exactly(answer)
+    return tokenizer.encode(f"{question}\n\n{answer}")
