@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import command, tiny, zoo
+from support.quantise import quantise
 
 pytestmark = pytest.mark.alone
 PLANT = Path(__file__).with_name("plant.py")
@@ -41,6 +42,13 @@ def test_windows_experts_and_recurrent_state_are_clean(fast_device, family, tmp_
     assert command.steelyard(
         "audit", folder, "--device", fast_device, "--context", "4k", "--batch", "2", "--json"
     ).json["ok"]
+
+
+@pytest.mark.parametrize(("format", "family", "kv_dtype"), [("r4", "qwen3_moe", "int8"), ("r8", "llama", "f16")])
+def test_rotated_formats_and_the_8_bit_cache_are_clean(fast_device, saved, format, family, kv_dtype, tmp_path):
+    out = quantise(saved[family], tmp_path / "out", format)
+    asked = "--device", fast_device, "--kv-dtype", kv_dtype, "--context", "1k", "--batch", "2"
+    assert command.steelyard("audit", out, *asked, "--json").json["ok"]
 
 
 def test_a_short_context_is_audited_as_far_as_it_goes(tiny_folder):

@@ -8,7 +8,7 @@ import pytest
 from steelyard.backends.cpu.table import SEGMENT, SPLIT_ROWS
 from steelyard.backends.layout import Holds
 from steelyard.backends.step import Span, Step
-from steelyard.spec.formats import BF16, F16
+from steelyard.spec.formats import BF16, CACHE_INT8, F16
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import Limits, PagedCache, pages_for
 from steelyard.spec.weights import Axis, Linear
@@ -65,7 +65,11 @@ def logits_of_first(backend, logits, chunks, company=((0, 0),)):
 
 @pytest.mark.parametrize(
     ("format", "cache_format"),
-    [*((format, F16) for format in [*GGUF_FORMATS, "FP8", "AWQ", "GPTQ-reordered"]), ("BF16", BF16)],
+    [
+        *((format, F16) for format in [*GGUF_FORMATS, "FP8", "AWQ", "GPTQ-reordered", "R8"]),
+        ("BF16", BF16),
+        ("R4", CACHE_INT8),
+    ],
 )
 def test_chunks_batches_and_threads_change_no_bit(level, format, cache_format):
     rig = Rig()

@@ -11,7 +11,7 @@ from steelyard.spec.program import Program
 from steelyard.spec.state import Limits
 from support.packed import KINDS
 from support.rig import Rig
-from support.weights import GGUF_FORMATS
+from support.weights import GGUF_FORMATS, ROTATED
 
 pytest.importorskip("cuda.core", reason="cuda-core is not installed")
 
@@ -38,7 +38,9 @@ def assert_compile(kernels, arch):
         assert compiler.compile_kernel(kernel, arch).cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize(("format", "kv_dtype", "arch"), [("Q4_0", "f16", "sm_90"), ("BF16", "bf16", "sm_80")])
+@pytest.mark.parametrize(
+    ("format", "kv_dtype", "arch"), [("Q4_0", "f16", "sm_90"), ("BF16", "bf16", "sm_80")]
+)
 def test_one_of_every_kernel(saved, format, kv_dtype, arch):
     kernels = {FILL, READ}
     for family in ("llama", "gemma2", "phi3", "qwen3_next"):
@@ -47,14 +49,22 @@ def test_one_of_every_kernel(saved, format, kv_dtype, arch):
     one_each = {name_of(kernel): kernel for kernel in sorted(kernels, key=lambda kernel: kernel.expression)}
     sources = "".join(path.read_text() for path in compiler._SOURCES.glob("*.cuh"))
     written = sources.count("__global__") - 1 + sources.count("\nPRODUCT_KERNEL")
-    assert len(one_each.keys() | {"repack", "repack_bands", "expand"}) == written
+    assert len(one_each.keys() | {"repack", "repack_bands", "expand", "rotate_rows"}) == written
     assert_compile(one_each.values(), arch)
 
 
-@pytest.mark.parametrize("format", [*GGUF_FORMATS, *KINDS])
+def test_the_kernels_that_rotate_or_read_an_8_bit_cache(saved):
+    options = Options("h100", context=128, format="r4", kv_dtype="int8")
+    kernels = kernels_of(planner_for(saved["mistral"], options).admit(options).of_rank(0).program)
+    own = {name_of(kernel): kernel for kernel in kernels if kernel.header not in ("products", "weights", "sample")}
+    assert {"rotate_rows", "normalise", "apply_gate", "attend_rows", "attend_tiles", "rotate_and_store"} <= own.keys()
+    assert_compile(own.values(), "sm_90")
+
+
+@pytest.mark.parametrize("format", [*GGUF_FORMATS, *ROTATED, *KINDS])
 def test_every_format_in_the_table(format):
     rig = Rig()
-    residual = rig.record.embed(rig.matrix([8, 256], "F32" if format in KINDS else format))
+    residual = rig.record.embed(rig.matrix([8, 256], format if format in GGUF_FORMATS else "F32"))
     rig.record.accumulate(residual, rig.record.normalise(residual, rig.norm(256)), rig.linear(256, 256, format))
     kernels = kernels_of(Program(rig.record.finish(residual), rig.formats, F16, Limits(128, 1, 128, 1)))
     wanted = [

@@ -19,13 +19,14 @@ from steelyard.planner.options import Options
 from support import tiny, zoo
 from support.oracle import BOUNDS, QUANTISED_BOUND, assert_engine_matches
 from support.packed import pack_folder
+from support.quantise import dequantised, quantise
 from support.requantise import requantise
-from support.weights import GGUF_FORMATS, SCALES
+from support.weights import GGUF_FORMATS, ROTATED, SCALES
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 PACKED = ["FP8", "AWQ", "GPTQ", "GPTQ-reordered"]
 NOT_RUN = ["TQ2_0"]
-FORMATS = [*FLOATS, *PACKED, *GGUF_FORMATS, "mixed", *NOT_RUN]
+FORMATS = [*FLOATS, *PACKED, *ROTATED, *GGUF_FORMATS, "mixed", *NOT_RUN]
 LAYOUTS = [
     {"tp": 2},
     {"tp": 4},
@@ -69,6 +70,9 @@ def made(request, saved, tmp_path_factory):
             return tiny.save(model, folder / "model", FLOATS[format]), functools.partial(tiny.logits, model)
         if format in PACKED:
             pack_folder(saved[family], format, folder / "model", folder / "twin")
+        elif format in ROTATED:
+            dequantised(quantise(saved[family], folder / "model", format), saved[family], folder / "twin")
+        if format in (*PACKED, *ROTATED):
             model = transformers.AutoModelForCausalLM.from_pretrained(folder / "twin", attn_implementation="eager")
             return folder / "model", functools.partial(tiny.logits, model)
         formats = GGUF_FORMATS if format == "mixed" else [format]
@@ -92,11 +96,15 @@ def test_refused_or_right(lasting_ranks, made, family, format, layout, device):
         prepared = prepare(path, options)
     except steelyard.Refused as refusal:
         causes = [f"the format {format}"] if format in NOT_RUN else []
-        causes += ["does not divide", "would cut a quantisation group", "needs experts"] if layout else []
+        causes += (
+            ["does not divide", "would cut a quantisation group", "would cut a rotation", "needs experts"]
+            if layout
+            else []
+        )
         assert any(cause in str(refusal) for cause in causes), refusal
         return
     assert format not in NOT_RUN
-    rounds_activations = device != "reference" and format in (*SCALES, *PACKED, "mixed")
+    rounds_activations = device != "reference" and format in (*SCALES, *PACKED, *ROTATED, "mixed")
     with prepared.download().load() as engine:
         assert_engine_matches(
             engine, logits_of, QUANTISED_BOUND if rounds_activations else BOUNDS[device], PROMPT, REPLY

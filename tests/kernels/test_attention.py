@@ -8,7 +8,7 @@ import pytest
 from steelyard.backends.step import Span, Step
 from steelyard.scheduler.request import Request
 from steelyard.scheduler.windows import Windows
-from steelyard.spec.formats import BF16, F16
+from steelyard.spec.formats import BF16, CACHE_INT8, F16
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import Limits, PagedCache, pages_for
 from steelyard.spec.weights import Axis
@@ -41,6 +41,11 @@ def poison(backend, cache):
         (3, 3, 128, False, F16, 100),
         (2, 1, 256, True, F16, 300),
         (4, 2, 32, False, F16, 850),  # too wide to be worth pages of its own
+        (9, 3, 64, False, CACHE_INT8, None),
+        (8, 2, 128, True, CACHE_INT8, None),
+        (7, 1, 80, False, CACHE_INT8, None),
+        (18, 1, 24, True, CACHE_INT8, 7),
+        (2, 1, 256, False, CACHE_INT8, 300),
     ],
 )
 def test_ragged_steps_over_scattered_pages_equal_the_twin(kernels, heads, kv_heads, size, extras, cache_format, window):
@@ -80,21 +85,31 @@ def test_ragged_steps_over_scattered_pages_equal_the_twin(kernels, heads, kv_hea
             fast.run(step)
             actual, expected = (backend.read(out, step.rows).reshape(-1, size) for backend in (fast, twin))
             errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            assert errors.max() < (0.005 if cache_format is F16 else 0.04), counts
+            assert errors.max() < {F16: 0.005, CACHE_INT8: 0.02, BF16: 0.04}[cache_format], counts
 
 
 @pytest.mark.parametrize(
     ("qk", "values", "expected"), [(0, [100, 100], 100), (0, [60000, 60000], 60000), (32, [1, 3], 2)]
 )
 @pytest.mark.parametrize("last_rows", [1, 512])
-def test_accumulators_do_not_overflow(kernels, qk, values, expected, last_rows):
+@pytest.mark.parametrize("cache_format", [F16, CACHE_INT8], ids=["f16", "int8"])
+def test_accumulators_do_not_overflow(kernels, qk, values, expected, last_rows, cache_format):
     rig = Rig()
     q = np.full((2, 128), qk)
     v = np.repeat(np.array(values)[:, None], 128, 1)
     _, out = record_attention(rig, q, q, v, 128, Rope([0.0] * 64))
     tokens = [0, 1] * 512
     cuts = [0, 511, 1024 - last_rows, 1024]
-    with rig.open(kernels, [out], Limits(1024, 1, 512, 16)) as backend:
+    with rig.open(kernels, [out], Limits(1024, 1, 512, 16), cache_format) as backend:
         for start, end in pairwise(cuts):
             backend.run(Step(start, [Span(tokens[start:end], start, range(pages_for(end)))], []))
         np.testing.assert_allclose(backend.read(out, last_rows)[-1], expected, rtol=1e-3)
+
+
+def test_each_group_of_an_8_bit_cache_has_its_own_scale(kernels):
+    rig = Rig()
+    v = rig.rng.uniform(1, 2, (40, 128)) * np.repeat([1e-2, 1e3, 0, 1], 32)
+    _, out = record_attention(rig, np.zeros((40, 128)), np.zeros((40, 128)), v, 128, Rope([0.0] * 64))
+    with rig.open(kernels, [out], Limits(64, 1, 64, 1), CACHE_INT8) as backend:
+        backend.run(Step(0, [Span(range(40), 0, [0, 1])], []))
+        np.testing.assert_allclose(backend.read(out, 40), v.cumsum(0) / np.arange(1, 41)[:, None], rtol=0.01)

@@ -11,7 +11,7 @@ from steelyard.spec.program import Seat
 from steelyard.spec.weights import Across, Axis, Linear
 from support.packed import KINDS
 from support.rig import Rig
-from support.weights import GGUF_FORMATS, stored
+from support.weights import GGUF_FORMATS, ROTATED, stored
 
 ROW_COUNTS = [1, 2, 7, 33, 64, 65, 513]
 
@@ -60,7 +60,7 @@ def test_routes_equal_the_twins_and_ties_go_to_the_lower_expert(kernels, experts
             np.testing.assert_allclose(found[:, 1::2], expected[:, 1::2], rtol=1e-4)
 
 
-@pytest.mark.parametrize("format", [*GGUF_FORMATS, *KINDS])
+@pytest.mark.parametrize("format", [*GGUF_FORMATS, *ROTATED, *KINDS])
 def test_experts_in_every_format_equal_the_twin(kernels, format):
     rig = Rig()
     fused = len(format) % 2 == 0

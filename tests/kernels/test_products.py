@@ -10,7 +10,7 @@ from steelyard.spec.state import Limits
 from steelyard.spec.weights import Linear, RmsNorm
 from support.packed import KINDS, random_packed
 from support.rig import Rig
-from support.weights import GGUF_FORMATS, SCALES, format_named, random_stored, stored, values_of
+from support.weights import GGUF_FORMATS, ROTATED, SCALES, format_named, random_stored, stored, values_of
 
 ROW_COUNTS = [*range(1, 18), 63, 64, 65, 513]
 LIMITS = Limits(context=513, sequences=1, rows=513, outputs=16)
@@ -18,7 +18,7 @@ TOLERANCE = 0.02  # of a row's norm; 8-bit activations cost about 0.01, a wrong 
 
 
 def test_these_tests_cover_the_tables():
-    assert {*GGUF_FORMATS, *(kind.partition("-")[0] for kind in KINDS)} == TABLES["reference"].matrix_formats
+    assert {*GGUF_FORMATS, *ROTATED, *(kind.partition("-")[0] for kind in KINDS)} == TABLES["reference"].matrix_formats
 
 
 def widths(format):

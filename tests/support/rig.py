@@ -22,7 +22,7 @@ class Rig:
 
     def weight(self, axes, format, data):
         weight = Weight(f"w{len(self.data)}", tuple(Axis("axis", n) if isinstance(n, int) else n for n in axes))
-        self.formats[weight] = packing_of(format) if format in KINDS else format_named(format)
+        self.formats[weight] = packing_of(format) if format in KINDS else format_named(format, weight.shape[-1])
         self.data[weight] = data.reshape(-1)
         return weight
 

@@ -5,12 +5,16 @@ import numpy as np
 
 from steelyard.backends.reference.decode import DTYPES, decode
 from steelyard.bench.random_weights import SCALES
+from steelyard.spec import rotated
 from steelyard.spec.formats import Format
 
 GGUF_FORMATS = [*DTYPES, *SCALES]
+ROTATED = list(rotated.BITS)
 
 
-def format_named(name):
+def format_named(name, width=256):
+    if name in ROTATED:
+        return rotated.rotated(name, width)
     return Format(name, *gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]])
 
 
@@ -26,7 +30,15 @@ def random_stored(rng, shape, name, size=1.0):
     """Weights of about `size` RMS. Quantised ones use every code and sub-scale, and scales of both signs."""
     if name in DTYPES:
         return stored(rng.standard_normal(shape, np.float32) * size, name)
-    format = format_named(name)
+    format = format_named(name, shape[-1])
+    if format.rotation:
+        groups = rng.integers(
+            0, 256, (np.prod(shape) // rotated.group_of(format), rotated.group_bytes(format)), np.uint8
+        )
+        spans = 3.4 * size * rng.uniform(0.5, 1.4, len(groups))
+        factors = spans / (2 ** rotated.BITS[name] - 1), spans * rng.uniform(-0.6, -0.4, len(groups))
+        groups[:, :4] = np.stack(factors, 1).astype(np.float16).view(np.uint8)
+        return groups.reshape(*shape[:-1], -1)
     blocks = rng.integers(0, 256, (np.prod(shape) // format.block, format.block_bytes), np.uint8)
     factors = size * rng.uniform(0.5, 1.4, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
     for offset, scale in SCALES.get(name, {0: 0.1}).items():

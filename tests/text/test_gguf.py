@@ -8,7 +8,9 @@ from transformers.convert_slow_tokenizer import TikTokenConverter, generate_merg
 from transformers.models.qwen3_5.tokenization_qwen3_5 import Qwen3_5Tokenizer
 
 from steelyard.errors import Refused, Unreadable
+from steelyard.text.gguf_writing import tokenizer_keys
 from steelyard.text.load import from_gguf
+from steelyard.text.tokenizer import Tokenizer
 
 # As Mistral NeMo's tokenizer.json has it.
 TEKKEN = (
@@ -51,6 +53,28 @@ def test_byte_level_ids_equal_the_original(trained, pre):
     tokenizer = from_gguf(byte_level_metadata(original, pre), "model.gguf")
     for text in texts(400, extra=["<|im_end|>", "<think>", "[PAD]"]):
         assert tokenizer.encode(text) == original.encode(text).ids, text
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "tekken", "qwen2", "qwen35", None])
+def test_a_splitting_is_written_by_its_name(trained, pre):
+    original = tokenizers.Tokenizer.from_str(trained.to_str())
+    if pre:
+        original.normalizer, original.pre_tokenizer, original.model.ignore_merges = original_splitting(pre)
+        assert tokenizer_keys(Tokenizer(original, None, [], "m"), 1600, [], "m")["tokenizer.ggml.pre"] == pre
+    else:
+        with pytest.raises(Refused, match="splits text as none of"):
+            tokenizer_keys(Tokenizer(original, None, [], "m"), 1600, [], "m")
+
+
+def test_sentencepiece_is_written_with_scores_that_give_its_merges(spm):
+    vocabulary = {spm.id_to_piece(i): i for i in range(spm.vocab_size())}
+    merges = generate_merges(vocabulary, {piece: spm.get_score(i) for piece, i in vocabulary.items()})
+    original = LlamaTokenizer(vocabulary, merges, add_bos_token=True).backend_tokenizer
+    keys = tokenizer_keys(Tokenizer(original, None, [2], "m", {"unk_token": "<unk>"}), len(vocabulary), [2], "m")
+    assert [keys[f"tokenizer.ggml.{role}_token_id"] for role in ("unknown", "bos", "eos")] == [0, 1, 2]
+    tokenizer = from_gguf(keys, "m")
+    for text in texts(300):
+        assert tokenizer.encode(text) == [1, *spm.encode(text)], text
 
 
 def test_smollm_ids_equal_the_original(smollm_folder):

@@ -1,13 +1,16 @@
 """The one function that decides whether a model can run, before anything is allocated."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 
 from steelyard.backends.registry import TABLES
 from steelyard.checkpoint.join import Check, Model
+from steelyard.checkpoint.reformat import reformat
 from steelyard.errors import BadUsage, Refused
 from steelyard.planner import search
 from steelyard.planner.ceiling import ceiling
@@ -71,7 +74,8 @@ class Planner:
         suggestion = None
         with suppress(Refused):
             suggestion = next(self._remedies(options, admission), None)
-        return replace(admission, plan=replace(admission.plan, suggestion=suggestion))
+        quantize = self._quantize(options) if admission.plan.runnable and not (options.format or self.draft) else None
+        return replace(admission, plan=replace(admission.plan, suggestion=suggestion, quantize=quantize))
 
     def search(self, options: Options) -> Admission:
         """The first layout that fits, with all of them up to one node or twice its cards."""
@@ -212,6 +216,18 @@ class Planner:
                 if (admission := self._weigh(replace(options, **asdict(topology)))).plan.admitted:
                     fewest = fewest or cards
                     yield admission
+
+    def _quantize(self, options: Options) -> str | None:
+        assert self.model
+        if not self.model.stored or any(format.rotation for format in self.model.formats.values()):
+            return None
+        format, suffix = ("Q4_K_M", ".gguf") if self.model.checkpoint.gguf else ("r4", "")
+        check, model = reformat(self.check, self.model, format)
+        with suppress(Refused):
+            if replace(self, check=check, model=model)._weigh(options).plan.admitted:
+                out = f"{Path(self.name).name.partition(':')[0].removesuffix('.gguf')}-{format}{suffix}"
+                return shlex.join(["steelyard", "quantize", self.name, out, "--format", format])
+        return None
 
     def _remedies(self, options: Options, refused: Admission) -> Iterator[str]:
         """Commands that are admitted, the nearest first: a shorter context, one sequence, other ranks, more memory."""

@@ -43,6 +43,7 @@ class Plan:
     ranks: list[Rank] = field(default_factory=list)
     layouts: "list[Plan] | None" = None  # of a search: those that fit, fewest cards first
     _ceiling: Callable[[], Ceiling] = field(default=Ceiling, repr=False, compare=False)
+    quantize: str | None = None  # the command that writes a smaller model, which would be admitted
 
     @cached_property
     def ceiling(self) -> Ceiling:
@@ -52,7 +53,8 @@ class Plan:
     @property
     def refusal(self) -> str:
         """The reasons as one message, with the suggestion."""
-        return "\n".join([*self.reasons, *([f"This fits: {self.suggestion}"] if self.suggestion else [])])
+        remedies = {"This fits": self.suggestion, "In 4 bits it would fit": self.quantize}
+        return "\n".join([*self.reasons, *(f"{how}: {command}" for how, command in remedies.items() if command)])
 
     def as_dict(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.repr}

@@ -15,7 +15,7 @@ PANEL = 512  # columns that large products take at once
 ROWS_AT_ONCE = 2048  # with all their candidates, these stay in the processor's cache
 _STRIP = 16  # columns that feed one another singly
 _LEAST_MOMENT = 1e-3  # of the median: a channel that calibration never woke may yet wake
-SHRINKAGE = 0.3
+_DAMPING, _DAMPING_BY_SCARCITY = 0.05, 3  # the second is times channels over samples
 LARGEST = 4000  # weight; 256 of them can turn into one that 16 bits just hold
 
 
@@ -27,7 +27,7 @@ def factorise(moment: Floats, samples: int, rotation: int) -> Floats:
     """
     sizes = moment.diagonal().copy()
     sizes += (_LEAST_MOMENT * np.median(sizes) + 1e-6 * sizes.mean()) or 1
-    moment.flat[:: len(moment) + 1] = (1.01 + SHRINKAGE * len(moment) / max(samples, 1)) * sizes
+    moment.flat[:: len(moment) + 1] = (1 + _DAMPING + _DAMPING_BY_SCARCITY * len(moment) / max(samples, 1)) * sizes
     moment /= sizes.mean()
     for first in range(0, len(moment), rotation) if rotation else ():
         rows = moment[first : first + rotation]

@@ -16,6 +16,8 @@ from steelyard.spec.rotated import BITS, group_of
 
 Bytes = NDArray[np.uint8]
 
+_BULK = 2.0  # deviations either side of the mean, toward which the extremes are clipped
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -61,15 +63,12 @@ def _codes(values: Floats, scale: Floats, offset: Floats | float, low: int, high
 def _fit_gaussian(top: int, spreads: tuple[float, ...], values: Floats, weights: Floats) -> Fit:
     """Rotated weights are nearly normal. The tails are clipped a little, by several amounts at each end."""
     mean, deviation, low, high = values.mean(0), values.std(0), values.min(0), values.max(0)
-    reach = np.float32(REACH) * deviation
+    reach = np.float32(_BULK) * deviation
     lows = [_toward(low, mean - reach, share) for share in spreads]
     highs = [_toward(high, mean + reach, share) for share in spreads]
     offsets = _half(np.stack([low for low in lows for _ in highs]))
     scales = _half((np.stack(highs * len(lows)) - offsets) / top)
     return Fit(scales[None], offsets[None], _stored(scales, offsets))
-
-
-REACH = 2.0
 
 
 def _toward(extreme: Floats, bulk: Floats, share: float) -> Floats:
@@ -163,7 +162,6 @@ _GGUF = {
     "Q4_K": Grid(256, 15, _fit_q4_k, partial(_pack_nibbles, 32)),
     "Q6_K": Grid(256, 63, _fit_q6_k, _pack_q6_k),
 }
-SPREADS = (0.15, 0.35, 0.55)
 
 
 def grid_of(format: Format) -> Grid:
@@ -171,5 +169,5 @@ def grid_of(format: Format) -> Grid:
         return _GGUF[format.name]
     group = group_of(format)
     if BITS[format.name] == 4:
-        return Grid(group, 15, partial(_fit_gaussian, 15, SPREADS), partial(_pack_nibbles, 16))
+        return Grid(group, 15, partial(_fit_gaussian, 15, (0.05, 0.2, 0.35, 0.55)), partial(_pack_nibbles, 16))
     return Grid(group, 255, partial(_fit_gaussian, 255, (0,)), lambda sides, codes: np.hstack([sides, codes]))

@@ -21,12 +21,12 @@ from steelyard.planner.topology import Topology
 from steelyard.quantizer import output, texts
 from steelyard.quantizer.folder import folder_target
 from steelyard.quantizer.gguf_file import gguf_target
-from steelyard.quantizer.layer import Writer
 from steelyard.quantizer.memory import Peak, peak_of, refuse_shortfall
 from steelyard.quantizer.moments import Observed
 from steelyard.quantizer.source import Source
 from steelyard.quantizer.sweep import layer_program, layers_of, sweep
 from steelyard.quantizer.target import Target
+from steelyard.quantizer.writer import Writer
 from steelyard.spec import ops, rotated
 from steelyard.spec.formats import F16
 from steelyard.spec.program import Program
@@ -67,12 +67,12 @@ class Job:
             (source := Source(self.model, reader)).refuse_damage()
             for offset, data in self.target.fixed():
                 write(offset, data)
-            writer, left = Writer(source, self.target, write, progress), dict(self.target.formats)
+            writer = Writer(source, self.target, write, progress)
             lengths, residuals = [*map(len, self.texts)], self._embedded(source)
             for layer in layers_of(self.model.trace) if self.texts else ():
                 passing = sweep(layer_program(self.model, layer, lengths), self.device, reader, residuals, lengths)
-                writer.layer(layer, Observed(layer, source, passing), left)
-            writer.plain(left)
+                writer.layer(layer, Observed(layer, source, passing))
+            writer.rest()
 
     def _embedded(self, source: Source) -> Floats:
         embed, tokens = self.model.trace.ops[0], [token for text in self.texts for token in text]

@@ -21,7 +21,7 @@ from steelyard.units import show_bytes
 
 _INTERPRETER = 200 << 20  # measured, with NumPy's own buffers and a block's candidates
 _CUDA_ON_HOST = 700 << 20  # the driver's and the compiler's libraries
-_COPIES = 5  # of the rows in hand: as read, decoded, scaled, rotated and turned into columns
+_COPIES = 4  # of the rows in hand: as read, decoded, rotated and turned into columns
 _UNPACKING = 5  # copies of a matrix that AWQ, GPTQ and FP8 pass through
 
 

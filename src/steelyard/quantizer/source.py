@@ -1,6 +1,7 @@
 """The source's weights as float32, a piece at a time."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -27,28 +28,40 @@ class Source:
         self.reader(weight)(offset, stored := np.empty(nbytes, np.uint8))
         return stored
 
+    def name(self, weight: Weight, expert: int) -> str:
+        stored = self.model.stored[weight]
+        tensor = stored[expert if "{}" in weight.name and len(stored) > 1 else 0]
+        return f"{self.model.checkpoint.name}: the tensor {tensor.name}"
+
     def rows(self, weight: Weight, first: int, count: int) -> Floats:
-        """Rows are numbered through all the experts, and a vector is one row."""
-        format, width = self.model.formats[weight], weight.shape[-1]
-        expert, within = divmod(first, weight.shape[-2]) if len(weight.axes) > 1 else (0, 0)
+        """Of one expert. Rows are numbered through all of them, and a vector is one row."""
+        format, (expert, within) = self.model.formats[weight], divmod(first, _height(weight))
         if isinstance(format, Packing):
             values = self._unpacked(weight, format, expert)[within : within + count]
         else:
-            pitch = format.nbytes(width)
+            pitch = format.nbytes(weight.shape[-1])
             values = decode(self._bytes(weight, first * pitch, count * pitch).reshape(count, pitch), format)
         if not np.isfinite(values).all():
-            stored, what = self.model.stored[weight], "NaN" if np.isnan(values).any() else "an infinity"
-            name = stored[expert if "{}" in weight.name and len(stored) > 1 else 0].name
-            raise Refused(f"{self.model.checkpoint.name}: the tensor {name} holds {what}, so it cannot be quantised")
+            what = "NaN" if np.isnan(values).any() else "an infinity"
+            raise Refused(f"{self.name(weight, expert)} holds {what}, so it cannot be quantised")
         return values
 
-    def matrix(self, weight: Weight, expert: int = 0) -> Floats:
-        return self.rows(weight, expert * weight.shape[-2], weight.shape[-2])
+    def matrix(self, weight: Weight, expert: int) -> Floats:
+        return self.rows(weight, expert * _height(weight), _height(weight))
+
+    def pieces(self, weight: Weight, most: int, expert: int | None = None) -> Iterator[tuple[int, Floats]]:
+        """Rows with the first one's number, of one expert or of all."""
+        height = _height(weight)
+        starts = range(0, weight.elements // weight.shape[-1], height)
+        for start in starts if expert is None else [starts[expert]]:
+            for first in range(start, start + height, most):
+                yield first, self.rows(weight, first, min(most, start + height - first))
 
     def refuse_damage(self) -> None:
         """Reads everything, so that the last tensor's NaN is named before the work and not after it."""
         for weight in self.model.formats:
-            height = weight.shape[-2] if len(weight.axes) > 1 else 1
-            for start in range(0, weight.elements // weight.shape[-1], height):
-                for first in range(0, height, _ROWS_AT_ONCE):
-                    self.rows(weight, start + first, min(_ROWS_AT_ONCE, height - first))
+            deque(self.pieces(weight, _ROWS_AT_ONCE), maxlen=0)
+
+
+def _height(weight: Weight) -> int:
+    return weight.shape[-2] if len(weight.axes) > 1 else 1

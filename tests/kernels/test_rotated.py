@@ -1,0 +1,119 @@
+"""The rotated formats, after every op that can feed a matrix."""
+
+import numpy as np
+import pytest
+from kernels.test_attention import record_attention
+from kernels.test_experts import random_scores, record_experts
+from kernels.test_products import LIMITS, TOLERANCE, assert_twins, error, step_of
+
+from steelyard.backends.reference import hadamard
+from steelyard.backends.registry import TABLES
+from steelyard.spec import ops, rotated
+from steelyard.spec.formats import F16
+from steelyard.spec.ops import Buffer, Rows
+from steelyard.spec.program import Program
+from steelyard.spec.recurrent_ops import NormaliseThenGate
+from steelyard.spec.rope import Rope, plain_frequencies
+from steelyard.spec.weights import Axis, Linear
+from support import rotation
+from support.rig import Rig
+from support.weights import ROTATED
+
+WIDTHS = [96, 576, 384, 1280]  # for rotations of 32, 64, 128 and 256
+ROW_COUNTS = [1, 2, 7, 17, 64, 65, 200]
+
+
+def make_groups_disjoint(rig):
+    """Each group's values lie wholly outside its neighbours', in its row and in the rows beside it."""
+    for weight, format in rig.formats.items():
+        if format.rotation:
+            groups = rig.data[weight].reshape(
+                -1, weight.shape[-1] // rotated.group_of(format), rotated.group_bytes(format)
+            )
+            turn = (np.arange(groups.shape[0])[:, None] + np.arange(groups.shape[1])) % 3
+            low, high = (np.array(ends)[turn] * weight.shape[-1] ** -0.5 for ends in ([-2, -0.3, 1], [-1, 0.3, 1.5]))
+            factors = np.stack([(high - low) / (2 ** rotated.BITS[format.name] - 1), low], -1)
+            groups[..., :4] = factors.astype(np.float16).view(np.uint8)
+
+
+def record_products(rig, format, width):
+    record = rig.record
+    x = record.normalise(rig.input(rig.rng.normal(0, 3, (513, width))), rig.norm(width))
+    linears = [rig.linear(131, width, format, "F32"), rig.linear(64, width, "R8"), rig.linear(40, width, "R4")]
+    gated = record.gate(x, rig.linear(width, width, format, "F16"), rig.linear(width, width, format))
+    residual = rig.input(rig.rng.normal(0, 0.1, (513, 88)))
+    record.accumulate(residual, gated, rig.linear(88, width, format, "F32"))
+    return [*record.project(x, *linears), residual]
+
+
+def record_rowwise(rig, format, width):
+    record = rig.record
+    activated = record.activate(rig.noise(2 * width), "silu", Axis("out", width))
+    weighed = record.normalise(rig.noise(width), rig.norm(width))
+    record.add(ops.Weigh(rig.noise(width), "sigmoid", weighed))
+    gated = Buffer("gated", Axis("heads", width // 32, 32), Rows.STEP, operand=True)
+    record.add(NormaliseThenGate(rig.noise(width), rig.noise(width), rig.norm(32), gated))
+    head = record.normalise(rig.noise(width), rig.norm(width), Rows.OUTPUT)
+    return [record.project(x, rig.linear(72, width, format))[0] for x in (activated, weighed, gated, head)]
+
+
+def record_attended(rig, format, width):
+    """A cache head's queries hold whole rotations, or part of one."""
+    results = []
+    for heads, kv_heads in {96: [(3, 1)], 576: [(9, 3), (18, 18)], 384: [(6, 6)], 1280: [(10, 5), (10, 1)]}[width]:
+        size = width // heads
+        q, k, v = (rig.rng.normal(0, 1, (513, count * size)) for count in (heads, kv_heads, kv_heads))
+        _, out = record_attention(rig, q, k, v, size, Rope(plain_frequencies(size, 1e4)))
+        results += rig.record.project(out, rig.linear(72, width, format))
+    return results
+
+
+def record_routed(rig, format, width):
+    return [record_experts(rig, format, Axis("experts", 5), random_scores(rig, 5), 2, width, width, fused=width < 400)]
+
+
+RECORDERS = [record_products, record_rowwise, record_attended, record_routed]
+
+
+@pytest.mark.parametrize("record", RECORDERS)
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("format", ROTATED)
+def test_every_kernel_equals_its_twin_with_neighbours_in_disjoint_ranges(kernels, format, width, record):
+    rig = Rig()
+    results = record(rig, format, width)
+    make_groups_disjoint(rig)
+    assert_twins(rig, kernels, results, ROW_COUNTS)
+
+
+@pytest.mark.parametrize("record", RECORDERS)
+def test_a_twin_that_leaves_the_rotation_out_is_far_from_every_kernel(kernels, record, monkeypatch):
+    monkeypatch.setattr(hadamard, "rotate", lambda x, width: x)
+    rig = Rig()
+    results = record(rig, "R4", 576)
+    with rig.open("reference", results, LIMITS) as twin, rig.open(kernels, results, LIMITS) as backend:
+        for rows in (1, 8, 65):
+            twin.run(step_of(rows, [0]))
+            backend.run(step_of(rows, [0]))
+            assert all(error(backend.read(each, 1), twin.read(each, 1)) > 10 * TOLERANCE for each in results)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("format", ROTATED)
+def test_the_twin_follows_the_specification(format, width):
+    rig = Rig()
+    linear = rig.linear(24, width, format)
+    (out,) = rig.record.project(rig.input(np.eye(513, width)), linear)
+    with rig.open("reference", [out], LIMITS) as twin:
+        twin.run(step := step_of(90))
+        expected = rotation.original_values(rig.data[linear.matrix].reshape(24, -1), format, width)
+        np.testing.assert_allclose(twin.read(out, 90), np.eye(513, width)[step.spans[0].tokens] @ expected.T, atol=1e-6)
+
+
+@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+def test_what_would_skip_the_rotation_is_refused(table):
+    rig = Rig()
+    x = rig.record.normalise(rig.record.embed(rig.matrix([8, 256], "R8")), rig.norm(256))
+    outs = rig.record.project(x, rig.linear(8, 256, "R4"), Linear(rig.matrix([8, 256], "Q4_0")))
+    embedding, mixed = table.missing(Program(rig.record.finish(*outs), rig.formats, F16, LIMITS))
+    assert "an embedding in R8" in embedding
+    assert "both rotated and not" in mixed

@@ -1,0 +1,92 @@
+"""Our GGUFs beside those of llama.cpp's converter, read by the `gguf` package."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import transformers
+from text.samples import texts
+
+import steelyard
+from steelyard.checkpoint.locate import locate
+from steelyard.text.load import from_gguf
+from support import tiny, zoo
+from support.quantise import quantise
+
+WRITTEN = [family for family in zoo.FAMILIES if not family.startswith(("qwen3_next", "qwen3_5"))]
+
+
+def read(path):
+    reader = gguf.GGUFReader(path)
+    fields = {key: (field.types, field.contents()) for key, field in reader.fields.items()}
+    return fields, {each.name: gguf.dequantize(each.data, each.tensor_type) for each in reader.tensors}
+
+
+def assert_same_tensors(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name, values in theirs.items():
+        assert ours[name].shape == values.shape, name
+        assert np.linalg.norm(ours[name] - values) <= 0.007 * np.linalg.norm(values), name
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_safetensors_become_what_the_converter_makes_of_them(saved, converted, family, tmp_path):
+    (ours, tensors), (theirs, expected) = (
+        read(quantise(saved[family], tmp_path / "m.gguf", "Q8_0")),
+        read(converted[family]),
+    )
+    assert_same_tensors(tensors, expected)
+    prefix = theirs["general.architecture"][1] + "."
+    for key, (kinds, value) in theirs.items():
+        if key.startswith(prefix) and key != prefix + "context_length" * (family == "mistral"):
+            assert ours[key] == (kinds, pytest.approx(value)), key
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next", "qwen3_5_moe_text"])
+def test_a_gguf_keeps_its_metadata(converted, family, tmp_path):
+    (ours, tensors), (theirs, expected) = (
+        read(quantise(converted[family], tmp_path / "m.gguf", "Q8_0", 512)),
+        read(converted[family]),
+    )
+    assert_same_tensors(tensors, expected)
+    assert {key for key in theirs if ours[key] != theirs[key]} == {"general.file_type"}
+
+
+@pytest.mark.parametrize("rope", [tiny.LLAMA3, tiny.YARN], ids=["llama3", "yarn"])
+@pytest.mark.parametrize(("format", "bound"), [("Q6_K", 0.01), ("Q4_K_M", 0.1), ("Q4_0", 0.15)])
+def test_each_type_runs_close_to_its_source(rope, format, bound, tmp_path):
+    model = tiny.build(**tiny.WIDE | {"intermediate_size": 288}, rope_parameters=dict(rope))
+    out = quantise(tiny.save(model, tmp_path / "source"), tmp_path / "m.gguf", format, 1024)
+    with steelyard.load(out, device="reference", context=64) as engine:
+        assert tiny.mean_kl(tiny.logits(model, tiny.tokens(64)), engine.logits(tiny.tokens(64))) < bound
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("gemma2", {"query_pre_attn_scalar": 100}, "cannot record its scale"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "cannot record its renormalise"),
+        ("qwen2", {"rope_parameters": tiny.LLAMA3}, "cannot record its RoPE frequency"),
+        ("llama", {"hidden_act": "gelu"}, "cannot record its activation"),
+        ("qwen3_next", {}, "convert it with llama.cpp's"),
+    ],
+)
+def test_what_a_gguf_cannot_record_is_refused(saved, family, change, message, tmp_path):
+    config = shutil.copytree(saved[family], tmp_path / "source") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(steelyard.Refused, match=message):
+        quantise(config.parent, tmp_path / "m.gguf", "Q8_0")
+
+
+def test_the_tokenizer_and_template_go_along(smollm, tmp_path):
+    oracle = transformers.AutoTokenizer.from_pretrained(smollm)
+    source = tiny.save(tiny.build(vocab_size=49_200, hidden_size=32, num_attention_heads=2), tmp_path / "source")
+    oracle.save_pretrained(source)
+    metadata = locate(quantise(source, tmp_path / "m.gguf", "Q8_0")).settings
+    assert (metadata["tokenizer.ggml.pre"], len(metadata["tokenizer.ggml.tokens"])) == ("smollm", 49_200)
+    tokenizer, chat = from_gguf(metadata, "m.gguf"), [{"role": "user", "content": "Hello 123"}]
+    assert tokenizer.encode_chat(chat) == oracle.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert metadata["tokenizer.ggml.eos_token_id"] == oracle.eos_token_id
+    assert all(tokenizer.encode(text) == oracle.encode(text) for text in texts(100))
