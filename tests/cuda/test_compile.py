@@ -38,9 +38,7 @@ def assert_compile(kernels, arch):
         assert compiler.compile_kernel(kernel, arch).cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize(
-    ("format", "kv_dtype", "arch"), [("Q4_0", "f16", "sm_90"), ("BF16", "bf16", "sm_80")]
-)
+@pytest.mark.parametrize(("format", "kv_dtype", "arch"), [("Q4_0", "f16", "sm_90"), ("BF16", "bf16", "sm_80")])
 def test_one_of_every_kernel(saved, format, kv_dtype, arch):
     kernels = {FILL, READ}
     for family in ("llama", "gemma2", "phi3", "qwen3_next"):

@@ -20,19 +20,20 @@ from support.rig import Rig
 from support.weights import ROTATED
 
 WIDTHS = [96, 576, 384, 1280]  # for rotations of 32, 64, 128 and 256
-ROW_COUNTS = [1, 2, 7, 17, 64, 65, 200]
+ROW_COUNTS = [1, 2, 7, 17, 64, 130]
 
 
 def make_groups_disjoint(rig):
-    """Each group's values lie wholly outside its neighbours', in its row and in the rows beside it."""
+    """Along a row, groups are all positive and all negative in turn, and differ in size."""
     for weight, format in rig.formats.items():
         if format.rotation:
-            groups = rig.data[weight].reshape(
-                -1, weight.shape[-1] // rotated.group_of(format), rotated.group_bytes(format)
+            count = weight.shape[-1] // rotated.group_of(format)
+            groups = rig.data[weight].reshape(-1, count, rotated.group_bytes(format))
+            spans = rig.rng.uniform(0.5, 2.5, groups.shape[:2]) * weight.shape[-1] ** -0.5
+            negative = (rig.rng.integers(0, 2, (len(groups), 1)) + np.arange(count)) % 2
+            factors = np.stack(
+                [spans / (2 ** rotated.BITS[format.name] - 1), np.where(negative, -1.01, 0.01) * spans], -1
             )
-            turn = (np.arange(groups.shape[0])[:, None] + np.arange(groups.shape[1])) % 3
-            low, high = (np.array(ends)[turn] * weight.shape[-1] ** -0.5 for ends in ([-2, -0.3, 1], [-1, 0.3, 1.5]))
-            factors = np.stack([(high - low) / (2 ** rotated.BITS[format.name] - 1), low], -1)
             groups[..., :4] = factors.astype(np.float16).view(np.uint8)
 
 
@@ -78,23 +79,40 @@ RECORDERS = [record_products, record_rowwise, record_attended, record_routed]
 @pytest.mark.parametrize("record", RECORDERS)
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("format", ROTATED)
-def test_every_kernel_equals_its_twin_with_neighbours_in_disjoint_ranges(kernels, format, width, record):
+def test_every_kernel_equals_its_twin(kernels, format, width, record):
+    rig = Rig()
+    assert_twins(rig, kernels, record(rig, format, width), ROW_COUNTS)
+
+
+def pooled_errors(rig, device, results):
+    """Of each result, over the rows of three steps."""
+    found = {}
+    for name in ("reference", device):
+        with rig.open(name, results, LIMITS) as backend:
+            for rows in (1, 8, 65):
+                backend.run(step := step_of(rows, range(rows)[:16]))
+                for each in results:
+                    live = rows if each.rows is Rows.STEP else len(step.outputs)
+                    found.setdefault((name, each), []).extend(backend.read(each, live).ravel())
+    return [error(*(np.array([found[name, each]]) for name in (device, "reference"))) for each in results]
+
+
+@pytest.mark.parametrize("record", RECORDERS)
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("format", ROTATED)
+def test_neighbouring_groups_in_disjoint_ranges(kernels, format, width, record):
+    """Such a matrix has nearly rank one, so a single row's result may all but cancel. Hence the pooling."""
     rig = Rig()
     results = record(rig, format, width)
     make_groups_disjoint(rig)
-    assert_twins(rig, kernels, results, ROW_COUNTS)
+    assert max(pooled_errors(rig, kernels, results)) < TOLERANCE
 
 
 @pytest.mark.parametrize("record", RECORDERS)
 def test_a_twin_that_leaves_the_rotation_out_is_far_from_every_kernel(kernels, record, monkeypatch):
     monkeypatch.setattr(hadamard, "rotate", lambda x, width: x)
     rig = Rig()
-    results = record(rig, "R4", 576)
-    with rig.open("reference", results, LIMITS) as twin, rig.open(kernels, results, LIMITS) as backend:
-        for rows in (1, 8, 65):
-            twin.run(step_of(rows, [0]))
-            backend.run(step_of(rows, [0]))
-            assert all(error(backend.read(each, 1), twin.read(each, 1)) > 10 * TOLERANCE for each in results)
+    assert min(pooled_errors(rig, kernels, record(rig, "R4", 576))) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("width", WIDTHS)

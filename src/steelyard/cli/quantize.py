@@ -1,14 +1,15 @@
 """steelyard quantize"""
 
-import resource
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from steelyard.cli import flags
 from steelyard.cli.terminal import print_json, print_notes, progress
+from steelyard.errors import Refused
 from steelyard.units import parse_tokens, show_bytes
 
 
@@ -38,6 +39,7 @@ def quantize(
 
     It holds one layer at a time, and OUT appears only when it is whole. Then measure the cost with `compare`.
     """
+    from steelyard.auditor.meters import HostMeter
     from steelyard.planner.options import Options
     from steelyard.quantizer.job import plan_job
 
@@ -53,14 +55,18 @@ def quantize(
         how = f", calibrating on {used:,} tokens on {job.device.name}" if used else ""
         with progress(f"Quantising to {format}{how}", job.weights, logged=True) as advance:
             job.run(advance)
-    seconds, measured = time.monotonic() - began, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, measured = time.monotonic() - began, None
+    with suppress(Refused):
+        measured = None if dry_run else HostMeter().peak()
     if json:
         print_json(
             {"ok": True, "model": model, "out": out, "format": format, "written": not dry_run}
             | {"bytes": job.target.nbytes, "bits_per_weight": job.bits_per_weight, "calibration_tokens": used}
             | {"device": job.device.name, "peak_bytes": job.peak.host, "peak_gpu_bytes": job.peak.gpu}
-            | {"measured_peak_bytes": None if dry_run else measured, "seconds": seconds}
+            | {"measured_peak_bytes": measured, "seconds": seconds}
         )
     elif not dry_run:
-        print(f"Wrote {out}: {size}, in {seconds:,.0f} s with {show_bytes(measured)} of memory.")
+        print(
+            f"Wrote {out}: {size}, in {seconds:,.0f} s{f' with {show_bytes(measured)} of memory' if measured else ''}."
+        )
     return 0

@@ -1,6 +1,7 @@
 """SmolLM3: Llama with no position embedding in every fourth layer."""
 
 from dataclasses import replace
+from typing import Any
 
 from steelyard.blocks.decoder import Block, Decoder
 from steelyard.models.config import Config
@@ -46,4 +47,8 @@ def describe(config: Config) -> Decoder:
     return parts.decoder(layer)
 
 
-SMOLLM3 = Family("smollm3", describe, DEFAULTS, Gguf("smollm3", write=plain_written))
+def write_gguf(config: Config, decoder: Decoder) -> dict[str, Any]:
+    return plain_written(config, decoder) | {"attention.rope_pattern": layers_with_rope(config)[: config.layers]}
+
+
+SMOLLM3 = Family("smollm3", describe, DEFAULTS, Gguf("smollm3", write=write_gguf))

@@ -59,17 +59,24 @@ __global__ __launch_bounds__(128) void attend_tiles(Step step, const float* q, i
     const int begin = cache.first_seen(earliest) / PAGE * PAGE, seen_by_all = cache.first_seen(latest);
 
     auto copy_tile = [&](u16* to, int first_key, int offset) {
+        constexpr int ROUNDS = (PAGE * PIECES + 127) / 128;
+        uint4 coded[KEYS / PAGE][ROUNDS];  // every load is under way before any is widened
         UNROLL for (int page = 0; page < KEYS / PAGE; page++) {
             int base = first_key + page * PAGE;
             const u8* from = cache.keys(pages, cache_head, base <= latest ? base : begin) + offset;
-            UNROLL for (int round = 0; round < (PAGE * PIECES + 127) / 128; round++) {
+            UNROLL for (int round = 0; round < ROUNDS; round++) {
                 int i = threadIdx.x + 128 * round, key = i / PIECES, channel = i % PIECES * 8;
-                bool live = base + key <= latest && channel < HEAD_SIZE;
-                u16* eight = to + (page * PAGE + key) * PITCH + channel;
-                if (key >= PAGE) continue;
-                if (cache.CODED) *(uint4*)eight = cache.pairs(cache.load(from, key, channel, live));
-                else copy_or_zero(eight, live ? from + key * cache.PITCH + 2 * channel : from, live);
+                bool live = key < PAGE && base + key <= latest && channel < HEAD_SIZE;
+                if (cache.CODED) coded[page][round] = cache.load(from, key, channel, live);
+                else if (key < PAGE)
+                    copy_or_zero(to + (page * PAGE + key) * PITCH + channel,
+                                 live ? from + key * cache.PITCH + 2 * channel : from, live);
             }
+        }
+        UNROLL for (int n = 0; n < cache.CODED * KEYS / PAGE * ROUNDS; n++) {
+            int i = threadIdx.x + 128 * (n % ROUNDS), key = i / PIECES;
+            if (key >= PAGE) continue;
+            *(uint4*)(to + (n / ROUNDS * PAGE + key) * PITCH + i % PIECES * 8) = cache.pairs(coded[n / ROUNDS][n % ROUNDS]);
         }
     };
     copy_tile(keys, begin, 0);
