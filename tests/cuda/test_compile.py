@@ -56,7 +56,9 @@ def test_the_kernels_that_rotate_or_read_an_8_bit_cache(saved):
     kernels = kernels_of(planner_for(saved["mistral"], options).admit(options).of_rank(0).program)
     own = {name_of(kernel): kernel for kernel in kernels if kernel.header not in ("products", "weights", "sample")}
     assert {"rotate_rows", "normalise", "apply_gate", "attend_rows", "attend_tiles", "rotate_and_store"} <= own.keys()
-    assert_compile(own.values(), "sm_90")
+    rotating = [kernel for kernel in kernels if "Rotating" in kernel.expression]
+    assert rotating
+    assert_compile([*own.values(), *rotating], "sm_90")
 
 
 @pytest.mark.parametrize("format", [*GGUF_FORMATS, *ROTATED, *KINDS])

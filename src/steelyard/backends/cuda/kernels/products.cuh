@@ -5,6 +5,7 @@
 // tokens. Its warps share out the width, and their sums meet in shared memory in a fixed order.
 #pragma once
 #include "gguf_formats.cuh"
+#include "hadamard.cuh"
 #include "packed_formats.cuh"
 #include "rotated_formats.cuh"
 
@@ -71,12 +72,19 @@ template <class T, int TILES, int WARPS> struct Product {
         await_previous();
 
         while (column < width && tokens > 0) {
+            // A lone token leaves 7 columns of the operand free, so each chunk takes the column of the quad that has it.
+            uint4 turned = {};
+            if constexpr (OWED<F> > 0) {
+                if (int own = column + 8 * lane(); own < width) turned = *(const uint4*)(x + starts[0] + own);
+                turned = rotated<OWED<F>>(Eight::unpack<T>(turned)).template pack<T>();
+            }
             UNROLL for (int chunk = 0; chunk < F::STRIDE / 32; chunk++) {
                 int own = column + 32 * chunk + 8 * quad_lane();
                 uint4 b[TILES];
                 UNROLL for (int tile = 0; tile < TILES; tile++) {
                     const u16* from = x + starts[tile] + own;
-                    b[tile] = WHOLE_STRIDES || own < width ? *(const uint4*)from : uint4{};
+                    if constexpr (OWED<F> > 0) b[tile] = quad() == chunk ? turned : uint4{};
+                    else b[tile] = WHOLE_STRIDES || own < width ? *(const uint4*)from : uint4{};
                 }
                 // The order of a sum's terms is free, so a lane's 8 neighbours make two fragments as they lie.
                 UNROLL for (int n = 0; n < N; n++) {
@@ -90,6 +98,12 @@ template <class T, int TILES, int WARPS> struct Product {
             }
             column += ROUND;
             load<F>(raw, tiles, column);
+        }
+        if constexpr (OWED<F> > 0) {
+            UNROLL for (int i = 0; i < 2 * N; i++) {
+                float* pair = into[i / 2][0] + i % 2 * 2;
+                pair[0] = sum_across<4>(pair[0] + pair[1]);
+            }
         }
     }
 

@@ -49,3 +49,8 @@ template <int BITS, int ROTATION> struct Rotated : Quantised<Rotated<BITS, ROTAT
 };
 template <int ROTATION> using R4 = Rotated<4, ROTATION>;
 template <int ROTATION> using R8 = Rotated<8, ROTATION>;
+
+// For a step of one token, whose operand is not rotated yet: the product does that as it reads it.
+template <class F> struct Rotating : F {};
+template <class F> constexpr int OWED = 0;
+template <class F> constexpr int OWED<Rotating<F>> = F::BLOCK;

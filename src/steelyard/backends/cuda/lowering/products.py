@@ -91,7 +91,7 @@ def project(own: Arguments, op: ops.Project, bucket: int) -> Iterator[Call]:
     projections = [record(own.linear(linear), own.pointer(out)) for linear, out in pairs]
     projections += [bytes(len(projections[0]))] * (3 - len(pairs))
     blocks = sum(ceil(out.width, 32) for out in op.outs)
-    yield _few(own, "project", op.x, bucket, blocks, [*map(own.format, op.matrices)], *projections)
+    yield _few(own, "project", op.x, bucket, blocks, rotation.formats(own, op, bucket), *projections)
 
 
 def gate(own: Arguments, op: ops.Gate, bucket: int) -> Iterator[Call]:
@@ -112,4 +112,4 @@ def accumulate(own: Arguments, op: ops.Accumulate, bucket: int) -> Iterator[Call
         yield from _many_with_bias(own, op.x, op.linear, op.residual, add=True)
         return
     blocks, arguments = ceil(op.residual.width, 32), (own.linear(op.linear), own.pointer(op.residual))
-    yield _few(own, "accumulate", op.x, bucket, blocks, [own.format(op.linear.matrix)], *arguments)
+    yield _few(own, "accumulate", op.x, bucket, blocks, rotation.formats(own, op, bucket), *arguments)

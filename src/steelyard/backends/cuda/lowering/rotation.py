@@ -24,8 +24,21 @@ def fused(own: Arguments, op: ops.Op, bucket: int) -> int:
     return width if isinstance(op, ops.Normalise) or (isinstance(op, ops.Gate) and bucket == MANY) else 0
 
 
+def by_reader(own: Arguments, x: Buffer, bucket: int) -> bool:
+    """Where the writer cannot, one token is rotated sooner by each block of its one product than by another kernel."""
+    trace = own.program.trace
+    if bucket != 1 or not own.program.rotation(x) or fused(own, trace.writers[x], bucket):
+        return False
+    reader = trace.ops[trace.lifetimes[x][-1]]
+    return isinstance(reader, ops.Accumulate | ops.Project) and reader.matrices == trace.readers[x]
+
+
+def formats(own: Arguments, op: ops.Project | ops.Accumulate, bucket: int) -> list[object]:
+    return [f"Rotating<{name}>" if by_reader(own, op.x, bucket) else name for name in map(own.format, op.matrices)]
+
+
 def remaining(own: Arguments, op: ops.Op, bucket: int) -> Iterator[Call]:
-    if _owed(own, op) and not fused(own, op, bucket):
+    if _owed(own, op) and not fused(own, op, bucket) and not by_reader(own, op.buffers[-1], bucket):
         yield from rotate(own, op.buffers[-1])
 
 
