@@ -9,6 +9,7 @@ from steelyard.planner.request import planner_for
 from steelyard.spec.formats import F16
 from steelyard.spec.program import Program
 from steelyard.spec.state import Limits
+from support import dflash, zoo
 from support.packed import KINDS
 from support.rig import Rig
 from support.weights import GGUF_FORMATS, ROTATED
@@ -38,12 +39,16 @@ def assert_compile(kernels, arch):
         assert compiler.compile_kernel(kernel, arch).cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize(("format", "kv_dtype", "arch"), [("Q4_0", "f16", "sm_90"), ("BF16", "bf16", "sm_80")])
-def test_one_of_every_kernel(saved, format, kv_dtype, arch):
-    kernels = {FILL, READ}
-    for family in ("llama", "gemma2", "phi3", "qwen3_next"):
-        options = Options("h100", context=128, format=format, kv_dtype=kv_dtype, tp=2)
-        kernels |= kernels_of(planner_for(saved[family], options).admit(options).of_rank(1).program)
+@pytest.mark.parametrize(
+    ("format", "kv_dtype", "arch"),
+    [("BF16", "bf16", "sm_80"), ("Q8_0", "int8", "sm_89"), ("Q4_0", "f16", "sm_90"), ("Q4_0", "f16", "sm_120")],
+)
+def test_one_of_every_kernel(saved, format, kv_dtype, arch, tmp_path):
+    dflash.save(draft := tmp_path / "draft", zoo.build("qwen3"), taps=(0,))
+    kernels, cases = {FILL, READ}, {family: {"tp": 2} for family in ("llama", "gemma2", "phi3", "qwen3_next")}
+    for family, asked in (cases | {"qwen3": {"draft": str(draft)}}).items():
+        options = Options("h100", context=128, format=format, kv_dtype=kv_dtype, **asked)
+        kernels |= kernels_of(planner_for(saved[family], options).admit(options).of_rank(options.tp - 1).program)
     one_each = {name_of(kernel): kernel for kernel in sorted(kernels, key=lambda kernel: kernel.expression)}
     sources = "".join(path.read_text() for path in compiler._SOURCES.glob("*.cuh"))
     written = sources.count("__global__") - 1 + sources.count("\nPRODUCT_KERNEL")

@@ -18,7 +18,7 @@ from steelyard.engine.load import prepare
 from steelyard.planner.options import Options
 from support import tiny, zoo
 from support.oracle import BOUNDS, QUANTISED_BOUND, assert_engine_matches
-from support.packed import pack_folder
+from support.packed_folder import pack_folder
 from support.quantise import dequantised, quantise
 from support.requantise import requantise
 from support.weights import GGUF_FORMATS, ROTATED, SCALES

@@ -75,12 +75,20 @@ def test_a_scaled_rope_is_recorded(rope, tmp_path):
     ],
 )
 def test_tensors_take_the_types_that_llama_quantize_gives_them(format, types, bound, tmp_path):
-    source = tiny.save(tiny.build(**tiny.WIDE | {"intermediate_size": 288}), tmp_path / "source")
-    out = quantise(source, tmp_path / "m.gguf", format, 1024)
+    source = tiny.save(model := tiny.build(**tiny.WIDE | {"intermediate_size": 288}), tmp_path / "source")
+    out = quantise(source, tmp_path / "m.gguf", format)
     found = {each.name: each.tensor_type.name for each in gguf.GGUFReader(out).tensors}
     names = "token_embd", "blk.0.attn_v", "blk.1.attn_v", "blk.0.ffn_down", "blk.1.ffn_down", "output"
     assert [found[f"{name}.weight"] for name in names] == types
     assert_same_tensors(read(out)[1], read(quantise(source, tmp_path / "fine.gguf", "Q8_0"))[1], bound)
+
+    # Feedback moves weights further from their values, to bring the outputs closer.
+    calibrated, ids = quantise(source, tmp_path / "calibrated.gguf", format, 4096), tiny.tokens(128)
+    divergences = []
+    for path in (calibrated, out):
+        with steelyard.load(path, device="reference", context=len(ids)) as engine:
+            divergences.append(tiny.mean_kl(tiny.logits(model, ids), engine.logits(ids)))
+    assert divergences[0] < divergences[1]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import transformers
 
 import steelyard
 from support import command, tiny, zoo
-from support.packed import pack_folder
+from support.packed_folder import pack_folder
 from support.quantise import dequantised, quantise
 
 STORED = Path(__file__).with_name("rotated-v1")

@@ -6,7 +6,7 @@ import steelyard
 from support import tiny, zoo
 from support.command import steelyard as command
 from support.oracle import BOUNDS, assert_engine_matches
-from support.packed import pack_folder
+from support.packed_folder import pack_folder
 
 DENSE, EXPERTS, HYBRID = "llama", "qwen3_moe", "qwen3_5_moe_text"
 CASES = [

@@ -13,7 +13,8 @@ from steelyard.planner.request import planner_for
 from steelyard.planner.topology import Topology
 from steelyard.spec.formats import Packing
 from support import tiny, zoo
-from support.packed import KINDS, pack_folder
+from support.packed import KINDS
+from support.packed_folder import pack_folder
 from support.requantise import requantise
 
 

@@ -1,12 +1,9 @@
 """Random matrices in FP8, AWQ and GPTQ. They are packed from their values, where the product unpacks."""
 
-import json
 from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
-import safetensors.torch
-import torch
 
 from steelyard.backends.reference.decode import DTYPES
 from steelyard.spec import packings
@@ -70,38 +67,3 @@ def random_packed(rng, shape, kind, size=1.0):
     order = list(range(8))
     tensors = {"qweight": _words(codes.T, order).T, "qzeros": _words(zeros, order), "scales": scales}
     return tensors | {"g_idx": groups.astype(np.int32)}, values
-
-
-def _to_torch(array):
-    dtype = getattr(torch, array.dtype.name)
-    return torch.from_numpy(np.ascontiguousarray(array).view(np.uint8)).view(dtype)
-
-
-def pack_folder(source, kind, packed, plain):
-    """Redraws a saved model's matrices. `packed` gets them as `kind`, and `plain` gets the same values in float32."""
-    rng, config = np.random.default_rng(0), json.loads((source / "config.json").read_text())
-    values, stored = {}, {}
-    for name, tensor in _experts_apart(safetensors.torch.load_file(source / "model.safetensors")):
-        module = name.removesuffix(".weight")
-        if tensor.ndim == 2 and module.endswith(("_proj", "_qkvz", "_qkv", "_z", ".w1", ".w2", ".w3")):
-            parts, own = random_packed(rng, tuple(tensor.shape), kind, tensor.shape[1] ** -0.5)
-            stored |= {f"{module}.{suffix}": _to_torch(part) for suffix, part in parts.items()}
-            values[name] = torch.from_numpy(np.ascontiguousarray(own))
-        else:
-            values[name] = stored[name] = tensor
-    for folder, tensors, extra in ((packed, stored, {"quantization_config": KINDS[kind][0]}), (plain, values, {})):
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(config | extra))
-        safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
-def _experts_apart(tensors):
-    for name, tensor in tensors.items():
-        experts, _, matrix = name.rpartition(".")
-        if experts.endswith(".experts"):
-            names = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else (matrix,)
-            for index, expert in enumerate(tensor):
-                for own, half in zip(names, expert.chunk(len(names)), strict=True):
-                    yield f"{experts}.{index}.{own}.weight", half.clone()
-        else:
-            yield name, tensor

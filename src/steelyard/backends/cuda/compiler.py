@@ -18,6 +18,7 @@ from steelyard.spec.rotated import SIGNS
 from steelyard.spec.state import PAGE
 
 _SOURCES = Path(__file__).parent / "kernels"
+_OVERLAP_FROM = 90  # programmatic dependent launch came with Hopper
 _CONSTANTS = {
     "PAGE": PAGE,
     "MAX_SCORED": MAX_SCORED,
@@ -52,8 +53,17 @@ def _toolchain_digest() -> bytes:
     return hashlib.sha256(sources + repr(nvrtc.nvrtcVersion()).encode()).digest()
 
 
+def overlaps(arch: str) -> bool:
+    """Whether a kernel may start before the previous one ends. Nothing else needs more than Ampere."""
+    return int(arch.removeprefix("sm_")) >= _OVERLAP_FROM
+
+
+def _macros(arch: str) -> list[tuple[str, str]]:
+    return [(name, str(value)) for name, value in (_CONSTANTS | {"OVERLAPS": int(overlaps(arch))}).items()]
+
+
 def compile_kernel(kernel: Kernel, arch: str) -> Binary:
-    macros = [(name, str(value)) for name, value in _CONSTANTS.items()]
+    macros = _macros(arch)
     options = ProgramOptions(
         arch=arch, std="c++17", include_path=str(_SOURCES), define_macro=macros, device_as_default_execution_space=True
     )
@@ -67,7 +77,8 @@ def _cached(kernel: Kernel, arch: str) -> Binary:
         binary = compile_kernel(kernel, arch)
         return binary.symbol + b"\n" + binary.cubin
 
-    return Binary(*remembered("kernels", repr((_toolchain_digest(), kernel, arch, _CONSTANTS)), make).split(b"\n", 1))
+    key = repr((_toolchain_digest(), kernel, arch, _macros(arch)))
+    return Binary(*remembered("kernels", key, make).split(b"\n", 1))
 
 
 def binaries(kernels: Iterable[Kernel], arch: str) -> dict[Kernel, Binary]:

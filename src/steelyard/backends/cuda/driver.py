@@ -12,10 +12,8 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from steelyard.backends.cuda.calls import Launch, Shape
-from steelyard.backends.cuda.compiler import Kernel, binaries
+from steelyard.backends.cuda.compiler import Kernel, binaries, overlaps
 from steelyard.errors import Refused
-
-_OVERLAP_FROM = (9, 0)  # programmatic dependent launch came with Hopper
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -50,7 +48,7 @@ class Session:
             checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
-        self._arch, self._overlaps = f"sm_{major}{minor}", (major, minor) >= _OVERLAP_FROM
+        self._arch = f"sm_{major}{minor}"
         self.enter()
         self.stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
         self._functions: dict[Kernel, Any] = {}
@@ -119,7 +117,7 @@ class Session:
         if launch.shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
-        if launch.overlaps and self._overlaps:
+        if launch.overlaps and overlaps(self._arch):
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1

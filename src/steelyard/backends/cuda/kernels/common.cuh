@@ -24,16 +24,15 @@ DEVICE int quad_lane() { return lane() % 4; }
 
 // From Hopper on, a kernel starts while the one before it still runs. Until `await_previous` it may read
 // only weights, the step table and what earlier steps kept, and write nothing.
-// Every thread awaits before it exits, so that one
-// kernel's end implies the end of all before it.
+// Every thread awaits before it exits, so that one kernel's end implies the end of all before it.
 DEVICE void let_next_start() {
-#if __CUDA_ARCH__ >= 900
+#if OVERLAPS
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 DEVICE void await_previous() {
-#if __CUDA_ARCH__ >= 900
+#if OVERLAPS
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
