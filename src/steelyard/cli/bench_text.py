@@ -96,9 +96,11 @@ def _rows(record: Record) -> list[list[str]]:
         name: (f"{each.b_tok_s:,.1f}", "{:.2f} ({:.2f} to {:.2f})".format(each.ratio, *each.interval))
         for name, each in ratios.items()
     }
+    subject = "Shapes of " * model.random_weights + Path(model.name).name.removesuffix(".gguf")
+    formats = ", ".join(model.formats) + f"; {record.kv_dtype} cache" * (record.kv_dtype != "f16")
     return [
         [
-            *(Path(model.name).name.removesuffix(".gguf"), ", ".join(model.formats), name),
+            *(subject, formats, name),
             *(f"{count:,}" for count in (phase.tokens // record.batch, record.batch, record.depth)),
             *(show_rate(rate).removesuffix(" tokens/s") for rate in (phase.tok_s, phase.ceiling_tok_s)),
             _share(phase) + " (flagged)" * phase.flagged,

@@ -1,0 +1,114 @@
+"""The examples of the docs, as they are written. Tiny models stand in, in folders that have the real ones' names."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import chat, tiny, zoo
+from support.quantise import quantise
+from support.serving import serve_command
+
+ROOT = Path(__file__).parents[2]
+ADDRESS = "http://127.0.0.1:8000"
+# These install or test the project, or need a second machine.
+NOT_RUN = ("python3 -m venv", "pip install", "python setup.py", "pytest", ".ci/", "torchrun")
+
+
+def blocks(language, pages="*"):
+    texts = [path.read_text() for path in sorted([*ROOT.glob(f"{pages}.md"), *ROOT.glob(f"docs/{pages}.md")])]
+    return [block for text in texts for block in re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.M)]
+
+
+LINES = [line.partition("  #")[0].strip() for block in blocks("sh") for line in block.splitlines()]
+LINES += re.findall(r"^\$ (.*)", (ROOT / "README.md").read_text(), re.M)
+SERVERS = [line for line in LINES if line.startswith("steelyard serve")]
+CLIENTS = [line for line in LINES if ADDRESS in line]
+OTHERS = [line for line in LINES if line not in SERVERS + CLIENTS and not line.startswith(NOT_RUN)]
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    home = tmp_path_factory.mktemp("examples")
+    small = {"num_key_value_heads": 3, "intermediate_size": 192, "max_position_embeddings": 1024}
+    models = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.build(**small),
+        "Qwen/Qwen3-8B": tiny.build("qwen3", **tiny.WIDE | {"num_attention_heads": 8, "head_dim": 32}),
+        "Qwen/Qwen3-30B-A3B": zoo.build("qwen3_moe"),
+    }
+    smol, dense, _ = (chat.add_tokenizer(tiny.save(model, home / name)) for name, model in models.items())
+    (smol / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(200, 240)]}))  # short replies
+    for name, same in {
+        "HuggingFaceTB/SmolLM2-360M-Instruct": smol,
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct": smol,
+        "MODEL": smol,
+        "deepseek-ai/DeepSeek-V3": dense,
+    }.items():
+        shutil.copytree(same, home / name)
+    for name in ("model", "small", "large"):
+        tiny.save_gguf(tiny.build(num_hidden_layers=1), home / f"{name}.gguf")
+    for name, text in zip(("my-card.toml", "fleet.toml"), blocks("toml"), strict=True):
+        (home / name).write_text(text)
+    (home / "notes.txt").write_text("A steelyard is a balance with arms of unequal length.")
+    quantise(smol, home / "smol-r4", "r4")
+    return home
+
+
+@pytest.fixture
+def home(stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "home"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
+def run(line):
+    if absent := [tool for tool in ("llama-bench", "curl") if tool in line and not shutil.which(tool)]:
+        pytest.skip(f"{absent[0]} is not installed")
+    result = subprocess.run(line, shell=True, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("line", OTHERS)
+def test_a_command(home, line):
+    if "quantize" in line:
+        shutil.rmtree("smol-r4")
+    run(line)
+
+
+@pytest.mark.parametrize("line", SERVERS)
+def test_a_server_and_its_clients(home, line):
+    with serve_command(*shlex.split(line)[2:]) as served:
+        assert served.http.get("/health").status_code == 200
+        if "--swap-to" in line:
+            (swap,) = (each for each in CLIENTS if each.startswith("curl"))
+            assert "error" not in run(swap.replace(ADDRESS, served.url))
+        elif "360M" in line:
+            (load,) = (each for each in CLIENTS if each.startswith("steelyard"))
+            assert "throughput" in run(load.replace(ADDRESS, served.url))
+            (client,) = blocks("python", "serving")
+            exec(client.replace(ADDRESS, served.url), names := {})
+            assert names["reply"].usage.completion_tokens
+
+
+@pytest.mark.filterwarnings("ignore:the model was made for")
+def test_the_python_api(home):
+    (example,) = blocks("python", "usage")
+    exec(example, names := {})
+    assert names["logits"].shape == (3, tiny.SHAPE["vocab_size"])
+
+
+def test_auditing_a_torch_model():
+    (example,) = blocks("python", "audit")
+    exec(example, names := {"model": tiny.build()})
+    assert names["report"].duplicated_bytes == 0
+
+
+def test_the_family_that_is_quoted():
+    (example,) = blocks("python", "adding-a-model")
+    assert example.split("\n\n\n")[1] in (ROOT / "src/steelyard/models/mistral.py").read_text()
