@@ -169,5 +169,5 @@ def grid_of(format: Format) -> Grid:
         return _GGUF[format.name]
     group = group_of(format)
     if BITS[format.name] == 4:
-        return Grid(group, 15, partial(_fit_gaussian, 15, (0.05, 0.2, 0.35, 0.55)), partial(_pack_nibbles, 16))
+        return Grid(group, 15, partial(_fit_gaussian, 15, (0.1, 0.28, 0.48)), partial(_pack_nibbles, 16))
     return Grid(group, 255, partial(_fit_gaussian, 255, (0,)), lambda sides, codes: np.hstack([sides, codes]))

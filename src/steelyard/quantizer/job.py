@@ -33,7 +33,7 @@ from steelyard.spec.program import Program
 from steelyard.spec.state import PAGE, Limits
 
 FORMATS = ("R4", "R8", "Q8_0", "Q6_K", "Q4_K_M", "Q4_0")
-CALIBRATION_TOKENS = 32_768
+CALIBRATION_TOKENS = 16_384
 MAX_CALIBRATION_TOKENS = 1 << 20
 _EXACT_ENOUGH = ("R8", "Q8_0")  # that calibration is not worth its time unless asked for
 
