@@ -14,6 +14,7 @@ DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtype
 
 _PART_DTYPES = DTYPES | {"F8_E4M3": ml_dtypes.float8_e4m3fn, "I32": np.uint32, "I8": np.int8}
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs is
+_VALUES_AT_ONCE = 1 << 17
 
 
 def decode(stored: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
@@ -22,9 +23,18 @@ def decode(stored: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
         return stored.view(DTYPES[format.name]).astype(np.float32, copy=False)
     if format.rotation:
         return _decode_rotated(stored, format)
+    return _decode_gguf(stored, format)
+
+
+def _decode_gguf(stored: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
+    """`gguf` takes 16 rows at a time, however short they are, so it is given long ones."""
     import gguf
 
-    return gguf.dequantize(stored, gguf.GGMLQuantizationType[format.name])
+    blocks, count = stored.reshape(-1, format.block_bytes), _VALUES_AT_ONCE // format.block
+    values, kind = np.empty((len(blocks), format.block), np.float32), gguf.GGMLQuantizationType[format.name]
+    for first in range(0, len(blocks), count):
+        values[first : first + count].ravel()[:] = gguf.dequantize(blocks[first : first + count].ravel(), kind)
+    return values.reshape(*stored.shape[:-1], stored.shape[-1] // format.block_bytes * format.block)
 
 
 def _decode_rotated(stored: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
