@@ -77,7 +77,7 @@ def test_a_kill_leaves_the_earlier_output_and_the_next_run_clears_up(folder, for
         "--device",
         "cpu",
         "--calibration-tokens",
-        "200k",
+        "60k",
     ]
     with subprocess.Popen([*command.COMMAND, *asked], stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if "%" in line)

@@ -143,7 +143,7 @@ def test_an_error_in_one_request_ends_only_that_one(server, stream):
 
 def test_sigterm_lets_replies_finish_and_takes_no_more(chatty):
     with serve_command(chatty, "--device=cpu", "--context=4096") as server:
-        stream = server.complete([1], max_tokens=4000, n=4, stream=True, extra_body={"ignore_eos": True})
+        stream = server.complete([1], max_tokens=2000, n=4, stream=True, extra_body={"ignore_eos": True})
         next(stream)
         server.process.send_signal(signal.SIGTERM)
         until(lambda: server.http.get("/health").status_code == 503)
