@@ -28,10 +28,13 @@ FLAGS = [
 ]
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512VNNI = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+AVX512BW = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512VNNI = [*AVX512BW, "-mavx512vnni"]
 LEVELS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
-    LEVELS |= {"avx2": AVX2, "avx512vnni": AVX512VNNI, "avx512": [*AVX512VNNI, "-mavx512bf16"]}
+    LEVELS |= {"avx2": AVX2, "avx512bw": AVX512BW, "avx512vnni": AVX512VNNI, "avx512": [*AVX512VNNI, "-mavx512bf16"]}
+elif platform.machine() in ("aarch64", "arm64"):
+    LEVELS |= {"neon": ["-march=armv8.2-a+dotprod"]}
 
 
 class BuildLevels(build_ext):

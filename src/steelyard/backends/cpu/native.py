@@ -12,7 +12,7 @@ from typing import Any
 
 from steelyard.errors import BadUsage, Refused
 
-LEVELS = ("portable", "avx2", "avx512vnni", "avx512")  # slowest first
+LEVELS = ("portable", "neon", "avx2", "avx512bw", "avx512vnni", "avx512")  # slowest first
 LEVEL_VARIABLE = "STEELYARD_CPU_LEVEL"
 
 # Result, then arguments.

@@ -13,15 +13,23 @@ static bool has_f16c(void) {  // older compilers have no name for it
 }
 
 #define HAS __builtin_cpu_supports
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 EXPORT bool runs_level(const char *level) {
 #ifdef __x86_64__
     bool avx2 = HAS("avx2") && HAS("fma") && has_f16c();
-    bool vnni = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
+    bool wide = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+    bool vnni = wide && HAS("avx512vnni");
     if (strcmp(level, "avx2") == 0) return avx2;
+    if (strcmp(level, "avx512bw") == 0) return wide;
     if (strcmp(level, "avx512vnni") == 0) return vnni;
     if (strcmp(level, "avx512") == 0) return vnni && HAS("avx512bf16");
+#elif defined(__aarch64__) && defined(__linux__)
+    if (strcmp(level, "neon") == 0) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    if (strcmp(level, "neon") == 0) return true;  // every Mac since the M1
 #endif
     return strcmp(level, "portable") == 0;
 }

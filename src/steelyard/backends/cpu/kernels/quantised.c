@@ -5,6 +5,16 @@
 
 #define LIMITS_PAIRS(code_bits) (!HAS_BYTE_DOT && code_bits == 8)
 
+// What is taken from each code before it is multiplied, so that a dot product of signed bytes can hold it.
+INLINE int centre_of(Coding coding) {
+#if HAS_BYTE_DOT
+    return SHAPES[coding].code_bits > DOT_CODE_BITS ? 128 : 0;
+#else
+    (void)coding;
+    return 0;
+#endif
+}
+
 // A dot product of codes under way, in each lane.
 typedef struct {
     ints sum;
@@ -16,8 +26,8 @@ typedef struct {
 // Adds word number `word` of a run.
 INLINE Dot add_word(Coding coding, Dot dot, int word, words weights, words x) {
 #if HAS_BYTE_DOT
-    (void)coding, (void)word;
-    dot.sum = dot_bytes(dot.sum, weights, x);
+    (void)word;
+    dot.sum = dot_bytes(dot.sum, weights ^ 0x01010101u * centre_of(coding), x);
     PIN(dot.sum);
 #else
     const int largest_code = (1 << SHAPES[coding].code_bits) - 1;
@@ -41,6 +51,7 @@ INLINE words word_of(Coding coding, const Group *x, int run, int word) {
 
 INLINE void add_dot(Coding coding, int run, Dot dot, Scaling weights, const Group *restrict x, float *restrict sums) {
     float x_sum = SHAPES[coding].run == GROUP ? x->sum : x->half_sums[first_code(coding, run) != 0];
+    if (centre_of(coding)) weights.offset += weights.scale * (float)centre_of(coding);
     floats sum = multiply_add(weights.offset, splat(x_sum), load(sums));
     store(sums, multiply_add(to_floats(dot.sum), weights.scale * x->scale, sum));
 }

@@ -12,7 +12,8 @@
 //
 // and one of two ways to multiply unsigned bytes by signed bytes:
 //
-//   dot_bytes                 where HAS_BYTE_DOT: adds four products to each 32-bit lane
+//   dot_bytes                 where HAS_BYTE_DOT: adds four products to each 32-bit lane. Codes of more than
+//                             DOT_CODE_BITS would be taken as signed.
 //   multiply_pairs, widen     elsewhere: adds two products in 16 bits; then two such sums in 32
 #pragma once
 
@@ -40,10 +41,12 @@
 #define PIN(vector) __asm__ volatile("" : "+m"(vector))
 #endif
 
-#if defined(LEVEL_AVX512) || defined(LEVEL_AVX512VNNI)
+#if defined(LEVEL_AVX512) || defined(LEVEL_AVX512VNNI) || defined(LEVEL_AVX512BW)
 #include "vector_avx512.h"
 #elif defined(LEVEL_AVX2)
 #include "vector_avx2.h"
+#elif defined(LEVEL_NEON)
+#include "vector_neon.h"
 #else
 #include "vector_portable.h"
 #endif
