@@ -111,7 +111,7 @@ def engines(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(3))
 def test_pages_are_conserved_and_each_request_gets_the_tokens_that_it_gets_alone(engines, seed, overlap):
     machine = Machine(*engines, seed, overlap)
     machine.run()
