@@ -113,6 +113,20 @@ def test_each_group_takes_its_own_scale(kernels, format):
             assert error(backend.read(wrong, rows), expected) > 5 * TOLERANCE
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("size", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("format", ["Q4_K", "Q5_K"])
+def test_a_lone_token_loses_no_precision_to_subnormal_codes(format, size):
+    rig = Rig()
+    data = random_stored(rig.rng, (72, 4608), format)
+    norm = RmsNorm(rig.weight([4608], "F32", stored(size * rig.rng.lognormal(-1, 1, 4608), "F32")), 1e-5)
+    x = rig.record.normalise(rig.input(rig.rng.normal(0, 1, (513, 4608))), norm)
+    (out,) = rig.record.project(x, Linear(rig.weight([72, 4608], format, data)))
+    with rig.open("cuda", [x, out], LIMITS) as backend:
+        backend.run(step_of(1))
+        assert error(backend.read(out, 1), backend.read(x, 1) @ values_of(data, format).T) < 2e-3
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_twin_unpacks_what_was_packed(kind):
     rig = Rig()

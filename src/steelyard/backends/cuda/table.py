@@ -124,7 +124,7 @@ class CudaTable(KernelTable):
                 chunks = program.limits.rows // 16 + 2 * program.limits.sequences
                 need(DELTA_CHUNKS, chunks * op.beta.width * delta_chunk_bytes(op))
             elif isinstance(op, ops.Attend):
-                need(PARTIALS, F32.nbytes(ATTENTION_BLOCKS * HEADS_AT_ONCE * (op.cache.heads.width + 2)))
+                need(PARTIALS, F32.nbytes(ATTENTION_BLOCKS * HEADS_AT_ONCE * (op.cache.heads.width + 4)))
                 need(ARRIVALS, 4 * ATTENTION_BLOCKS)
         return sizes
 

@@ -2,30 +2,36 @@
 //
 // The grid is (split, group, row). A group is up to 8 query heads of one cache head, and they are the rows of
 // the tensor-core products. Warps take turns over tiles of 16 positions, straight from global memory. A long
-// context is shared out among splits, and the block that arrives last merges them.
+// context is shared out among splits, and the block that arrives last merges them. A short one leaves splits
+// with nothing to do, and memory too, so those fetch weights ahead.
 #pragma once
+#include "ahead.cuh"
 #include "cache.cuh"
+#include "every_format.cuh"
 #include "hadamard.cuh"
 
-// Softmax in base 2 over some of the positions: the largest score, the weights' sum, one weighted channel.
+// Softmax in base 2 over some of the positions: the largest score, the weights' sum, four weighted channels.
 struct Partial {
-    float largest = NEGATIVE_INFINITY, weight = 0, value = 0;
+    float largest = NEGATIVE_INFINITY, weight = 0;
+    float4 values = {};
 
     // The first one merged must have seen a position.
-    DEVICE void merge(float other_largest, float other_weight, float other_value) {
+    DEVICE void merge(float other_largest, float other_weight, float4 others) {
         float top = fmaxf(largest, other_largest), own = exp2f(largest - top), other = exp2f(other_largest - top);
         largest = top;
         weight = weight * own + other_weight * other;
-        value = value * own + other_value * other;
+        values = {values.x * own + others.x * other, values.y * own + others.y * other,
+                  values.z * own + others.z * other, values.w * own + others.w * other};
     }
 };
 
-template <class T, class C, int HEAD_SIZE, bool CAPPED, int WARPS, int ROTATION>
+template <class T, class C, int HEAD_SIZE, bool CAPPED, int WARPS, int ROTATION, class Gate, class Up>
 __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const float* q, int heads,
                                                              Cache<C, HEAD_SIZE> cache, Scoring<CAPPED> scoring,
-                                                             u16* out, float* partials, u32* arrivals) {
+                                                             u16* out, float* partials, u32* arrivals,
+                                                             Ahead<Gate> gate, Ahead<Up> up) {
     constexpr int CHUNKS = (HEAD_SIZE + 31) / 32, SLABS = (HEAD_SIZE + 63) / 64, TILE = 16,
-                  TILES_BEFORE_A_SPLIT = 2 * WARPS;
+                  TILES_BEFORE_A_SPLIT = 2 * WARPS, MERGED_AT_ONCE = 16;
     static_assert(HEADS_AT_ONCE == 8 && PAGE % TILE == 0);
     let_next_start();
     const int split = blockIdx.x, sharing = heads / cache.heads, groups = gridDim.y / cache.heads;
@@ -55,6 +61,12 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     };
     prefetch_tile(first_tile);
     prefetch_tile(first_tile + stride);
+    const int group = blockIdx.z * gridDim.y + blockIdx.y, all_groups = gridDim.z * gridDim.y;
+    if (split >= max(splits, 1)) {
+        const int share = (gridDim.x - 1 - split) * all_groups + group, shares = (gridDim.x - 1) * all_groups;
+        gate.fetch(share, shares);
+        up.fetch(share, shares);
+    }
     await_previous();
     if (split >= splits) return;
 
@@ -146,16 +158,17 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     }
     __syncthreads();
 
-    // partials is [row and group][split][head][channels, largest, weight].
-    const int group = blockIdx.z * gridDim.y + blockIdx.y;
+    // partials is [row and group][split][head][channels, largest, weight, two of padding].
     auto stored = [&](int of_split, int head) {
-        return partials + ((group * gridDim.x + of_split) * HEADS_AT_ONCE + head) * (HEAD_SIZE + 2);
+        return partials + ((group * gridDim.x + of_split) * HEADS_AT_ONCE + head) * (HEAD_SIZE + 4);
     };
     // Values that are to be rotated wait in shared memory until the block has them all.
     __shared__ __align__(16) float unrotated[ROTATION ? HEADS_AT_ONCE * HEAD_SIZE : 1];
     auto write = [&](int i, const Partial& all) {
-        if (ROTATION) unrotated[i] = all.value / all.weight;
-        else out[first_head * HEAD_SIZE + i] = T::narrow(all.value / all.weight);
+        const float share = 1 / all.weight;
+        const float4 v = {all.values.x * share, all.values.y * share, all.values.z * share, all.values.w * share};
+        if (ROTATION) *(float4*)(unrotated + i) = v;
+        else *(uint2*)(out + first_head * HEAD_SIZE + i) = {T::pack(v.x, v.y), T::pack(v.z, v.w)};
     };
     auto finish = [&] {
         if (!ROTATION) return;
@@ -163,17 +176,17 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
         for (int i = 8 * threadIdx.x; i < own_heads * HEAD_SIZE; i += 8 * 32 * WARPS)
             *(uint4*)(out + first_head * HEAD_SIZE + i) = rotated<ROTATION>(Eight::load(unrotated + i)).template pack<T>();
     };
-    for (int i = threadIdx.x; i < own_heads * HEAD_SIZE; i += 32 * WARPS) {
+    for (int i = 4 * threadIdx.x; i < own_heads * HEAD_SIZE; i += 4 * 32 * WARPS) {
         int head = i / HEAD_SIZE, channel = i % HEAD_SIZE;
         Partial all;
         UNROLL for (int from = 0; from < WARPS; from++) {
-            all.merge(warp_largest[from][head], warp_weight[from][head], warp_sums[from][head][channel]);
+            all.merge(warp_largest[from][head], warp_weight[from][head], *(float4*)&warp_sums[from][head][channel]);
         }
         if (splits == 1) {
             write(i, all);
         } else {
             float* to = stored(split, head);
-            to[channel] = all.value;
+            *(float4*)(to + channel) = all.values;
             if (channel == 0) to[HEAD_SIZE] = all.largest, to[HEAD_SIZE + 1] = all.weight;
         }
     }
@@ -184,12 +197,18 @@ __global__ __launch_bounds__(32 * WARPS, 2) void attend_rows(Step step, const fl
     bool arrived_last = threadIdx.x == 0 && atomicInc(arrivals + group, splits - 1) == splits - 1;
     if (!__syncthreads_or(arrived_last)) return;
     __threadfence();
-    for (int i = threadIdx.x; i < own_heads * HEAD_SIZE; i += 32 * WARPS) {
+    for (int i = 4 * threadIdx.x; i < own_heads * HEAD_SIZE; i += 4 * 32 * WARPS) {
         Partial all;
-#pragma unroll 8
-        for (int from = 0; from < splits; from++) {
-            const float* part = stored(from, i / HEAD_SIZE);
-            all.merge(__ldcg(part + HEAD_SIZE), __ldcg(part + HEAD_SIZE + 1), __ldcg(part + i % HEAD_SIZE));
+        for (int first = 0; first < splits; first += MERGED_AT_ONCE) {
+            float2 softmax[MERGED_AT_ONCE];
+            float4 values[MERGED_AT_ONCE];
+            UNROLL for (int j = 0; j < MERGED_AT_ONCE; j++) {
+                const float* part = stored(min(first + j, splits - 1), i / HEAD_SIZE);
+                softmax[j] = __ldcg((const float2*)(part + HEAD_SIZE));
+                values[j] = __ldcg((const float4*)(part + i % HEAD_SIZE));
+            }
+            UNROLL for (int j = 0; j < MERGED_AT_ONCE; j++)
+                all.merge(first + j < splits ? softmax[j].x : NEGATIVE_INFINITY, softmax[j].y, values[j]);
         }
         write(i, all);
     }

@@ -33,8 +33,9 @@ struct Matrix {
 };
 
 // What `visit` does to each field. Weights are read once a step, so loads leave L1 to the activations.
+// A quad reads only 64 bytes of a float row, and memory is quicker when asked for the whole line.
 struct Load {
-#define LOAD "ld.global.nc.L1::no_allocate"
+#define LOAD "ld.global.nc.L1::no_allocate.L2::128B"
     DEVICE void operator()(uint4& v, const u8* from) const {
         asm volatile(LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
     }
@@ -44,6 +45,10 @@ struct Load {
     DEVICE void operator()(u32& v, const u8* from) const { asm volatile(LOAD ".u32 %0, [%1];" : "=r"(v) : "l"(from)); }
     DEVICE void operator()(u16& v, const u8* from) const { asm volatile(LOAD ".u16 %0, [%1];" : "=h"(v) : "l"(from)); }
 #undef LOAD
+};
+
+struct Prefetch {
+    template <class Field> DEVICE void operator()(Field&, const u8* from) const { prefetch(from); }
 };
 
 struct Store {
@@ -81,16 +86,25 @@ template <int HIGH> struct Codes {
         low |= (code & 15) << (i / 2 * 4 + i % 2 * 16);
         high |= (code >> 4) << (high_position(chunk, i / 2) + i % 2 * 16);
     }
-    static DEVICE u32 pair(u32 low, u32 high, int chunk, int p, u32 zero) {
+    // Pair p in the mantissas of `base`; an odd one is four bits up.
+    static DEVICE u32 masked(u32 low, u32 high, int chunk, int p, u32 base = 0) {
         int up = p % 2 * 4;
-        u32 base = p % 2 ? PAIR_64 : PAIR_1024;
         u32 bits = masked_or(low >> p / 2 * 8, (15 << up) * BOTH, base);
         if (HIGH) {
             int shift = high_position(chunk, p) - 4 - up;
             bits = masked_or(shift < 0 ? high << -shift : high >> shift, (((1 << HIGH) - 1) << (4 + up)) * BOTH, bits);
         }
-        return minus(bits, base + (zero << up) * BOTH);
+        return bits;
     }
+    static DEVICE u32 pair(u32 low, u32 high, int chunk, int p, u32 zero) {
+        u32 base = p % 2 ? PAIR_64 : PAIR_1024;
+        return minus(masked(low, high, chunk, p, base), base + (zero << p % 2 * 4) * BOTH);
+    }
+};
+
+// Pairs of halves. A weight is its code times a scale, less a minimum.
+struct ScalesAndMinima {
+    u32 scales, minima;
 };
 
 // Stored blocks are aligned to two bytes only.

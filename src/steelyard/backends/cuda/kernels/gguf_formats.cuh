@@ -80,16 +80,25 @@ template <int HIGH> struct ScaledNibbles : Quantised<ScaledNibbles<HIGH>> {
         return {{{low[0], low[1], low[2], low[3]}, {low[4], low[5], low[6], low[7]}}, {high[0], high[1]}, head};
     }
     // Chunks 0 to 3 keep six bits in `own`; 4 to 7 keep four in `shared`, and two in the top of `own`.
-    static DEVICE u32 factor(u32 own, u32 shared, int chunk, u32 scale) {
-        u32 bytes = chunk < 4 ? own & 0x3f3f3f3f : (shared & 0x0f0f0f0f) | (own >> 2 & 0x30303030);
-        return twice(times(byte_pair(bytes, chunk / 2 % 2, 0), scale), chunk % 2);
+    static DEVICE ScalesAndMinima of_two_chunks(const Raw& raw, int which) {
+        auto scaled = [&](u32 own, u32 shared, u32 scale) {
+            u32 bytes = which < 2 ? own & 0x3f3f3f3f : (shared & 0x0f0f0f0f) | (own >> 2 & 0x30303030);
+            return times(byte_pair(bytes, which % 2, 0), scale);
+        };
+        const uint4 head = raw.head;
+        return {scaled(head.y, head.w, twice(head.x, 0)), scaled(head.z, head.w >> 4, twice(head.x, 1))};
     }
     static DEVICE uint4 halves(const Raw& raw, int chunk) {
-        u32 scale = factor(raw.head.y, raw.head.w, chunk, twice(raw.head.x, 0));
-        u32 minimum = factor(raw.head.z, raw.head.w >> 4, chunk, twice(raw.head.x, 1));
-        u32 low = word(raw.low[chunk / 4], chunk % 4), high = !HIGH ? 0 : chunk < 4 ? raw.high.x : raw.high.y;
+        const auto both = of_two_chunks(raw, chunk / 2);
+        u32 scale = twice(both.scales, chunk % 2), minimum = twice(both.minima, chunk % 2);
+        u32 low = word(raw.low[chunk / 4], chunk % 4), high = HIGH ? word(raw.high, chunk / 4) : 0;
         return four([&](int p) { return times_minus(Codes<HIGH>::pair(low, high, chunk, p, 0), scale, minimum); });
     }
+
+    static DEVICE u32 codes(const Raw& raw, int chunk, int p) {
+        return Codes<HIGH>::masked(word(raw.low[chunk / 4], chunk % 4), HIGH ? word(raw.high, chunk / 4) : 0, chunk, p);
+    }
+    static DEVICE ScalesAndMinima factors(const Raw& raw) { return of_two_chunks(raw, quad_lane()); }
 };
 using Q4_K = ScaledNibbles<0>;
 using Q5_K = ScaledNibbles<1>;

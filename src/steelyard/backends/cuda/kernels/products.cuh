@@ -4,10 +4,10 @@
 // called tokens here, are the 8-column one. A thread block owns two tiles of 16 weight rows and 8 * TILES
 // tokens. Its warps share out the width, and their sums meet in shared memory in a fixed order.
 #pragma once
-#include "gguf_formats.cuh"
+#include "ahead.cuh"
+#include "every_format.cuh"
 #include "hadamard.cuh"
-#include "packed_formats.cuh"
-#include "rotated_formats.cuh"
+#include "lone.cuh"
 
 struct Linear {
     Matrix w;
@@ -61,45 +61,62 @@ template <class T, int TILES, int WARPS> struct Product {
         }
     }
 
+    template <class F> static DEVICE uint4 rotated_if_owed(uint4 eight) {
+        return OWED<F> ? rotated<OWED<F>>(Eight::unpack<T>(eight)).template pack<T>() : eight;
+    }
+
+    // Multiply what a warp has loaded: one stride of N tiles.
+    template <class F, int N, int BLOCKS>
+    DEVICE void multiply_stride(const typename F::Raw (&raw)[N][2][BLOCKS], int column, int width, Sums* into) {
+        constexpr int CHUNKS = F::BLOCK / 32;
+        constexpr bool WHOLE_STRIDES = F::BLOCK == 256;
+        // As in lone.cuh, each chunk of a token that is rotated here takes the column of the quad that has it.
+        uint4 turned = {};
+        if constexpr (OWED<F> > 0) {
+            if (int own = column + 8 * lane(); own < width) turned = *(const uint4*)(x + starts[0] + own);
+            turned = rotated_if_owed<F>(turned);
+        }
+        UNROLL for (int chunk = 0; chunk < F::STRIDE / 32; chunk++) {
+            int own = column + 32 * chunk + 8 * quad_lane();
+            uint4 b[TILES];
+            UNROLL for (int tile = 0; tile < TILES; tile++) {
+                const u16* from = x + starts[tile] + own;
+                if constexpr (OWED<F> > 0) b[tile] = quad() == chunk ? turned : uint4{};
+                else b[tile] = WHOLE_STRIDES || own < width ? *(const uint4*)from : uint4{};
+            }
+            // The order of a sum's terms is free, so a lane's 8 neighbours make two fragments as they lie.
+            UNROLL for (int n = 0; n < N; n++) {
+                uint4 upper = F::template decode<T>(raw[n][0][chunk / CHUNKS], chunk % CHUNKS);
+                uint4 lower = F::template decode<T>(raw[n][1][chunk / CHUNKS], chunk % CHUNKS);
+                UNROLL for (int tile = 0; tile < TILES; tile++) {
+                    T::mma(into[n][tile], {upper.x, lower.x, upper.y, lower.y}, b[tile].x, b[tile].y);
+                    T::mma(into[n][tile], {upper.z, lower.z, upper.w, lower.w}, b[tile].z, b[tile].w);
+                }
+            }
+        }
+    }
+
+    template <class F, int N> DEVICE void multiply_lone(const typename F::Raw (&raw)[N][2][1], int column, Sums* into) {
+        const uint4 own = rotated_if_owed<F>(*(const uint4*)(x + starts[0] + column + 8 * lane()));
+        UNROLL for (int n = 0; n < N; n++)
+            lone_product<F>(into[n][0], raw[n][0][0], raw[n][1][0], own);
+    }
+
     // Multiply N tiles of one format. Their first weights are on the way before the previous kernel has ended.
     template <class F, int N> DEVICE void multiply(const Tile* tiles, Sums* into) {
-        constexpr int BLOCKS = F::STRIDE / F::BLOCK, CHUNKS = F::BLOCK / 32, ROUND = WARPS * F::STRIDE;
-        constexpr bool WHOLE_STRIDES = F::BLOCK == 256;
         const int width = tiles[0].w.width;
-        typename F::Raw raw[N][2][BLOCKS];
+        typename F::Raw raw[N][2][F::STRIDE / F::BLOCK];
         int column = warp() * F::STRIDE;
         load<F>(raw, tiles, column);
         await_previous();
 
         while (column < width && tokens > 0) {
-            // A lone token leaves 7 columns of the operand free, so each chunk takes the column of the quad that has it.
-            uint4 turned = {};
-            if constexpr (OWED<F> > 0) {
-                if (int own = column + 8 * lane(); own < width) turned = *(const uint4*)(x + starts[0] + own);
-                turned = rotated<OWED<F>>(Eight::unpack<T>(turned)).template pack<T>();
-            }
-            UNROLL for (int chunk = 0; chunk < F::STRIDE / 32; chunk++) {
-                int own = column + 32 * chunk + 8 * quad_lane();
-                uint4 b[TILES];
-                UNROLL for (int tile = 0; tile < TILES; tile++) {
-                    const u16* from = x + starts[tile] + own;
-                    if constexpr (OWED<F> > 0) b[tile] = quad() == chunk ? turned : uint4{};
-                    else b[tile] = WHOLE_STRIDES || own < width ? *(const uint4*)from : uint4{};
-                }
-                // The order of a sum's terms is free, so a lane's 8 neighbours make two fragments as they lie.
-                UNROLL for (int n = 0; n < N; n++) {
-                    uint4 upper = F::template decode<T>(raw[n][0][chunk / CHUNKS], chunk % CHUNKS);
-                    uint4 lower = F::template decode<T>(raw[n][1][chunk / CHUNKS], chunk % CHUNKS);
-                    UNROLL for (int tile = 0; tile < TILES; tile++) {
-                        T::mma(into[n][tile], {upper.x, lower.x, upper.y, lower.y}, b[tile].x, b[tile].y);
-                        T::mma(into[n][tile], {upper.z, lower.z, upper.w, lower.w}, b[tile].z, b[tile].w);
-                    }
-                }
-            }
-            column += ROUND;
+            if constexpr (LONE<F>) multiply_lone<F>(raw, column, into);
+            else multiply_stride<F>(raw, column, width, into);
+            column += WARPS * F::STRIDE;
             load<F>(raw, tiles, column);
         }
-        if constexpr (OWED<F> > 0) {
+        if constexpr (LONE<F> || OWED<F> > 0) {
             UNROLL for (int i = 0; i < 2 * N; i++) {
                 float* pair = into[i / 2][0] + i % 2 * 2;
                 pair[0] = sum_across<4>(pair[0] + pair[1]);
@@ -191,11 +208,14 @@ PRODUCT_KERNEL accumulate(const u16* x, const int* live_rows, int token_blocks, 
     });
 }
 
-template <class T, int TILES, int WARPS, int ACTIVATION, class Gate, class Up>
-PRODUCT_KERNEL gate(const u16* x, const int* live_rows, int token_blocks, Linear gate, Linear up, u16* out) {
+// The last blocks do not keep memory busy as they end, so `fetchers` of them fetch ahead.
+template <class T, int TILES, int WARPS, int ACTIVATION, class Gate, class Up, class Next>
+PRODUCT_KERNEL gate(const u16* x, const int* live_rows, int token_blocks, Linear gate, Linear up, u16* out,
+                    Ahead<Next> ahead, int fetchers) {
     auto product = Product<T, TILES, WARPS>::of_step(x, live_rows, token_blocks, gate.w.width);
     int row = min(16 * product.index + lane() % 16, gate.w.rows - 1);
     float bias = lane() < 16 ? gate.bias.at(row, 0) : up.bias.at(row, 0);
     product.template multiply_both<Gate, Up>(gate.w, up.w, 0);
+    if (int from_last = gridDim.x - 1 - blockIdx.x; from_last < fetchers) ahead.fetch(from_last, fetchers);
     product.template finish_gated<ACTIVATION>(bias, gate.w.rows, out);
 }

@@ -1,6 +1,6 @@
 // R4 and R8. Stored, for each group: a half scale, a half to add, and the codes; R4's as in Q4_0, 32 at a time.
 #pragma once
-#include "formats.cuh"
+#include "lone.cuh"
 
 template <int WORDS> struct Words { using Type = uint4; };
 template <> struct Words<2> { using Type = uint2; };
@@ -46,6 +46,15 @@ template <int BITS, int ROTATION> struct Rotated : Quantised<Rotated<BITS, ROTAT
             return times_plus(pair, scale, twice(factors, 1));
         });
     }
+
+    // For lone.cuh, which takes R4<256> only.
+    static DEVICE u32 codes(const Raw& raw, int chunk, int p) {
+        return Codes<0>::masked(word(raw.codes[chunk / 4], chunk % 4), 0, 0, p);
+    }
+    static DEVICE ScalesAndMinima factors(const Raw& raw) {
+        u32 factors = word(raw.factors, quad_lane() / 2);
+        return {twice(factors, 0), twice(factors, 1) ^ 0x8000 * BOTH};
+    }
 };
 template <int ROTATION> using R4 = Rotated<4, ROTATION>;
 template <int ROTATION> using R8 = Rotated<8, ROTATION>;
@@ -54,3 +63,4 @@ template <int ROTATION> using R8 = Rotated<8, ROTATION>;
 template <class F> struct Rotating : F {};
 template <class F> constexpr int OWED = 0;
 template <class F> constexpr int OWED<Rotating<F>> = F::BLOCK;
+template <class F> constexpr bool LONE<Rotating<F>> = LONE<F>;

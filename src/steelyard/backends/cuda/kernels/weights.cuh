@@ -1,8 +1,6 @@
 // Kernels that move weights between forms. In each, a quad handles one block of one row.
 #pragma once
-#include "gguf_formats.cuh"
-#include "packed_formats.cuh"
-#include "rotated_formats.cuh"
+#include "every_format.cuh"
 #include "step.cuh"
 
 struct Place {

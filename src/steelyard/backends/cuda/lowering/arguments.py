@@ -13,8 +13,10 @@ from steelyard.spec.state import PagedCache
 from steelyard.spec.weights import Linear, RmsNorm, Weight
 
 WARPS = 8  # of a block that gives each warp its own piece of work
+MATRIX_BYTES = 88
 
 _FLOAT_TYPES = {"F32": "Single", "F16": "Half", "BF16": "Brain"}  # in the order of Vector::Type
+_LONE_FORMATS = {"Q4_K", "Q5_K", "R4<256>"}  # they supply what lone.cuh asks for
 
 
 def ceil(count: int, size: int) -> int:
@@ -54,6 +56,11 @@ class Arguments:
             return f"{format.name}<{format.rotation}>"
         return f"{stack.coding}<{_FLOAT_TYPES[stack.tables.scale_format.name]}>" if stack.tables else stack.coding
 
+    def format_for(self, matrix: Weight, bucket: int) -> str:
+        """As a product of that many rows reads it."""
+        name = self.format(matrix)
+        return f"Lone<{name}>" if bucket == 1 and name in _LONE_FORMATS else name
+
     def vector(self, weight: Weight | None) -> bytes:
         if weight is None:
             return record(pointer(0), integer(0))
@@ -63,7 +70,7 @@ class Arguments:
         stack, address = self.stacks[weight], self.address(weight)
         head = pointer(address), integer(stack.rows), integer(stack.width), pointer(stack.matrix_bytes)
         if not (tables := stack.tables):
-            return record(*head, bytes(64))
+            return record(*head).ljust(MATRIX_BYTES, b"\0")
         placed = (tables.scales, tables.zeros, tables.groups)
         return record(
             *head,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from steelyard.backends.cuda import table
 from steelyard.backends.cuda.calls import Call, Launch, integer, real, record
 from steelyard.backends.cuda.compiler import Kernel
-from steelyard.backends.cuda.lowering import rotation
+from steelyard.backends.cuda.lowering import ahead, rotation
 from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil
 from steelyard.spec import ops
 from steelyard.spec.formats import F16
@@ -51,10 +51,11 @@ def attend(own: Arguments, op: ops.Attend, bucket: int) -> Iterator[Call]:
     else:
         warps = 8 if narrow else 4
         splits, groups = table.attention_splits(op, bucket), table.attention_groups(op)
+        formats, weights = zip(*ahead.of_attention(own, op), strict=True)
         yield Launch(
-            Kernel.of("attend_rows", "attend_rows", *types, warps, rotation.fused(own, op, bucket)),
+            Kernel.of("attend_rows", "attend_rows", *types, warps, rotation.fused(own, op, bucket), *formats),
             lambda shape: (splits, groups, shape.rows),
             32 * warps,
-            (*arguments, own.pointer(table.PARTIALS), own.pointer(table.ARRIVALS)),
+            (*arguments, own.pointer(table.PARTIALS), own.pointer(table.ARRIVALS), *weights),
             overlaps=True,
         )

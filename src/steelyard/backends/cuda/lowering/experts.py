@@ -48,11 +48,12 @@ def apply_experts(own: Arguments, op: ApplyExperts, bucket: int) -> Iterator[Cal
     inner, down = (op.inner[0].matrix, op.inner[-1].matrix), op.down.matrix
     width, channels = op.out.width, op.down.inputs.size
     x, activated, results = own.pointers(op.x, op.activated, table.EXPERT_RESULTS)
-    types = [ACTIVATIONS.index(op.activation), *map(own.format, inner)]
+    types = [ACTIVATIONS.index(op.activation), *(own.format_for(matrix, bucket) for matrix in inner)]
     gating = x, *map(own.matrix, inner), integer(channels), activated
     yield product("gate_experts", ceil(channels, 16), op.x.width, types, *gating)
     yield from rotation.rotate(own, op.activated)
-    yield product("down_experts", ceil(width, 32), channels, [own.format(down)], activated, own.matrix(down), results)
+    types = [own.format_for(down, bucket)]
+    yield product("down_experts", ceil(width, 32), channels, types, activated, own.matrix(down), results)
     yield Launch(
         Kernel.of("experts", "combine_experts", op.top_k),
         lambda shape: (shape.rows, ceil(width, 4 * 128)),

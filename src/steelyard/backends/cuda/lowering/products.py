@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from steelyard.backends.cuda import table
 from steelyard.backends.cuda.calls import Call, Gemm, Launch, integer, record
 from steelyard.backends.cuda.compiler import Kernel
-from steelyard.backends.cuda.lowering import rotation
+from steelyard.backends.cuda.lowering import ahead, rotation
 from steelyard.backends.cuda.lowering.arguments import WARPS, Arguments, ceil, each_row
 from steelyard.backends.cuda.table import MANY
 from steelyard.backends.layout import Key
@@ -15,6 +15,8 @@ from steelyard.spec import ops
 from steelyard.spec.formats import F32, Format
 from steelyard.spec.ops import Buffer
 from steelyard.spec.weights import Linear, Weight
+
+_FETCHERS = 3  # for each SM: most of a gate's last wave of blocks
 
 
 def product_warps(blocks: int, processors: int, tiles: int) -> int:
@@ -97,8 +99,12 @@ def project(own: Arguments, op: ops.Project, bucket: int) -> Iterator[Call]:
 def gate(own: Arguments, op: ops.Gate, bucket: int) -> Iterator[Call]:
     out, width, activation = own.pointer(op.out), op.out.width, ACTIVATIONS.index(op.activation)
     if bucket != MANY:
-        types = [activation, *map(own.format, op.matrices)]
-        yield _few(own, "gate", op.x, bucket, ceil(width, 16), types, own.linear(op.gate), own.linear(op.up), out)
+        blocks, (next_format, next_weights) = ceil(width, 16), ahead.of_gate(own, op)
+        types = [activation, *(own.format_for(matrix, bucket) for matrix in op.matrices), next_format]
+        fetchers = integer(min(blocks, _FETCHERS * own.processors))
+        yield _few(
+            own, "gate", op.x, bucket, blocks, types, *map(own.linear, (op.gate, op.up)), out, next_weights, fetchers
+        )
         return
     yield from _many(own, op.x, op.gate.matrix, op.out, own.operand)
     yield from _many(own, op.x, op.up.matrix, table.UP, own.operand)

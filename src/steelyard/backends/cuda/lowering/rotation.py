@@ -34,7 +34,8 @@ def by_reader(own: Arguments, x: Buffer, bucket: int) -> bool:
 
 
 def formats(own: Arguments, op: ops.Project | ops.Accumulate, bucket: int) -> list[object]:
-    return [f"Rotating<{name}>" if by_reader(own, op.x, bucket) else name for name in map(own.format, op.matrices)]
+    names = (own.format_for(matrix, bucket) for matrix in op.matrices)
+    return [f"Rotating<{name}>" if by_reader(own, op.x, bucket) else name for name in names]
 
 
 def remaining(own: Arguments, op: ops.Op, bucket: int) -> Iterator[Call]:
