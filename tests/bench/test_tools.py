@@ -78,6 +78,8 @@ def test_llama_bench_gets_the_same_workload(tmp_path):
     result = steelyard("bench", path, *flags, "--against", f"{peer} -fa 1").json["against"]
     assert result["arm"] == f"{peer} -m {path} -p 70 -n 4 -d 9 -r 1 -t 1 -ngl 0 -o json -fa 1"
     assert (result["tokens_agree"], result["decode"]["b_tok_s"]) == (None, 1e9)
+    peer.unlink()
+    assert "build llama.cpp" in steelyard("bench", path, *flags, "--against", f"{peer} -fa 1", status=2).stderr
 
 
 def test_ops_cover_the_program_and_are_sorted_by_time_lost(fast_device, tiny_folder):

@@ -24,6 +24,11 @@ def test_check_says_yes_no_or_unreadable(folder):
     assert not steelyard("check", folder / "absent", "--json", status=2).json["ok"]
 
 
+@pytest.mark.parametrize("address", ["https://huggingface.co/org/name-1.5/tree/main", "hf.co/org/name-1.5"])
+def test_a_pasted_address_is_answered_with_its_hub_id(address):
+    assert steelyard("check", address, status=2).stderr.endswith("its hub id, org/name-1.5\n")
+
+
 def test_plan_has_the_fixed_fields(tiny_folder):
     plan = steelyard("plan", tiny_folder, "--device", "cpu", "--context", "2k", "--memory", "1 GB", "--json").json
     assert (plan["admitted"], plan["runnable"], plan["weights_anchored"], plan["reasons"]) == (True, True, True, [])

@@ -49,11 +49,12 @@ def test_nothing_is_replaced_unasked(folder, format, tmp_path):
     assert contents(folder) == source
 
 
-def test_a_folder_of_other_things_is_never_replaced(tiny_folder, folder, tmp_path):
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_folder_of_other_things_is_never_replaced(tiny_folder, folder, tmp_path, overwrite):
     (quantise(folder, tmp_path / "out", "r8") / "notes.txt").touch()
     for out, kept in [(folder, "config.json"), (tmp_path / "out", "notes.txt")]:
         with pytest.raises(steelyard.Refused, match=f"holds {kept}"):
-            quantise(tiny_folder, out, "r4", overwrite=True)
+            quantise(tiny_folder, out, "r4", overwrite=overwrite)
 
 
 def test_a_file_system_that_cannot_swap_still_replaces(folder, tmp_path, monkeypatch):

@@ -67,6 +67,8 @@ def other_arm(
         raise BadUsage(f"--against is {text!r:.80}: {error}") from error
     # A model on a mounted drive may be marked executable too.
     executable = words.pop(0) if words and not words[0].endswith(".gguf") and shutil.which(words[0]) else None
+    if not executable and words and Path(words[0]).name == "llama-bench":
+        raise BadUsage(f"{words[0]} was not found, or is not executable; build llama.cpp, and give that program's path")
     if words and not words[0].startswith("-"):
         model = words.pop(0)
     if not (executable and "llama-bench" in Path(executable).name):

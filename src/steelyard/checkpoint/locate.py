@@ -10,6 +10,7 @@ from steelyard.checkpoint.stored import Checkpoint
 from steelyard.errors import BadUsage, Unreadable
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.:-]+)", re.ASCII)
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
@@ -25,6 +26,8 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Checkp
         if path.suffix in (".safetensors", ".json", ".bin", ".pt", ".pth"):
             raise BadUsage(f"{name} is not a GGUF file; name the folder that holds config.json and the safetensors")
         return _open_gguf(name, Folder(path.parent), path.name)
+    if page := _HUB_PAGE.match(name):
+        raise Unreadable(f"{name} is an address; name the model by its hub id, {page[1]}")
     hub_id = _HUB_ID.fullmatch(name)
     if not hub_id or hub_id[1].endswith(".gguf"):
         raise Unreadable(f"{name}: no such file or folder, and not a hub id (org/name, or org/name:Q4_K_M)")

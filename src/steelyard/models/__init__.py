@@ -35,7 +35,7 @@ def _find(config: Config, key: str, names: Callable[[Family], Iterable[str]]) ->
     for family in _discovered(wanted):
         if isinstance(wanted, str) and wanted in names(family):
             return family
-    known = ", ".join(name for family in families() for name in names(family))
+    known = ", ".join(dict.fromkeys(name for family in families() for name in names(family)))
     raise config.refuse(key, f"one that Steelyard knows: {known}")
 
 

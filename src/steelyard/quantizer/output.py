@@ -42,10 +42,10 @@ def refuse_harm(path: Path, source: Model, target: Target, overwrite: bool) -> N
             raise BadUsage(f"{path} exists, and is not a {'folder' if is_folder else 'file'} as this format needs")
         if is_folder and not any(path.iterdir()):
             return
+        if is_folder and (foreign := _foreign(path)):
+            raise Refused(f"{path} holds {foreign}, which quantize did not write; name another output")
         if not overwrite:
             raise Refused(f"{path} exists; name another output, or add --overwrite")
-        if is_folder and (foreign := _foreign(path)):
-            raise Refused(f"{path} holds {foreign}, which quantize did not write; it replaces only its own folders")
 
 
 def _foreign(folder: Path) -> str | None:
