@@ -79,3 +79,7 @@ def test_every_format_in_the_table(format):
     ]
     assert len(wanted) >= 2
     assert_compile(wanted, "sm_90")
+    if format == "Q4_K":  # the tiny models above are too narrow for a format that takes this path
+        (lone,) = (kernel for kernel in wanted if "Lone" in kernel.expression)
+        for arch in ("sm_80", "sm_89", "sm_120"):
+            assert_compile([lone], arch)
