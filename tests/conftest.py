@@ -1,10 +1,13 @@
 import functools
+import gc
 import shutil
 
 import pytest
 
 from steelyard.planner.devices import find_device
 from steelyard.planner.options import Options
+
+gc.set_threshold(100_000)  # or each large header has the collector walk all of torch and transformers, many times
 
 
 @functools.cache
