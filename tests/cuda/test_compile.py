@@ -37,6 +37,7 @@ def signatures():
     for path in compiler.SOURCES.rglob("*.cuh"):
         for name, parameters in KERNEL.findall(path.read_text()):
             spelt_out = re.sub(r"\w+", lambda word: ALIASES.get(word[0], word[0]), parameters)
+            spelt_out = spelt_out.replace("const __grid_constant__ ", "")
             found[name] = [" ".join(parameter.split()) for parameter in spelt_out.split(",")]
     return found
 
@@ -45,9 +46,11 @@ SIGNATURES = signatures()
 
 
 @cache
-def one_launch_of_each(format="Q4_0", cache_format=F16):
+def one_launch_of_each(format="Q4_0", cache_format=F16, hopper=True):
+    """With `hopper`, Hopper's own kernels are there too."""
+    program = every_op(format, cache_format)
     launches = {}
-    for launch in launches_of(every_op(format, cache_format)):
+    for launch in launches_of(program) + (launches_of(program, hopper=True) if hopper else []):
         launches.setdefault(launch.params.function, launch)
     return launches
 
@@ -117,7 +120,7 @@ def test_a_parameter_that_changes_in_cuda_is_caught(parameters, tmp_path, monkey
     [("BF16", BF16, "sm_80"), ("Q8_0", CACHE_INT8, "sm_89"), ("Q4_K", F16, "sm_120")],
 )
 def test_every_kernel_on_other_cards(format, cache_format, arch):
-    launches = one_launch_of_each(format, cache_format).values()
+    launches = one_launch_of_each(format, cache_format, hopper=False).values()
     binaries = compiler.binaries((launch.kernel for launch in launches), arch)
     for launch in launches:
         binary = binaries[launch.kernel]

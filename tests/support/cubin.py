@@ -28,4 +28,5 @@ def parameters(binary):
             found[ordinal] = (offset, flags >> 18)
         if format == _SIZED:
             position += length
-    return [found[ordinal] for ordinal in range(len(found))]
+    ordered = [found[ordinal] for ordinal in range(len(found))]
+    return [(offset - ordered[0][0], size) for offset, size in ordered]  # padding aligns a leading tensor map

@@ -67,16 +67,16 @@ def every_op(format="Q4_0", cache_format=F16):
     return finished(rig, logits, cache_format=cache_format, shard=ShardPosition(rank=1))
 
 
-def context_of(program, wide=()):
+def context_of(program, wide=(), hopper=False):
     """The buffers in `wide` are BF16, as if their bounds did not fit F16."""
-    ctx = Context(program, lay_out(program, REGISTRIES["cuda"]), base=0, num_sms=132)
+    ctx = Context(program, lay_out(program, REGISTRIES["cuda"]), base=0, num_sms=132, hopper=hopper)
     ctx.precision.operands.update(dict.fromkeys(wide, Operand(BF16)))
     return ctx
 
 
-def launches_of(program, wide=()):
+def launches_of(program, wide=(), hopper=False):
     """Every launch that running or loading a program makes, and those of the probe."""
-    ctx = context_of(program, wide)
+    ctx = context_of(program, wide, hopper)
     calls = list(bandwidth.launches(0))
     for op in program.trace.ops:
         for bucket_calls in REGISTRIES["cuda"].lower(ctx, op).values():

@@ -80,7 +80,7 @@ class CudaBackend(Backend):
         self._base = session.allocate_zeroed(self.layout.nbytes)
         self._lanes = cycle([_Lane(session, self.layout, self._cleanup) for _ in range(2)])
 
-        ctx = Context(program, self.layout, self._base, session.num_sms)
+        ctx = Context(program, self.layout, self._base, session.num_sms, session.hopper)
         upload_weights(session, ctx, reader)
         for rope in program.trace.ropes:
             frequencies = np.array(rope.all_frequencies, np.float32)

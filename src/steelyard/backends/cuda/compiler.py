@@ -15,17 +15,28 @@ from cuda.core import Program, ProgramOptions
 from steelyard.backends import abi, step_table
 from steelyard.backends.cuda.common import structs
 from steelyard.backends.cuda.launch import Instantiation, Params
+from steelyard.backends.cuda.tensor_map import TensorMap
 from steelyard.disk_cache import remembered
 
 SOURCES = Path(__file__).parent  # kernels include one another by their paths from here
 
-_PDL_FROM = 90  # programmatic dependent launch came with Hopper; nothing else needs more than Ampere
+_PDL_FROM = 90  # programmatic dependent launch came with Hopper; tests raise this to get the path of older cards
+_HOPPER = "sm_90"
 
 
 class Binary(NamedTuple):
     symbol: bytes
     cubin: bytes
     pdl: bool  # its code waits for the previous kernel, so it is launched before that one has ended
+
+
+def _has_pdl(arch: str) -> bool:
+    return int(arch.removeprefix("sm_")) >= _PDL_FROM
+
+
+def is_hopper(arch: str) -> bool:
+    """Whether kernels may use common/hopper.cuh. No later card has its wgmma."""
+    return arch == _HOPPER and _has_pdl(arch)
 
 
 def source_path(module: str) -> Path:
@@ -40,7 +51,7 @@ def _generated_header(module: str) -> str:
     classes = [found for found in (*vars(structs).values(), *names.values()) if isinstance(found, type)]
     declared = [each for each in classes if issubclass(each, abi.Struct) and each is not abi.Struct]
     return abi.header(
-        structs=[*step_table.STRUCTS, *(each for each in declared if not issubclass(each, Params))],
+        structs=[*step_table.STRUCTS, TensorMap, *(each for each in declared if not issubclass(each, Params))],
         enums=structs.ENUMS,
         constants=structs.CONSTANTS | names.get("CONSTANTS", {}),
         language="cuda",
@@ -48,13 +59,15 @@ def _generated_header(module: str) -> str:
 
 
 def _translation_unit(kernel: Instantiation, arch: str) -> str:
-    has_pdl = int(arch.removeprefix("sm_")) >= _PDL_FROM
     included = source_path(kernel.module).relative_to(SOURCES).as_posix()
-    return f'{_generated_header(kernel.module)}#define HAS_PDL {int(has_pdl)}\n#include "{included}"\n'
+    return f'{_generated_header(kernel.module)}#define HAS_PDL {int(_has_pdl(arch))}\n#include "{included}"\n'
 
 
 def compile_kernel(kernel: Instantiation, arch: str) -> Binary:
-    options = ProgramOptions(arch=arch, std="c++17", include_path=str(SOURCES), device_as_default_execution_space=True)
+    target = f"{arch}a" if is_hopper(arch) else arch  # with the instructions that only this architecture has
+    options = ProgramOptions(
+        arch=target, std="c++17", include_path=str(SOURCES), device_as_default_execution_space=True
+    )
     program = Program(_translation_unit(kernel, arch), "c++", options)
     compiled = program.compile("cubin", name_expressions=[kernel.expression])
     symbol = compiled.symbol_mapping[kernel.expression]

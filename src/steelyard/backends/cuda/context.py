@@ -15,9 +15,10 @@ from steelyard.spec.weights import Linear, RmsNorm, Weight
 
 
 class Context:
-    def __init__(self, program: Program, layout: Layout, base: int, num_sms: int) -> None:
+    def __init__(self, program: Program, layout: Layout, base: int, num_sms: int, hopper: bool = False) -> None:
         self.program = program
         self.num_sms = num_sms
+        self.hopper = hopper  # kernels may use common/hopper.cuh; a plan's scratch must serve either way
         self.stacks = matrices.stacks(program)
         self.precision = Precision(program)  # replaced once the weights are there to be measured
         self._layout = layout

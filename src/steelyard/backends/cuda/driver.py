@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -12,8 +13,9 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from steelyard.backends.cuda.compiler import binaries
-from steelyard.backends.cuda.launch import Instantiation, Launch, Shape
+from steelyard.backends.cuda.compiler import binaries, is_hopper
+from steelyard.backends.cuda.launch import Instantiation, Launch, Params, Shape
+from steelyard.backends.cuda.tensor_map import TensorMap
 from steelyard.errors import Refused
 
 
@@ -62,6 +64,55 @@ def primary_context(uuid: str) -> Iterator[tuple[Any, Any]]:
         cu.cuDevicePrimaryCtxRelease(device)
 
 
+@lru_cache(maxsize=1024)  # an op's buckets and a model's layers share most of their maps
+def _encoded(description: bytes) -> bytes:
+    """The driver's form of a `TensorMap`."""
+    wanted = TensorMap.from_buffer_copy(description)
+    rank = wanted.rank
+    item_type = f"UINT{8 * wanted.item_bytes}"
+    swizzle = f"{wanted.swizzle}B" if wanted.swizzle else "NONE"
+    encoded = checked(
+        cu.cuTensorMapEncodeTiled(
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{item_type}"),
+            rank,
+            wanted.address,
+            [cu.cuuint64_t(items) for items in wanted.shape[:rank]],
+            [cu.cuuint64_t(nbytes) for nbytes in wanted.strides[: rank - 1]],
+            [cu.cuuint32_t(items) for items in wanted.box[:rank]],
+            [cu.cuuint32_t(1)] * rank,
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), len(description))
+
+
+def _with_maps_encoded(params: Params) -> Params:
+    """A copy of a kernel's parameters as the device takes them. A map that was left empty stays so."""
+    copy = type(params).from_buffer_copy(params)
+    for name, kind in params.c_types.items():
+        if kind.ctype is TensorMap and (wanted := getattr(params, name)).rank:
+            setattr(copy, name, TensorMap.from_buffer_copy(_encoded(bytes(wanted))))
+    return copy
+
+
+def _launch_attributes(launch: Launch, pdl: bool) -> Iterator[Any]:
+    if pdl:
+        early_start = cu.CUlaunchAttribute()
+        early_start.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early_start.value.programmaticStreamSerializationAllowed = 1
+        yield early_start
+    if launch.cluster > 1:
+        cluster = cu.CUlaunchAttribute()
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x = launch.cluster
+        cluster.value.clusterDim.y = 1
+        cluster.value.clusterDim.z = 1
+        yield cluster
+
+
 class _Function(NamedTuple):
     handle: Any
     pdl: bool
@@ -76,6 +127,7 @@ class Session:
         device, self._context = cleanup.enter_context(primary_context(uuid))
         self.num_sms = attribute(device, "MULTIPROCESSOR_COUNT")
         self._arch = architecture(device)
+        self.hopper = is_hopper(self._arch)
         self.enter()
         self.stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
         self._functions: dict[Instantiation, _Function] = {}
@@ -149,17 +201,15 @@ class Session:
         if launch.shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
-        if pdl:
-            early_start = cu.CUlaunchAttribute()
-            early_start.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early_start.value.programmaticStreamSerializationAllowed = 1
-            config.attrs = [early_start]
-            config.numAttrs = 1
-        # The driver takes a pointer to each argument. They point into `launch.params`, which `call` keeps alive.
-        addresses = launch.params.addresses()
+        if attributes := list(_launch_attributes(launch, pdl)):
+            config.attrs = attributes
+            config.numAttrs = len(attributes)
+        params = _with_maps_encoded(launch.params)
+        addresses = params.addresses()
         arguments = (ctypes.c_void_p * len(addresses))(*addresses)
 
-        def call(shape: Shape) -> None:
+        # The driver takes a pointer to each argument. They point into `params`, which `call` keeps alive.
+        def call(shape: Shape, _params: Params = params) -> None:
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid(shape), 1, 1)[:3]
             checked(cu.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
 

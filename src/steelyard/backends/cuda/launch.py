@@ -60,6 +60,7 @@ class Launch:
     threads: int
     template: tuple[str | int | Enum, ...] = ()  # a string is a C++ type
     shared_bytes: int = 0
+    cluster: int = 1  # on Hopper, this many neighbours along the grid's first dimension form a cluster
 
     @property
     def kernel(self) -> Instantiation:
