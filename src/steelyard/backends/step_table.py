@@ -1,6 +1,6 @@
 """The table of 32-bit words that carries a step to kernels, and the results that come back.
 
-    header    one `StepHeader`
+    header    one `StepHeader`, then one `SpanKinds`
     spans     a `SpanEntry` for each span          (room for limits.sequences)
     outputs   an `OutputEntry` for each output     (room for limits.outputs)
     rows      a `RowEntry` for each live row
@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # a plan needs the table's size, and should not wait for NumP
     from numpy.typing import NDArray
 
 WORD = 4  # bytes
+DECODE_SPAN_ROWS = 8  # the most rows of a span that decodes: a token and its draft tokens
 
 
 class StepHeader(Struct):
@@ -31,6 +32,16 @@ class StepHeader(Struct):
     outputs: I32
     spans: I32
     number: I32
+
+
+class SpanKinds(Struct):
+    """The leading spans that decode, in at most `limits.outputs` rows. The others prefill, however short they are."""
+
+    alignment = 16
+    decode_spans: I32
+    decode_rows: I32
+    prefill_spans: I32
+    longest_span: I32
 
 
 class SpanEntry(Struct):
@@ -86,7 +97,7 @@ class ResultEntry(Struct):
 
 
 # For each back end's header.
-STRUCTS = (StepHeader, SpanEntry, OutputEntry, RowEntry, ResultEntry)
+STRUCTS = (StepHeader, SpanKinds, SpanEntry, OutputEntry, RowEntry, ResultEntry)
 CONSTANTS = {"PAGE": PAGE, "MAX_TOP_LOGPROBS": MAX_TOP_LOGPROBS}
 
 
@@ -107,9 +118,10 @@ class StepTable:
     def __init__(self, program: Program) -> None:
         limits = program.limits
         vocabulary = program.vocabulary
-        self.spans = _words(StepHeader)
+        self.spans = _words(StepHeader) + _words(SpanKinds)
         self.outputs = self.spans + _words(SpanEntry, limits.sequences)
         self.rows = self.outputs + _words(OutputEntry, limits.outputs)
+        self._most_decode_rows = limits.outputs
         self._rolls = bool(program.windows)
 
         pairs = min(limits.context, vocabulary) + min(MAX_BIASES, vocabulary)
@@ -122,7 +134,7 @@ class StepTable:
     def write(self, step: Step, table: "NDArray[np.int32]") -> int:
         """Fill `table`, and return how many of its words are live."""
         header = StepHeader(rows=step.rows, outputs=len(step.outputs), spans=len(step.spans), number=step.number)
-        _put(table, 0, bytes(header))
+        _put(table, 0, bytes(header) + bytes(self.span_kinds(step)))
         end = self._write_spans(step, table, heap=self.rows + _words(RowEntry, header.rows))
         entries = []
         for output in step.outputs:
@@ -130,6 +142,18 @@ class StepTable:
             entries.append(entry)
         _put(table, self.outputs, b"".join(entries))
         return end
+
+    def span_kinds(self, step: Step) -> SpanKinds:
+        lengths = [len(span.tokens) for span in step.spans]
+        spans = 0
+        rows = 0
+        for length in lengths:
+            if length > DECODE_SPAN_ROWS or rows + length > self._most_decode_rows:
+                break
+            spans += 1
+            rows += length
+        longest = max(lengths, default=0)
+        return SpanKinds(decode_spans=spans, decode_rows=rows, prefill_spans=len(lengths) - spans, longest_span=longest)
 
     def _write_spans(self, step: Step, table: "NDArray[np.int32]", heap: int) -> int:
         """Write the spans, their rows and their block tables, and return the word after those."""

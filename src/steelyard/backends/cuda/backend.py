@@ -1,4 +1,4 @@
-"""The CUDA back end: a captured graph for each size of small step, and larger steps launched eagerly."""
+"""The CUDA back end: loading, and steps that are replayed from CUDA graphs."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from steelyard.backends.backend import Backend, Read
 from steelyard.backends.bounds import ActivationBounds
-from steelyard.backends.cuda.buckets import GRAPH_ROWS, SMALL_M_ROWS, bucket_of, buckets_up_to
+from steelyard.backends.cuda.buckets import SMALL_M_ROWS
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.cublas import ROW_STEP, Cublas
 from steelyard.backends.cuda.driver import Session
+from steelyard.backends.cuda.graphs import BoundCall, BoundOp, Segment, enqueue
 from steelyard.backends.cuda.launch import Call, Gemm, Launch, Shape
 from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.ops.linear import CUBLAS_WORKSPACE
@@ -31,9 +32,6 @@ from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
-_BoundCall = Callable[[Shape], None]
-_BoundOp = tuple[Rows, dict[int, list[_BoundCall]]]  # which count the op follows, and its calls for each bucket
-
 
 class _Rows:
     """Float32 rows on the device, as other libraries take them."""
@@ -45,12 +43,6 @@ class _Rows:
             "typestr": "<f4",
             "version": 2,
         }
-
-
-def _shapes(step: Step) -> tuple[Shape, Shape]:
-    """The shapes for ops that follow a step's tokens, and for those that follow its outputs."""
-    longest = max((len(span.tokens) for span in step.spans), default=0)
-    return Shape(step.rows, len(step.spans), longest), Shape(len(step.outputs))
 
 
 class _Lane:
@@ -92,11 +84,11 @@ class CudaBackend(Backend):
 
         # Every kernel is loaded and every graph captured now, so that no step loads or allocates anything.
         self._ops = self._bind_ops(ctx)
-        self._graphs = self._capture_graphs()
+        self._segments = self._capture_graphs()
         session.wait()
         self._cleanup.callback(session.enter)  # the first thing done on closing, from whichever thread
 
-    def _bind_ops(self, ctx: Context) -> list[_BoundOp]:
+    def _bind_ops(self, ctx: Context) -> list[BoundOp]:
         """Lower every op, and make each of its calls ready to run."""
         registry = CudaRegistry()
         ops = self.program.trace.ops
@@ -106,11 +98,11 @@ class CudaBackend(Backend):
         if gemms := [call for call in calls if isinstance(call, Gemm)]:
             cublas = self._warm_cublas(ctx, gemms)
 
-        def bind(call: Call) -> _BoundCall:
-            return self._session.bind(call) if isinstance(call, Launch) else cublas.bind(call)
+        def bind(call: Call) -> BoundCall:
+            return BoundCall(call, self._session.bind(call) if isinstance(call, Launch) else cublas.bind(call))
 
         return [
-            (op.rows, {bucket: list(map(bind, calls)) for bucket, calls in buckets.items()})
+            BoundOp(op.rows, {bucket: list(map(bind, calls)) for bucket, calls in buckets.items()})
             for op, buckets in zip(ops, lowered, strict=True)
         ]
 
@@ -125,32 +117,24 @@ class CudaBackend(Backend):
                 warm(Shape(rows))
         return cublas
 
-    def _capture_graphs(self) -> dict[tuple[int, int], Callable[[], None]]:
-        """A graph for each small bucket and each run of ops between exchanges, by the bucket and the run's first op."""
-        limits = self.program.limits
-        graphs = {}
-        for bucket in buckets_up_to(min(limits.rows, GRAPH_ROWS)):
-            step = Shape(min(bucket, limits.rows), min(bucket, limits.sequences))
-            outputs = Shape(min(bucket, limits.outputs))
-            for ops, _ in chain(*self.program.trace.segments.values()):
-                enqueue = partial(self._enqueue, self._ops[ops.start : ops.stop], step, outputs)
-                graphs[bucket, ops.start] = self._session.capture(enqueue)
-        return graphs
+    def _capture_graphs(self) -> dict[range, Segment]:
+        segments = chain(*self.program.trace.segments.values())
+        return {
+            ops: Segment(self._session, self._ops[ops.start : ops.stop], self.program.limits) for ops, _ in segments
+        }
 
-    @staticmethod
-    def _enqueue(ops: Sequence[_BoundOp], step: Shape, outputs: Shape) -> None:
-        for rows, buckets in ops:
-            shape = step if rows is Rows.STEP else outputs
-            if shape.rows:
-                for call in buckets[bucket_of(shape.rows)]:
-                    call(shape)
+    def _shapes(self, step: Step) -> tuple[Shape, Shape]:
+        """The shapes for ops that follow a step's tokens, and for those that follow its outputs."""
+        kinds = self._sections.span_kinds(step)
+        shape = Shape(step.rows, len(step.spans), kinds.longest_span, kinds.decode_rows, kinds.prefill_spans)
+        return shape, Shape(len(step.outputs))
 
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
         session = self._session
         regions = self.layout.regions
         lane = next(self._lanes)
-        rows = step.rows
-        outputs = len(step.outputs)
+        shapes = self._shapes(step)
+        rows, outputs = (shape.rows for shape in shapes)
         samples = step.pass_name in self.program.trace.samplers
         session.enter()
         session.wait_for(lane.done)  # at once, unless its last step was abandoned
@@ -158,10 +142,7 @@ class CudaBackend(Backend):
             words = self._sections.write(step, lane.table)
             session.upload(self._base + regions[STEP].offset, lane.table_address, WORD * words)
             for ops, exchange in self.program.trace.segments[step.pass_name]:
-                if outputs <= rows and (graph := self._graphs.get((bucket_of(rows), ops.start))):
-                    graph()
-                else:
-                    self._enqueue(self._ops[ops.start : ops.stop], *_shapes(step))
+                self._segments[ops].launch(*shapes)
                 if exchange and (live := rows if exchange.rows is Rows.STEP else outputs):
                     self.communicator.exchange(exchange, partial(self._rows, live), int(session.stream))
             if outputs and samples:
@@ -211,9 +192,9 @@ class CudaBackend(Backend):
     def time_ops(self, step: Step, groups: Sequence[Sequence[int]]) -> list[float]:
         """Time each group as a graph of its own, because events between ops would stop them overlapping."""
         self.run(step)
-        shapes = _shapes(step)
-        enqueues = (partial(self._enqueue, [self._ops[index] for index in group], *shapes) for group in groups)
-        return [self._session.time(enqueue) for enqueue in enqueues]
+        shapes = self._shapes(step)
+        enqueues = (partial(enqueue, [self._ops[index] for index in group], *shapes) for group in groups)
+        return [self._session.time(each) for each in enqueues]
 
     def close(self) -> None:
         self._cleanup.close()

@@ -210,7 +210,10 @@ class Session:
 
         # The driver takes a pointer to each argument. They point into `params`, which `call` keeps alive.
         def call(shape: Shape, _params: Params = params) -> None:
-            config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid(shape), 1, 1)[:3]
+            grid = launch.grid(shape)
+            if 0 in grid:
+                return
+            config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
             checked(cu.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
 
         return call

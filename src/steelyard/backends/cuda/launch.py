@@ -22,6 +22,8 @@ class Shape(NamedTuple):
     rows: int
     spans: int = 0
     longest_span: int = 0
+    decode_rows: int = 0  # of the leading spans, as in `SpanKinds`
+    prefill_spans: int = 0  # those after them
 
 
 def block_per_row(shape: Shape) -> tuple[int]:
@@ -56,11 +58,12 @@ class Instantiation(NamedTuple):
 @dataclass(frozen=True)
 class Launch:
     params: Params
-    grid: Callable[[Shape], tuple[int, ...]]
+    grid: Callable[[Shape], tuple[int, ...]]  # where it has a 0, the launch is left out
     threads: int
     template: tuple[str | int | Enum, ...] = ()  # a string is a C++ type
     shared_bytes: int = 0
     cluster: int = 1  # on Hopper, this many neighbours along the grid's first dimension form a cluster
+    ragged: bool = False  # its grid needs a step's exact counts, so a step that has it is launched without a graph
 
     @property
     def kernel(self) -> Instantiation:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steelyard.backends.cuda import weights
-from steelyard.backends.cuda.buckets import GRAPH_ROWS, buckets_up_to
+from steelyard.backends.cuda.buckets import buckets_up_to
 from steelyard.backends.cuda.common import hadamard
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call
@@ -19,7 +19,7 @@ class CudaRegistry(KernelRegistry):
     space = Space.DEVICE
     chunk = 2048
     shared_chunk = 512
-    serving_batch = GRAPH_ROWS
+    serving_batch = 64
     operand_bytes = 2
 
     def lower(self, ctx: Context, op: Op) -> dict[int, list[Call]]:

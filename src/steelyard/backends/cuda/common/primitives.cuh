@@ -171,6 +171,9 @@ DEVICE const StepHeader& header_of(const StepView& step) { return *(const StepHe
 DEVICE int num_rows(const StepView& step) { return header_of(step).rows; }
 DEVICE int num_outputs(const StepView& step) { return header_of(step).outputs; }
 DEVICE int num_spans(const StepView& step) { return header_of(step).spans; }
+DEVICE const SpanKinds& kinds_of(const StepView& step) { return *(const SpanKinds*)(&header_of(step) + 1); }
+DEVICE int num_decode_spans(const StepView& step) { return kinds_of(step).decode_spans; }
+DEVICE int num_decode_rows(const StepView& step) { return kinds_of(step).decode_rows; }
 
 template <Activation A>
 DEVICE float apply_activation(float x) {

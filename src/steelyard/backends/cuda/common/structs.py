@@ -14,6 +14,7 @@ ROW_GROUP = 8  # rows that a quantized layout interleaves
 MAX_PIECES = 4
 
 CONSTANTS = step_table.CONSTANTS | {"ROW_GROUP": ROW_GROUP, "MAX_PIECES": MAX_PIECES}
+CONSTANTS |= {"DECODE_SPAN_ROWS": step_table.DECODE_SPAN_ROWS}
 CONSTANTS |= {f"SIGNS_{word}": (SIGNS >> 64 * word) % (1 << 64) for word in range(4)}
 
 FloatPtr = Annotated[int, Pointer("float")]

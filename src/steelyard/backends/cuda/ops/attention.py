@@ -196,4 +196,5 @@ def _prefill(ctx: Context, op: ops.PagedAttention) -> Launch:
         grid=lambda shape: (kv_heads, ceil_div(shape.longest_span * queries_per_kv, block_queries), shape.spans),
         threads=PREFILL_THREADS,
         shared_bytes=shared_bytes,
+        ragged=True,
     )

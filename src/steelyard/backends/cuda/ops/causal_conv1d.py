@@ -16,6 +16,7 @@ CONV_ROWS = 8  # that one thread takes at a time; only a span's first run of the
 CONSTANTS = {"CONV_ROWS": CONV_ROWS}
 
 _THREADS = 128
+_LARGEST_PADDED = 64  # rows; past this, upper bounds on both the spans and their length make too many idle blocks
 _PIECES = Each(STEP_ROWS, count=Range(1, MAX_PIECES))
 _CONVOLUTION = Fields(taps=VECTOR, kernel_size=Range(2, CONV_ROWS), activation=ACTIVATION, history=FP32_STATE)
 
@@ -46,7 +47,7 @@ def causal_conv1d(ctx: Context, op: ops.CausalConv1d, bucket: int) -> Iterator[C
     yield Launch(
         params,
         template=(convolution.kernel_size, ACTIVATIONS[convolution.activation]),
-        # A graph does not know the longest span, so there one block goes through all of a span's rows.
-        grid=lambda shape: (ceil_div(shape.longest_span, CONV_ROWS) or 1, channel_blocks, shape.spans),
+        grid=lambda shape: (ceil_div(shape.longest_span, CONV_ROWS), channel_blocks, shape.spans),
         threads=_THREADS,
+        ragged=bucket > _LARGEST_PADDED,
     )

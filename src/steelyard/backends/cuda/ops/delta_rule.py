@@ -122,6 +122,7 @@ def gated_delta_rule(ctx: Context, op: ops.GatedDeltaRule, bucket: int) -> Itera
         template=(key_size,),
         grid=lambda shape: (shape.longest_span // _CHUNK + 2, ceil_div(heads, 4), shape.spans),
         threads=DELTA_THREADS,
+        ragged=True,
     )
     scale = ctx.precision.state_scale(op.state)
     yield Launch(
