@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -91,9 +92,11 @@ def _waits(ptx: bytes, symbol: bytes) -> bool:
 
 
 @cache
-def _toolchain_digest() -> bytes:
-    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.cuh")))
-    return hashlib.sha256(sources + repr(nvrtc.nvrtcVersion()).encode()).digest()
+def _source_digest(path: Path) -> bytes:
+    """A digest of a source file and of all that it includes."""
+    text = path.read_text()
+    included = (_source_digest(SOURCES / name) for name in re.findall(r'^#include "(.+)"', text, re.MULTILINE))
+    return hashlib.sha256(text.encode() + b"".join(included)).digest()
 
 
 def _cached(kernel: Instantiation, arch: str) -> Binary:
@@ -101,7 +104,8 @@ def _cached(kernel: Instantiation, arch: str) -> Binary:
         binary = compile_kernel(kernel, arch)
         return b"%d\n%b\n%b" % (binary.pdl, binary.symbol, binary.cubin)
 
-    key = repr((_toolchain_digest(), _translation_unit(kernel, arch), kernel.expression, arch))
+    sources = _source_digest(source_path(kernel.module))
+    key = repr((nvrtc.nvrtcVersion(), sources, _translation_unit(kernel, arch), kernel.expression, arch))
     pdl, symbol, cubin = remembered("kernels", key, make).split(b"\n", 2)
     return Binary(symbol, cubin, pdl == b"1")
 
