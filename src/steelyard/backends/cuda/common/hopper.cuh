@@ -50,6 +50,9 @@ DEVICE u32 in_block(u32 address, int rank) {
     return mapped;
 }
 
+// Ends the kernel with an illegal address. With a `trap` in its code, ptxas would not use `grow_registers`.
+DEVICE void fault() { asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull)); }
+
 // An mbarrier, which lives in shared memory. A phase ends once all arrivals and all expected bytes have come.
 struct Barrier {
     u64 state;
@@ -88,7 +91,7 @@ struct Barrier {
         if (try_wait(parity)) return;
         const u32 start = coarse_time();
         while (!try_wait(parity)) {
-            if (coarse_time() - start > 1) __trap();
+            if (coarse_time() - start > 1) fault();
         }
     }
     // In units of 2^32 nanoseconds.
