@@ -53,6 +53,15 @@ def test_an_indexer_with_an_8_bit_cache(case, tmp_path):
     assert tiny.mean_kl(tiny.logits(dense, IDS), logits_on_cpu(tmp_path, kv_dtype="int8")) <= QUANTIZED_BOUND
 
 
+@pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
+def test_an_8_bit_cache_leaves_an_indexers_keys_in_16_bits(kv_dtype, tmp_path):
+    """Each of the two layers has a latent of 40 channels and a key of 12."""
+    saved("v32", tmp_path)
+    narrow, wide = (steelyard.plan(tmp_path, device="cpu", kv_dtype=name).ranks[0] for name in (kv_dtype, "f16"))
+    latent_bytes = {"int8": 2 * 34, "fp8": 40}[kv_dtype]
+    assert (narrow.kv_bytes_per_token, wide.kv_bytes_per_token) == (2 * (latent_bytes + 24), 2 * (80 + 24))
+
+
 @pytest.mark.parametrize("case", RICHEST)
 def test_chunks_batches_the_prefix_cache_and_a_draft_change_no_bit(case, tmp_path, monkeypatch):
     saved(case, tmp_path)

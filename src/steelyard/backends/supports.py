@@ -185,12 +185,12 @@ class Cache(Fields):
     """A paged cache in one of `formats`."""
 
     def __init__(self, formats: Collection[Format], **listed: Accepts) -> None:
-        super().__init__(**{"name": ANY, "heads": ANY, "may_roll": ANY} | listed)
+        super().__init__(**{"name": ANY, "heads": ANY, "may_roll": ANY, "sensitive": ANY} | listed)
         self.formats = OneOf(*formats)
 
     def check(self, value: Any, program: Program) -> Iterator[Unsupported]:
         yield from super().check(value, program)
-        for problem in self.formats.check(program.cache_format, program):
+        for problem in self.formats.check(value.held_in(program.cache_format), program):
             yield problem.within("format")
 
 

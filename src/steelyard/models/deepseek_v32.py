@@ -35,7 +35,7 @@ def indexer(parts: LatentParts, name: str) -> Indexer:
         k_norm=LayerNorm.named(f"{name}.k_norm", key, INNER_EPS),
         head_weights=Linear.named(f"{name}.weights_proj", heads, parts.hidden, role=Role.SENSITIVE),
         rope=replace(parts.rope[0], interleaved=False, unturned=key.width - turned),
-        cache=PagedCache(name, key, planes=1),
+        cache=PagedCache(name, key, planes=1, sensitive=True),
         top_k=Axis.replicated("top k", config.count("index_topk")),
     )
 

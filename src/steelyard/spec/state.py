@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from steelyard.spec.formats import Format
+from steelyard.spec.formats import CACHE_INT8, F16, FP8, Format
 from steelyard.spec.weights import Axis
 
 PAGE = 32  # tokens
@@ -63,13 +63,18 @@ class PagedCache:
     planes: int = 2
     ratio: int = 1  # tokens for each entry
     may_roll: bool = True  # a draft's may not: it is filled late, through the target's pages
+    sensitive: bool = False  # never held in 8 bits: an indexer's keys, whose rounding would change what is chosen
 
     @property
     def head_size(self) -> int:
         return self.heads.width
 
+    def held_in(self, format: Format) -> Format:
+        """The format of its entries, in a program whose KV cache has `format`."""
+        return F16 if self.sensitive and format in (CACHE_INT8, FP8) else format
+
     def entry_bytes(self, format: Format) -> int:
-        return self.planes * self.heads.parts * format.nbytes(self.heads.width)
+        return self.planes * self.heads.parts * self.held_in(format).nbytes(self.heads.width)
 
     @property
     def page_entries(self) -> int:

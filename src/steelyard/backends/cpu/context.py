@@ -62,7 +62,7 @@ class LoweringContext:
         return structs.RmsNorm(scale=self.weight(norm.scale), eps=norm.eps, offset=norm.offset)
 
     def cache(self, cache: PagedCache) -> structs.Cache:
-        format = self.program.cache_format
+        format = cache.held_in(self.program.cache_format)
         limits = self.program.limits
         return structs.Cache(
             data=self.address(cache),

@@ -55,7 +55,7 @@ class Precision:
         return self.operands.get(buffer) or Operand(operand_format(self.program))
 
     def cache(self, cache: PagedCache) -> Format:
-        return self.caches.get(cache, self.program.cache_format)
+        return self.caches.get(cache, cache.held_in(self.program.cache_format))
 
     def state_scale(self, state: FixedState) -> float:
         return self.state_scales.get(state, 1.0)
@@ -65,8 +65,8 @@ def choose_precision(program: Program, bounds: "ActivationBounds") -> Precision:
     precision = Precision(program)
     if operand_format(program) == F16:
         precision.operands.update(_operands(program, bounds))
-    if program.cache_format == F16:
-        for cache in program.trace.caches:
+    for cache in program.trace.caches:
+        if cache.held_in(program.cache_format) == F16:
             fits = all(_fits(bound, _SMALLEST_BOUND) for bound in bounds.caches.get(cache, [math.inf]))
             precision.caches[cache] = F16 if fits else BF16
     for state, bound in bounds.states.items():

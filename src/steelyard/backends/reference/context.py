@@ -102,15 +102,16 @@ class Context:
     def write_cache(self, cache: PagedCache, span: Span, positions: Indices, entries: Floats) -> None:
         """Store entries, which are [position, plane, head, channel], in the pages of a span's sequence."""
         slots = self._slot_mapping(cache, span, positions)
-        self._cache_bytes(cache)[slots] = encode_heads(entries, self.program.cache_format)
+        self._cache_bytes(cache)[slots] = encode_heads(entries, cache.held_in(self.program.cache_format))
 
     def read_cache(self, cache: PagedCache, span: Span, positions: Indices) -> Floats:
         """The entries of a span's sequence at `positions`, as [position, plane, head, channel]."""
         slots = self._slot_mapping(cache, span, positions)
-        return decode(self._cache_bytes(cache)[slots], self.program.cache_format)[..., : cache.heads.width]
+        format = cache.held_in(self.program.cache_format)
+        return decode(self._cache_bytes(cache)[slots], format)[..., : cache.heads.width]
 
     def _cache_bytes(self, cache: PagedCache) -> NDArray[np.uint8]:
-        head_bytes = self.program.cache_format.nbytes(cache.heads.width)
+        head_bytes = cache.held_in(self.program.cache_format).nbytes(cache.heads.width)
         return self.backend.bytes_of(cache).reshape(-1, cache.planes, cache.heads.parts, head_bytes)
 
     def _slot_mapping(self, cache: PagedCache, span: Span, positions: Indices) -> Indices:

@@ -89,7 +89,7 @@ class CompressedParts(Parts):
         older_key, usual = _RATES[kind]
         return self.config.count(older_key, self.config.section("compress_rates").count(kind, usual))
 
-    def _compressor(self, name: str, entry: Axis, kind: str) -> Compressor:
+    def _compressor(self, name: str, entry: Axis, kind: str, sensitive: bool = False) -> Compressor:
         """A compressor for entries of one width. It pools in float32, so its state is float32 too."""
         run = Axis.replicated("run", self._ratio(kind))
         both = Axis.replicated("kv and gate", 2)
@@ -102,7 +102,7 @@ class CompressedParts(Parts):
             norm=self.norm(f"{name}.kv_norm", entry),
             pending=FixedState(f"{name}.pending", (both, run, wide), F32),
             overlap=FixedState(f"{name}.overlap", (both, run, entry), F32) if overlaps else None,
-            cache=PagedCache(name, entry, planes=1, ratio=run.size),
+            cache=PagedCache(name, entry, planes=1, ratio=run.size, sensitive=sensitive),
         )
 
     def _indexer(self, name: str, query: Axis) -> CompressedIndexer:
@@ -112,7 +112,7 @@ class CompressedParts(Parts):
         key = Axis("index key", 1, config.count("index_head_dim", least=turned, most=MAX_HEAD_SIZE), Sharding.REPLICATE)
         return CompressedIndexer(
             q=Linear.named(f"{name}.q_b_proj", heads.widened(key.width), query),
-            keys=self._compressor(name, key, SPARSE),
+            keys=self._compressor(name, key, SPARSE, sensitive=True),
             head_weights=Linear.named(f"{name}.scorer.weights_proj", heads, self.hidden, role=Role.SENSITIVE),
             top_k=Axis.replicated("top k", config.count("index_topk")),
         )

@@ -107,4 +107,5 @@ class IndexerTopK(Op):
         entries = load.touched(ratio=ratio) if scoring.tokens else load.rows / ratio
         work.read += entries * self.cache.entry_bytes(program.cache_format)
         if scoring.tokens:
-            work.operations[program.cache_format] += 2 * scoring.rows * scoring.seen(ratio=ratio) * self.q.width
+            format = self.cache.held_in(program.cache_format)
+            work.operations[format] += 2 * scoring.rows * scoring.seen(ratio=ratio) * self.q.width
