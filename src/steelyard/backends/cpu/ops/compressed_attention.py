@@ -9,31 +9,11 @@ from steelyard.backends.cpu.ops.attention import PARTIALS
 from steelyard.backends.cpu.ops.rope import ROPE, Rope, lower_rope
 from steelyard.backends.cpu.ops.sparse_attention import SparseAttention, sparse_partials_scratch
 from steelyard.backends.cpu.structs import OpArgs
-from steelyard.backends.cpu.supports import COMPRESSED_CACHE, NORM, TOKEN_ROWS, VECTOR, WINDOW_CACHE
+from steelyard.backends.cpu.supports import COMPRESSED_CACHE, TOKEN_ROWS, VECTOR, WINDOW_CACHE
 from steelyard.backends.kernel import Scratch, kernel
 from steelyard.backends.supports import ANY, Fields, Maybe
 from steelyard.spec import ops
 from steelyard.spec.program import Program
-
-
-class RopeAndCacheWindowArgs(OpArgs):
-    function = "op_rope_and_cache_window"
-    q: structs.Buffer
-    kv: structs.Buffer
-    norm: structs.RmsNorm
-    rope: Rope
-    window: structs.Cache
-
-
-@kernel(ops.RopeAndCacheWindow, Fields(kv=TOKEN_ROWS, norm=NORM, rope=ROPE, window=WINDOW_CACHE, q=TOKEN_ROWS))
-def rope_and_cache_window(ctx: LoweringContext, op: ops.RopeAndCacheWindow) -> RopeAndCacheWindowArgs:
-    return RopeAndCacheWindowArgs(
-        q=ctx.buffer(op.q),
-        kv=ctx.buffer(op.kv),
-        norm=ctx.norm(op.norm),
-        rope=lower_rope(ctx, op.rope),
-        window=ctx.cache(op.window),
-    )
 
 
 class RopeIndexQueriesArgs(OpArgs):

@@ -105,13 +105,17 @@ static void rope_queries_row(const Context* ctx, const void* argument, int index
 
 void op_rope_queries(const Context* ctx, const RopeQueriesArgs* op) { for_each_row(ctx, rope_queries_row, op, &op->q); }
 
-static void rope_and_cache_latent_row(const Context* ctx, const void* argument, int index) {
-    const RopeAndCacheLatentArgs* op = argument;
+static void rope_and_cache_entry_row(const Context* ctx, const void* argument, int index) {
+    const RopeAndCacheEntryArgs* op = argument;
     const Cache* cache = &op->cache;
     const RowEntry* row = &ctx->rows[index];
     CosSin table;
     compute_cos_sin(&op->rope, &ctx->spans[row->span], row->position, &table);
-    rope_last(&table, row_of(&op->q, index), op->q.width, op->head_size);
+    float* q = row_of(&op->q, index);
+    for (int first = 0; op->norms_q && first < op->q.width; first += op->head_size) {
+        unit_rms_norm(op->norm.eps, q + first, q + first, op->head_size);
+    }
+    rope_last(&table, q, op->q.width, op->head_size);
 
     float entry[MAX_HEAD_SIZE];
     memcpy(entry, row_of(&op->kv, index), cache->head_size * sizeof *entry);
@@ -120,8 +124,8 @@ static void rope_and_cache_latent_row(const Context* ctx, const void* argument, 
     store_value(ctx, cache, row, row->position, 0, entry);
 }
 
-void op_rope_and_cache_latent(const Context* ctx, const RopeAndCacheLatentArgs* op) {
-    for_each_row(ctx, rope_and_cache_latent_row, op, &op->q);
+void op_rope_and_cache_entry(const Context* ctx, const RopeAndCacheEntryArgs* op) {
+    for_each_row(ctx, rope_and_cache_entry_row, op, &op->q);
 }
 
 static void rope_and_cache_index_key_row(const Context* ctx, const void* argument, int index) {

@@ -6,11 +6,12 @@ from steelyard.backends.abi import I32, Bool, Float, Length, Pointer, Struct
 from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import MAX_HEAD_SIZE, OpArgs
-from steelyard.backends.cpu.supports import KV_CACHE, LATENT_CACHE, NORM, TOKEN_ROWS, VECTOR
+from steelyard.backends.cpu.supports import KV_CACHE, LATENT_CACHE, NORM, TOKEN_ROWS, VECTOR, WINDOW_CACHE
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Range
 from steelyard.spec import ops, rope
 from steelyard.spec.formats import F32
+from steelyard.spec.state import PagedCache
 
 
 class RopeFactors(Struct):
@@ -114,26 +115,39 @@ def rope_queries(ctx: LoweringContext, op: ops.RopeQueries) -> RopeQueriesArgs:
     )
 
 
-class RopeAndCacheLatentArgs(OpArgs):
-    function = "op_rope_and_cache_latent"
+class RopeAndCacheEntryArgs(OpArgs):
+    function = "op_rope_and_cache_entry"
     q: structs.Buffer
     kv: structs.Buffer
-    norm: structs.RmsNorm
+    norm: structs.RmsNorm  # of an entry's first channels, or of all
     rope: Rope
     cache: structs.Cache
     head_size: I32  # of q
+    norms_q: Bool  # with no learnt scale
 
 
-@kernel(ops.RopeAndCacheLatent, Fields(kv=TOKEN_ROWS, norm=NORM, rope=ROPE, cache=LATENT_CACHE, q=TOKEN_ROWS))
-def rope_and_cache_latent(ctx: LoweringContext, op: ops.RopeAndCacheLatent) -> RopeAndCacheLatentArgs:
-    return RopeAndCacheLatentArgs(
+def _rope_and_cache_entry(
+    ctx: LoweringContext, op: ops.RopeAndCacheLatent | ops.RopeAndCacheWindow, cache: PagedCache, norms_q: bool
+) -> RopeAndCacheEntryArgs:
+    return RopeAndCacheEntryArgs(
         q=ctx.buffer(op.q),
         kv=ctx.buffer(op.kv),
         norm=ctx.norm(op.norm),
         rope=lower_rope(ctx, op.rope),
-        cache=ctx.cache(op.cache),
+        cache=ctx.cache(cache),
         head_size=op.q.axis.width,
+        norms_q=norms_q,
     )
+
+
+@kernel(ops.RopeAndCacheLatent, Fields(kv=TOKEN_ROWS, norm=NORM, rope=ROPE, cache=LATENT_CACHE, q=TOKEN_ROWS))
+def rope_and_cache_latent(ctx: LoweringContext, op: ops.RopeAndCacheLatent) -> RopeAndCacheEntryArgs:
+    return _rope_and_cache_entry(ctx, op, op.cache, norms_q=False)
+
+
+@kernel(ops.RopeAndCacheWindow, Fields(kv=TOKEN_ROWS, norm=NORM, rope=ROPE, window=WINDOW_CACHE, q=TOKEN_ROWS))
+def rope_and_cache_window(ctx: LoweringContext, op: ops.RopeAndCacheWindow) -> RopeAndCacheEntryArgs:
+    return _rope_and_cache_entry(ctx, op, op.window, norms_q=True)
 
 
 class RopeAndCacheIndexKeyArgs(OpArgs):
