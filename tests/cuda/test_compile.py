@@ -25,7 +25,7 @@ ALIASES = {"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u
 
 # They run alone: at load, or in a large step among cuBLAS's kernels.
 WITHOUT_PDL = {
-    *("repack", "repack_bands", "measure_magnitude", "fill_randomly", "read_through"),
+    *("repack", "repack_bands", "measure_magnitude", "fill_randomly", "read_through", "transpose"),
     *("dequantize", "add_bias", "activate_and_mul"),
     *("attention_prefill", "delta_rule_prepare_chunks", "delta_rule_scan_chunks"),
 }

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from steelyard.backends.cuda import bandwidth, weights
+from steelyard.backends.cuda import bandwidth, transpose, weights
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch
+from steelyard.backends.cuda.ops import moe_pairs
 from steelyard.backends.cuda.precision import Operand
 from steelyard.backends.layout import lay_out
-from steelyard.backends.matrices import Piece
+from steelyard.backends.matrices import Piece, Stack
 from steelyard.backends.registry import REGISTRIES
 from steelyard.spec import ops
 from steelyard.spec.formats import BF16, F16, F32
@@ -81,8 +82,11 @@ def launches_of(program, wide=(), hopper=False):
     for op in program.trace.ops:
         for bucket_calls in REGISTRIES["cuda"].lower(ctx, op).values():
             calls += bucket_calls
+        if isinstance(op, ops.FusedMoe):  # a sort by several blocks takes more rows than these programs have
+            calls += moe_pairs.sort(ctx, op, 8192, 32, 8)
     for matrix in ctx.stacks:
         calls.append(weights.measure_magnitude(ctx, matrix))
         if is_repacked(program.formats[matrix]):
             calls.append(weights.repack(ctx, matrix, Piece(0, 1, 0, 1)))
+    calls.append(transpose.transpose(Stack(1, 8, 8, "F16", 128, transposed=True), Piece(0, 1, 0, 8), 0, 0))
     return [call for call in calls if isinstance(call, Launch)]

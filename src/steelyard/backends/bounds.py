@@ -42,7 +42,7 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.RopeAndCache: "q k v q_norm k_norm rope cache",
     ops.PagedAttention: "q cache scale out soft_cap sinks whole_span",
     ops.Route: "x router scores routes",
-    ops.FusedMoe: "x routes inner down activation top_k activated out limit sharing interleaved",
+    ops.FusedMoe: "x routes inner down activation top_k activated out limit sharing gated interleaved weighs_input",
     ops.CausalConv1d: "inputs convolution outs",
     ops.GatedDeltaRule: "q k v beta dt decay state tiled out",
     ops.Sample: "logits",
@@ -55,12 +55,13 @@ KNOWN_FIELDS: dict[type, str] = {
     RmsNorm: "scale eps offset",
     Rope: "frequencies magnitude interleaved divisors unturned long",
     LongRope: "trained_context frequencies divisors",
+    ops.Router: "linear top_k scoring renormalize scale correction groups by_token temperature gains group_top_k",
     ops.Convolution: "taps activation history",
     ops.Decay: "rate bias exponentiated least_step",
 }
 
-# No field of these bears on a bound. A router's results are unbounded anyway.
-_IRRELEVANT = (Weight, Buffer, Axis, PagedCache, FixedState, ops.Router)
+# No field of these bears on a bound.
+_IRRELEVANT = (Weight, Buffer, Axis, PagedCache, FixedState)
 
 
 class Magnitude(NamedTuple):
@@ -147,10 +148,10 @@ class ActivationBounds:
                 bound[op.out] = _activated(op.activation, bound[op.x]) * up
             case ops.MulGate():
                 bound[op.x] *= max(_activated(op.activation, bound[op.gate]), 1)  # it must hold x before, too
+            case ops.Route():
+                bound[op.routes] = self._largest_weight(op.router)
             case ops.FusedMoe():
-                gate = self.product(op.x, op.inner[0])
-                up = self.product(op.x, op.inner[-1])
-                bound[op.activated] = _activated(op.activation, gate) * up
+                bound[op.activated] = self._experts_activated(op)
                 bound[op.out] = math.inf
             case ops.RopeAndCache():
                 self._follow_rope(op)
@@ -169,6 +170,24 @@ class ActivationBounds:
                 bound[op.out] = self._normed(op.norm) * bound[op.gate]
             case _:  # the other known ops change no bound but that of their last buffer
                 bound[op.buffers[-1]] = math.inf
+
+    def _largest_weight(self, router: ops.Router) -> float:
+        if not router.renormalize and router.scoring not in ("softmax", "sigmoid"):
+            return math.inf
+        return abs(router.scale) * (self._peak(router.gains) if router.gains else 1)
+
+    def _experts_activated(self, op: ops.FusedMoe) -> float:
+        weight = max(self.buffers[op.routes], 1) if op.weighs_input else 1
+        gate = weight * self.product(op.x, op.inner[0])
+        up = weight * self.product(op.x, op.inner[-1])
+        if not op.gated:
+            return _activated(op.activation, gate)
+        if op.limit is not None:  # a gate is not limited from below, but no activation makes that side large
+            gate = min(gate, max(op.limit, 1))
+            up = min(up, op.limit)
+        if op.activation == "offset_swiglu":
+            return gate * (up + 1)
+        return _activated(op.activation, gate) * up
 
     def _follow_rope(self, op: ops.RopeAndCache) -> None:
         turned = math.sqrt(2) * max(op.rope.magnitude, 1)  # a pair may turn wholly onto one of its channels

@@ -67,10 +67,12 @@ class Launch:
 
     @property
     def kernel(self) -> Instantiation:
-        expression = self.params.function
-        if self.template:
-            expression += f"<{', '.join(map(_in_cpp, self.template))}>"
-        return Instantiation(type(self.params).__module__, expression)
+        return Instantiation(type(self.params).__module__, instantiated(self.params.function, self.template))
+
+
+def instantiated(name: str, template: tuple[str | int | Enum, ...]) -> str:
+    """A C++ name with its template arguments, if it has any."""
+    return f"{name}<{', '.join(map(_in_cpp, template))}>" if template else name
 
 
 def _in_cpp(argument: str | int | Enum) -> str:

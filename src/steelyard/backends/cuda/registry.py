@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from steelyard.backends.cuda import weights
+from steelyard.backends.cuda import transpose, weights
 from steelyard.backends.cuda.buckets import buckets_up_to
 from steelyard.backends.cuda.common import hadamard
 from steelyard.backends.cuda.context import Context
@@ -30,6 +30,7 @@ class CudaRegistry(KernelRegistry):
 
     def common_scratch(self, program: Program) -> Iterator[Scratch]:
         yield weights.staging_scratch(program)
+        yield from transpose.staging_scratch(program)
         yield weights.MAGNITUDE
 
     def runtime_bytes(self, program: Program) -> int:

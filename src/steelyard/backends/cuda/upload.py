@@ -12,7 +12,9 @@ from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch, Shape
+from steelyard.backends.cuda.transpose import pieces_of, transpose, transposed_parts
 from steelyard.backends.cuda.weights import PIECE_BYTES, STAGING, repack
+from steelyard.backends.matrices import Stack
 from steelyard.spec.weights import Weight
 
 _READERS = 4  # one thread copies from the file cache at a fraction of the link's speed
@@ -24,7 +26,7 @@ class _Piece:
     offset: int
     nbytes: int
     destination: int
-    repack: Launch | None = None
+    repack: Launch | None = None  # which takes it from the staging region
 
 
 def _pieces(ctx: Context) -> Iterator[_Piece]:
@@ -36,9 +38,24 @@ def _pieces(ctx: Context) -> Iterator[_Piece]:
             staged_bytes = stack.code_bytes
             for piece in stack.pieces(PIECE_BYTES, ROW_GROUP):
                 yield _Piece(weight, *stack.extent(piece), ctx.address(STAGING), repack(ctx, weight, piece))
-        nbytes = ctx.program.weight_bytes(weight)
-        for offset in range(staged_bytes, nbytes, PIECE_BYTES):
-            yield _Piece(weight, offset, min(PIECE_BYTES, nbytes - offset), ctx.address(weight) + offset)
+        for start, part in transposed_parts(stack) if stack else ():
+            yield from _unchanged(ctx, weight, staged_bytes, start)
+            yield from _transposed(ctx, weight, start, part)
+            staged_bytes = start + part.code_bytes
+        yield from _unchanged(ctx, weight, staged_bytes, ctx.program.weight_bytes(weight))
+
+
+def _unchanged(ctx: Context, weight: Weight, start: int, end: int) -> Iterator[_Piece]:
+    for offset in range(start, end, PIECE_BYTES):
+        yield _Piece(weight, offset, min(PIECE_BYTES, end - offset), ctx.address(weight) + offset)
+
+
+def _transposed(ctx: Context, weight: Weight, start: int, part: Stack) -> Iterator[_Piece]:
+    staging = ctx.address(STAGING)
+    for piece in pieces_of(part):
+        offset, nbytes = part.extent(piece)
+        launch = transpose(part, piece, staging, ctx.address(weight) + start)
+        yield _Piece(weight, start + offset, nbytes, staging, launch)
 
 
 def upload_weights(session: Session, ctx: Context, reader: Callable[[Weight], Read]) -> None:

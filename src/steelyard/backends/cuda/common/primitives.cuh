@@ -179,6 +179,7 @@ template <Activation A>
 DEVICE float apply_activation(float x) {
     if (A == GELU) return x / 2 * (1 + erff(x * 0.70710678f));
     if (A == RELU || A == RELU_SQUARED) return (x < 0 ? 0 : x) * (A == RELU ? 1 : x);
+    if (A == OFFSET_SWIGLU) return __fdividef(x, 1 + __expf(-1.702f * x));
     float y = A == GELU_TANH ? 1.59576912f * (x + 0.044715f * x * x * x) : x;  // tanh as a sigmoid
     return __fdividef(A == SIGMOID ? 1 : x, 1 + __expf(-y));
 }

@@ -36,6 +36,8 @@ class Activation(IntEnum):
     GELU = 3
     RELU = 4
     RELU_SQUARED = 5
+    IDENTITY = 15
+    OFFSET_SWIGLU = 6  # x * sigmoid(1.702 x), for a gate whose other factor is up + 1
 
 
 # By their names in configs.
@@ -126,6 +128,24 @@ class L2Prefetch(Struct):
 
     w: Matrix
     row_groups: I32
+
+
+class Choice(Struct):
+    """One entry of a `routes` buffer."""
+
+    alignment = 8
+    expert: I32
+    weight: Float
+
+
+class ExpertTile(Struct):
+    """A run of sorted pairs that have the same expert. See ops/moe_pairs.py."""
+
+    alignment = 16
+    expert: I32
+    first: I32
+    count: I32
+    padding: I32
 
 
 class KvCacheView(Struct):

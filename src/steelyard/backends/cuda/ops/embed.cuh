@@ -1,5 +1,6 @@
 // The embedding lookup.
 #pragma once
+#include "common/tokens.cuh"
 #include "formats/all.cuh"
 
 // One thread block for each row of the step. A carried token that lacks its stamps makes the row NaN, so that
@@ -9,12 +10,7 @@ __global__ void embed(StepView step, const ResultEntry* last, Matrix table, int 
     pdl_launch_dependents();
     pdl_wait();
     if (blockIdx.x >= num_rows(step)) return;
-    int token = step.rows[blockIdx.x].token;
-    if (token < 0) {
-        const ResultEntry& carried = last[-1 - token];
-        const SpanEntry span = step.spans[step.rows[blockIdx.x].span];
-        token = carried.step == span.carried_step && carried.owner == span.carried_owner ? carried.token : -1;
-    }
+    const int token = token_of_row(step, last, blockIdx.x);
     if (token < first_token || token >= first_token + table.rows) {
         for (int column = threadIdx.x; column < table.width; column += blockDim.x)
             out[(u64)blockIdx.x * table.width + column] = token < 0 ? NOT_A_NUMBER : 0;

@@ -1,0 +1,96 @@
+"""Either of the experts' two matmuls with what follows it, as every kernel takes them."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from steelyard.backends.abi import I32, Float, Struct
+from steelyard.backends.cuda.common.structs import ACTIVATIONS, Activation, Linear, Operand
+from steelyard.backends.cuda.context import Context
+from steelyard.backends.cuda.launch import instantiated
+from steelyard.backends.cuda.ops.moe_pairs import RESULTS
+from steelyard.spec import ops
+from steelyard.spec.ops import Buffer
+from steelyard.spec.weights import Weight
+
+GATED_ACTIVATIONS = ACTIVATIONS | {"offset_swiglu": Activation.OFFSET_SWIGLU}
+
+
+class Factors(IntEnum):
+    """Where the weight rows of one output are."""
+
+    APART = 0  # a gate's and up's, in two matrices or in the two halves of one
+    INTERLEAVED = 1  # those two as neighbours
+    SINGLE = 2  # it has only one
+
+
+CONSTANTS = {factors.name: factors.value for factors in Factors}
+
+
+class ExpertProduct(Struct):
+    """out[place] = activation(gate(x)) * up(x), or with a single factor activation(gate(x))."""
+
+    gate: Linear
+    up: Linear  # which is `gate` where there is one matrix
+    outputs: I32
+    limit: Float
+    out: Operand
+
+
+class ProductKind(NamedTuple):
+    """The arguments of the C++ template of this name."""
+
+    inner: bool  # it is the first matmul, so x has the step's rows and not places
+    factors: Factors
+    activation: Activation
+    limited: bool
+    weighs_input: bool
+    out_type: str
+
+    def __str__(self) -> str:
+        return instantiated("ProductKind", self)
+
+
+class Product(NamedTuple):
+    """What a lowering knows of one matmul."""
+
+    x: Buffer
+    matrices: tuple[Weight, Weight]
+    kind: ProductKind
+    struct: ExpertProduct
+
+    @property
+    def weight_rows(self) -> int:
+        return self.struct.outputs * (1 if self.kind.factors is Factors.SINGLE else 2)
+
+    @property
+    def width(self) -> int:
+        return self.matrices[0].shape[-1]
+
+
+def inner_product(ctx: Context, op: ops.FusedMoe) -> Product:
+    gate = op.inner[0]
+    up = op.inner[-1]
+    kind = ProductKind(
+        inner=True,
+        factors=Factors.SINGLE if not op.gated else Factors.INTERLEAVED if op.interleaved else Factors.APART,
+        activation=GATED_ACTIVATIONS[op.activation],
+        limited=op.limit is not None,
+        weighs_input=op.weighs_input,
+        out_type=ctx.operand_type(op.activated),
+    )
+    struct = ExpertProduct(
+        gate=ctx.linear(gate),
+        up=ctx.linear(up),
+        outputs=op.down.inputs.size,
+        limit=op.limit or 0,
+        out=ctx.operand(op.activated),
+    )
+    return Product(op.x, (gate.matrix, up.matrix), kind, struct)
+
+
+def down_product(ctx: Context, op: ops.FusedMoe) -> Product:
+    kind = ProductKind(False, Factors.SINGLE, Activation.IDENTITY, limited=False, weighs_input=False, out_type="Bf16")
+    down = ctx.linear(op.down)
+    results = Operand(data=ctx.address(RESULTS), scale=1, inverse_scale=1)
+    struct = ExpertProduct(gate=down, up=down, outputs=op.out.width, out=results)
+    return Product(op.activated, (op.down.matrix, op.down.matrix), kind, struct)
