@@ -1,4 +1,4 @@
-"""The formats that `cpu` runs and `cuda` does not, against the reference decoders, which tests/formats checks."""
+"""The rarer formats on `cpu`, against the reference decoders, which tests/formats checks."""
 
 import functools
 from dataclasses import replace
@@ -17,9 +17,9 @@ from support.packed import CPU_KINDS
 from support.rig import Rig
 from support.tiers import slow_unless
 from support.twins import TOLERANCE, assert_twins, error, random_scores, record_experts
-from support.weights import CPU_GGUF_FORMATS, format_named, random_stored, values_of
+from support.weights import RARER_GGUF_FORMATS, format_named, random_stored, values_of
 
-FORMATS = [*CPU_GGUF_FORMATS, *CPU_KINDS]
+FORMATS = [*RARER_GGUF_FORMATS, *CPU_KINDS]
 
 
 def run(backend, out, tokens):
@@ -45,7 +45,7 @@ def random_matrix(format, rows):
     return data, values_of(data, format)
 
 
-@pytest.mark.parametrize("format", CPU_GGUF_FORMATS)
+@pytest.mark.parametrize("format", RARER_GGUF_FORMATS)
 def test_an_embedding_gives_every_stored_value_exactly(level, format):
     rows = 301  # enough to meet every entry of the largest grid
     data, values = random_matrix(format, rows)

@@ -1,4 +1,4 @@
-"""Whole models in the formats that only `cpu` runs, against `transformers` and their twins in float32."""
+"""Whole models in the rarer formats, against `transformers` and their twins in float32."""
 
 import pytest
 import transformers
@@ -8,7 +8,7 @@ from support import tiny
 from support.oracle import QUANTIZED_BOUND
 from support.packed_folder import pack_folder
 from support.requantize import requantize
-from support.weights import CPU_GGUF_FORMATS
+from support.weights import RARER_GGUF_FORMATS
 
 
 @pytest.mark.slow
@@ -22,11 +22,12 @@ def test_a_whole_model_matches_transformers_on_the_dequantized_weights(saved, ki
 
 
 @pytest.mark.slow
-def test_a_gguf_that_mixes_them_matches_its_twin_in_float32(converted, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_gguf_that_mixes_them_matches_its_twin_in_float32(converted, device, tmp_path):
     """tests/engine/test_families.py holds such a twin against `transformers`."""
-    requantize(converted["qwen3_moe"], CPU_GGUF_FORMATS, tmp_path / "model.gguf", tmp_path / "twin.gguf")
+    requantize(converted["qwen3_moe"], RARER_GGUF_FORMATS, tmp_path / "model.gguf", tmp_path / "twin.gguf")
     tokens = tiny.tokens(40)
     with steelyard.load(tmp_path / "twin.gguf", device="reference", context=64, kv_dtype="f32") as twin:
         expected = twin.logits(tokens)
-    with steelyard.load(tmp_path / "model.gguf", device="cpu", context=64) as engine:
+    with steelyard.load(tmp_path / "model.gguf", device=device, context=64) as engine:
         assert tiny.mean_kl(expected, engine.logits(tokens)) <= QUANTIZED_BOUND

@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+import numpy as np
 import pytest
 
 from steelyard.backends.abi import I32, U64, Float
@@ -14,7 +15,7 @@ from support.cuda_programs import every_op, finished, launches_of
 from support.packed import KINDS
 from support.rig import Rig
 from support.twins import record_attention
-from support.weights import GGUF_FORMATS, ROTATED
+from support.weights import GGUF_FORMATS, RARER_GGUF_FORMATS, ROTATED
 
 pytest.importorskip("cuda.core", reason="cuda-core is not installed")
 
@@ -158,3 +159,17 @@ def test_every_format(format):
     wanted += [each for each in launches_of(program, wide=[normed]) if each.params.function == "dequantize"]
     wanted += [each for each in launches if each.params.function == "linear_add_small_m"][:2]  # one token, and two
     assert len(compiler.binaries((launch.kernel for launch in wanted), "sm_90")) >= 3
+
+
+@pytest.mark.slow
+def test_the_rarer_gguf_formats():
+    """One matmul reads three, and one kernel repacks each."""
+    rig = Rig()
+    x = rig.record.normalize(rig.input(np.eye(256)), rig.norm(256))
+    linears = [rig.linear(8, 256, format) for format in RARER_GGUF_FORMATS]
+    outs = [out for first in range(0, len(linears), 3) for out in rig.record.project(x, *linears[first : first + 3])]
+    launches = launches_of(finished(rig, *outs))
+    repacks = [each for each in launches if each.params.function == "repack"]
+    matmuls = {each.template[3:]: each for each in reversed(launches) if each.params.function == "project_small_m"}
+    assert len(repacks) == len(linears) <= 3 * len(matmuls)
+    assert compiler.binaries((launch.kernel for launch in [*repacks, *matmuls.values()]), "sm_80")

@@ -27,7 +27,7 @@ from support.weights import GGUF_FORMATS, ROTATED, SCALES
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 PACKED = ["FP8", "AWQ", "GPTQ", "GPTQ-reordered"]
-NOT_RUN = ["TQ2_0"]  # on cuda
+RARE = ["TQ2_0"]  # on each device, with any one family
 KINDS = {"floats": FLOATS, "packed": PACKED, "rotated": ROTATED, "gguf": GGUF_FORMATS, "mixed gguf": ["mixed"]}
 KIND_OF = {format: kind for kind, formats in KINDS.items() for format in formats}
 LAYOUTS = [
@@ -64,7 +64,7 @@ def cases_of(formats, layouts, devices, pairs):
 
 def one_rank_cases(devices):
     pairs = [("family", "kind"), ("family", "device"), ("format", "device")]
-    return cases_of(KIND_OF, [{}], devices, pairs) + cases_of(NOT_RUN, [{}], devices, [("format", "device")])
+    return cases_of(KIND_OF, [{}], devices, pairs) + cases_of(RARE, [{}], devices, [("format", "device")])
 
 
 def sharded_cases(devices):
@@ -89,8 +89,8 @@ def test_the_cover_holds_every_pair(devices):
         assert held >= set(itertools.product(first_values, second_values))
 
     one_rank = one_rank_cases(devices)
-    assert_pairs(one_rank, "format", [*KIND_OF, *NOT_RUN], "device", devices)
-    loaded = [case for case in one_rank if case.format not in NOT_RUN]
+    assert_pairs(one_rank, "format", [*KIND_OF, *RARE], "device", devices)
+    loaded = [case for case in one_rank if case.format not in RARE]
     assert_pairs(loaded, "family", zoo.FAMILIES, "kind", KINDS)
     assert_pairs(loaded, "family", zoo.FAMILIES, "device", devices)
 
@@ -140,8 +140,6 @@ def expected_refusal(path, family, format, layout, device):
     settings = zoo.settings(family)
     tp = layout.get("tp", 1)
     ep = layout.get("ep", 1)
-    if format in NOT_RUN and device == "cuda":
-        return f"the format {format}"
     if ep > 1 and not {"num_experts", "num_local_experts"} & settings.keys():
         return "needs experts"
     if settings["num_attention_heads"] % tp:
@@ -172,7 +170,7 @@ def test_refused_or_right(lasting_ranks, made, family, format, layout, device):
             prepare(path, options)
         return
     prepared = prepare(path, options)
-    rounds_activations = device != "reference" and format in (*SCALES, *PACKED, *ROTATED, *NOT_RUN, "mixed")
+    rounds_activations = device != "reference" and format in (*SCALES, *PACKED, *ROTATED, *RARE, "mixed")
     with steelyard.Engine(prepared.download().load()) as engine:
         assert_engine_matches(
             engine, logits_of, QUANTIZED_BOUND if rounds_activations else BOUNDS[device], PROMPT, REPLY

@@ -32,21 +32,25 @@ def made(saved, tmp_path_factory):
     return folder / "model.gguf", tiny.logits(twin, TOKENS)
 
 
-def test_it_matches_transformers_on_the_dequantized_weights(made):
-    path, expected = made
-    for options, bound in (
+@pytest.mark.parametrize(
+    ("options", "bound"),
+    [
         ({"device": "reference", "kv_dtype": "f32"}, BOUNDS["reference"]),
         ({"device": "cpu"}, QUANTIZED_BOUND),
-    ):
-        with steelyard.load(path, context=64, **options) as engine:
-            assert tiny.mean_kl(expected, engine.logits(TOKENS)) <= bound
+        pytest.param({"device": "cuda"}, QUANTIZED_BOUND, marks=pytest.mark.cuda),
+    ],
+)
+def test_it_matches_transformers_on_the_dequantized_weights(made, options, bound):
+    path, expected = made
+    with steelyard.load(path, context=64, **options) as engine:
+        assert tiny.mean_kl(expected, engine.logits(TOKENS)) <= bound
 
 
-def test_every_byte_is_planned_and_cuda_refuses_it_by_name(made):
+def test_every_byte_is_planned_and_cuda_admits_it(made):
     check, model = join(locate(made[0]))
     program = Program(model.trace, model.formats, F16, Limits(32, 1, 1, 1))
     assert sum(map(program.weight_bytes, model.trace.weights)) == check.stored_bytes - check.unused_bytes
-    assert "SCALED_NVFP4" in str(CudaRegistry().missing(program))
+    assert CudaRegistry().missing(program) == []
 
 
 def test_random_weights_in_its_shapes_are_of_a_plausible_size(made):

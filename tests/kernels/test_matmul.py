@@ -12,8 +12,8 @@ from support.rig import Rig
 from support.tiers import slow_unless
 from support.twins import LIMITS, TOLERANCE, assert_twins, error, step_of
 from support.weights import (
-    CPU_GGUF_FORMATS,
     GGUF_FORMATS,
+    RARER_GGUF_FORMATS,
     ROTATED,
     SCALES,
     format_named,
@@ -24,8 +24,8 @@ from support.weights import (
 
 
 def test_these_tests_cover_every_format_that_the_cpu_runs():
-    """With tests/cpu/test_formats.py, which has those that no GPU runs."""
-    assert {*GGUF_FORMATS, *CPU_GGUF_FORMATS, *ROTATED} == MATRIX.formats
+    """With tests/cpu/test_formats.py, which has the rarer ones."""
+    assert {*GGUF_FORMATS, *RARER_GGUF_FORMATS, *ROTATED} == MATRIX.formats
     only_in_gguf = {"SCALED_NVFP4"}  # tests/formats/test_nvfp4_gguf.py
     assert {kind.partition("-")[0] for kind in ALL_KINDS} | only_in_gguf == MATRIX.packed.keys()
 

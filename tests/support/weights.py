@@ -8,12 +8,12 @@ from steelyard.bench.random_weights import random_blocks
 from steelyard.spec.formats import FLOATS, rotated
 from steelyard.spec.formats.gguf import BLOCK_FORMATS
 
-# The block formats of the fast back ends: each 16-bit scale's offset, and its value for weights of unit size.
-_FAST = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
-SCALES = {name: {scale.offset: scale.unit for scale in BLOCK_FORMATS[name].scales} for name in _FAST}
+# The most used block formats: each 16-bit scale's offset, and its value for weights of unit size.
+_COMMON = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+SCALES = {name: {scale.offset: scale.unit for scale in BLOCK_FORMATS[name].scales} for name in _COMMON}
 GGUF_FORMATS = [*DTYPES, *SCALES]
-# Those that only `cpu` runs.
-CPU_GGUF_FORMATS = [name for name in GGUF_BLOCKS if name not in _FAST]
+# The others, which tests/cpu/test_formats.py and tests/cuda/test_gguf_decoders.py have.
+RARER_GGUF_FORMATS = [name for name in GGUF_BLOCKS if name not in _COMMON]
 ROTATED = list(rotated.BITS)
 
 

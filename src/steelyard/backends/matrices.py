@@ -32,6 +32,8 @@ PACKED_FORMATS: dict[str, Accepts] = {
     "AWQ": Fields(**BANDED, bits=OneOf(4)),
     "GPTQ": Fields(**BANDED, bits=OneOf(4), zero_offset=ANY, act_order=ANY),
 }
+# GGUF's blocks under one more scale, for the whole matrix.
+SCALED_BLOCKS: dict[str, Accepts] = {"SCALED_NVFP4": Fields(**SCALED, rows=ANY, code_format=OneOf("NVFP4"))}
 
 
 class Table(NamedTuple):

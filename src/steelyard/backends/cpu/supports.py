@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from steelyard.backends.cpu.structs import MAX_HEAD_SIZE, Activation
-from steelyard.backends.matrices import BANDED, PACKED_FORMATS, SCALED
+from steelyard.backends.matrices import BANDED, PACKED_FORMATS, SCALED, SCALED_BLOCKS
 from steelyard.backends.supports import ANY, Accepts, Cache, Fields, Maybe, OneOf, Range, Rows, Stored
 from steelyard.spec import ops
 from steelyard.spec.formats import BF16, CACHE_INT8, E8M0, F16, F32, FLOATS, FP8, rotated
@@ -35,7 +35,7 @@ _PACKINGS: dict[str, Accepts] = PACKED_FORMATS | {
     "NVFP4": Fields(
         **_FP4 | {"scale_format": OneOf(FP8.name), "columns_per_scale": OneOf(16)}, global_scale=ANY, global_divisor=ANY
     ),
-    "SCALED_NVFP4": Fields(**SCALED, rows=ANY, code_format=OneOf("NVFP4")),
+    **SCALED_BLOCKS,
 }
 
 # Operands are float32 here, as every other buffer is.

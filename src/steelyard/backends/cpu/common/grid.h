@@ -5,8 +5,11 @@
 // above.
 #pragma once
 
-#include "common/grid_entries.h"
 #include "common/unpacker.h"
+
+#define GRID(name, size) static const _Alignas(64) uint16_t name[size]
+#include "common/grid_entries.h"
+#undef GRID
 
 // Looks up four indices. Each has a byte of `low`, and its upper bits are `stride` apart in `high`, which holds no
 // more. Each byte of a result has one of the entry's nibbles in its low half.

@@ -97,8 +97,8 @@ struct SmallMatmul {
             // The order of a sum's terms is free, so a lane's 8 neighbours make two fragments as they lie.
 #pragma unroll
             for (int n = 0; n < N; n++) {
-                uint4 upper = F::template decode<T>(raw[n][0][chunk / CHUNKS], chunk % CHUNKS);
-                uint4 lower = F::template decode<T>(raw[n][1][chunk / CHUNKS], chunk % CHUNKS);
+                uint4 upper = Staged<F>::template decode<T>(raw[n][0][chunk / CHUNKS], chunk % CHUNKS);
+                uint4 lower = Staged<F>::template decode<T>(raw[n][1][chunk / CHUNKS], chunk % CHUNKS);
 #pragma unroll
                 for (int tile = 0; tile < TILES; tile++) {
                     T::mma(into[n][tile], {upper.x, lower.x, upper.y, lower.y}, b[tile].x, b[tile].y);
@@ -122,6 +122,7 @@ struct SmallMatmul {
         typename F::Raw raw[N][2][F::STRIDE / F::BLOCK];
         int column = warp() * F::STRIDE;
         load<F>(raw, tiles, column);
+        Staged<F>::stage();
         pdl_wait();
 
         while (column < width && tokens > 0) {

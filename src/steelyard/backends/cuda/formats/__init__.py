@@ -1,5 +1,6 @@
 """The formats that kernels read: a row for each, naming the C++ type that decodes it in a `.cuh` of this folder."""
 
+import math
 from typing import NamedTuple
 
 from steelyard.backends.cuda.common.structs import ROW_GROUP
@@ -19,12 +20,14 @@ class WeightFormat(NamedTuple):
     repacked: bool = True  # loading rearranges its codes, as layout.cuh describes
     gemv: bool = False  # the decoder supplies what gemv.cuh asks for, where its blocks are GEMV_BLOCK wide
     embeds: bool = True  # the embedding kernel can look its rows up
+    joins_blocks: bool = False  # a cell joins stored blocks, and the decoder takes its number of chunks
     act_order_decoder: str | None = None  # replaces `decoder` where each column has an entry in the group index
 
 
 GEMV_BLOCK = 256
 COVER_THREADS = 256
 _CHUNK = 32  # the fewest weights that a quad decodes at a time
+_WIDEST_CELL = 256
 
 WEIGHT_FORMATS = {
     "F32": WeightFormat("F32", repacked=False),
@@ -42,6 +45,19 @@ WEIGHT_FORMATS = {
     "Q6_K": WeightFormat("Q6_K"),
     "IQ4_NL": WeightFormat("IQ4_NL"),
     "IQ4_XS": WeightFormat("IQ4_XS"),
+    "IQ3_S": WeightFormat("IQ3_S"),
+    "IQ3_XXS": WeightFormat("IQ3_XXS"),
+    "IQ2_S": WeightFormat("IQ2_S"),
+    "IQ2_XS": WeightFormat("IQ2_XS"),
+    "IQ2_XXS": WeightFormat("IQ2_XXS"),
+    "IQ1_M": WeightFormat("IQ1_M"),
+    "IQ1_S": WeightFormat("IQ1_S"),
+    "TQ2_0": WeightFormat("TQ2_0"),
+    "TQ1_0": WeightFormat("TQ1_0"),
+    "Q1_0": WeightFormat("Q1_0"),
+    "MXFP4": WeightFormat("MXFP4", joins_blocks=True),
+    "NVFP4": WeightFormat("NVFP4", joins_blocks=True),
+    "SCALED_NVFP4": WeightFormat("SCALED_NVFP4", joins_blocks=True),
     "R4": WeightFormat("R4", gemv=True, embeds=False),
     "R8": WeightFormat("R8", embeds=False),
     "FP8": WeightFormat("FP8", repacked=False, embeds=False),
@@ -50,9 +66,18 @@ WEIGHT_FORMATS = {
 }
 
 
+def _cell_width(format: Format, width: int) -> int:
+    """The weights of a row that a quad holds at a time: the `BLOCK` of its decoder."""
+    if WEIGHT_FORMATS[format.name].joins_blocks:
+        return math.gcd(width, _WIDEST_CELL)
+    return max(_CHUNK, format.block)
+
+
 def decoder_type(matrix: Weight, format: Format) -> str:
     """The C++ type that decodes a matrix, with its template arguments."""
     row = WEIGHT_FORMATS[format.name]
+    if row.joins_blocks:
+        return f"{row.decoder}<{_cell_width(format, matrix.shape[-1]) // _CHUNK}>"
     if isinstance(format, Packing):
         packed = format.matrix(matrix)
         decoder = row.act_order_decoder if packed.act_order else row.decoder
@@ -71,5 +96,5 @@ def is_repacked(format: Format) -> bool:
 
 def blocks_to_cover(format: Format, rows: int, width: int) -> int:
     """The thread blocks of `COVER_THREADS` in a kernel whose quads find their work with `place_of_quad`."""
-    warps = ceil_div(rows, ROW_GROUP) * ceil_div(width, max(_CHUNK, format.block))
+    warps = ceil_div(rows, ROW_GROUP) * ceil_div(width, _cell_width(format, width))
     return ceil_div(warps, COVER_THREADS // WARP_SIZE)

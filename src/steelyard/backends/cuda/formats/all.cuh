@@ -1,5 +1,8 @@
 // Every weight format, for kernels that take one as a template argument.
 #pragma once
 #include "formats/gguf.cuh"
+#include "formats/gguf_fp4.cuh"
+#include "formats/gguf_iq.cuh"
+#include "formats/gguf_ternary.cuh"
 #include "formats/packed.cuh"
 #include "formats/rotated.cuh"

@@ -31,6 +31,11 @@ struct Load {
     }
     DEVICE void operator()(u32& v, const u8* from) const { asm volatile(LOAD ".u32 %0, [%1];" : "=r"(v) : "l"(from)); }
     DEVICE void operator()(u16& v, const u8* from) const { asm volatile(LOAD ".u16 %0, [%1];" : "=h"(v) : "l"(from)); }
+    DEVICE void operator()(u8& v, const u8* from) const {
+        u32 widened;
+        asm volatile(LOAD ".u8 %0, [%1];" : "=r"(widened) : "l"(from));
+        v = widened;
+    }
 #undef LOAD
 };
 
@@ -66,6 +71,46 @@ struct Cell {
         Move()(value, plane + ((u64)index * COPIES + quad_lane() * COPIES / 4) * sizeof(Field));
         plane += (u64)count * COPIES * sizeof(Field);
     }
+};
+
+// The type of a field of so many bytes, or of its parts if it has more than one load takes.
+template <int BYTES>
+struct FieldOf {
+    using Type = uint4;
+};
+#define DEFINE_FIELD(TYPE)         \
+    template <>                    \
+    struct FieldOf<sizeof(TYPE)> { \
+        using Type = TYPE;         \
+    };
+DEFINE_FIELD(uint2)
+DEFINE_FIELD(u32)
+DEFINE_FIELD(u16)
+DEFINE_FIELD(u8)
+#undef DEFINE_FIELD
+
+// COUNT words of each lane, in as few fields as may be.
+template <int COUNT>
+struct LaneWords {
+    typename FieldOf<4 * COUNT>::Type parts[(COUNT + 3) / 4];
+
+    template <class C>
+    DEVICE void fields(C& cell) {
+#pragma unroll
+        for (auto& part : parts) cell.template field<4>(part);
+    }
+    DEVICE u32& operator[](int i) { return ((u32*)parts)[i]; }
+    DEVICE u32 operator[](int i) const { return word(parts[i / 4], i % 4); }
+};
+
+// A field of 1, 2, 4 or 8 bytes.
+template <int COUNT>
+struct ByteField {
+    typename FieldOf<COUNT>::Type bits;
+
+    DEVICE void put(int i, u8 byte) { ((u8*)&bits)[i] = byte; }
+    // The word that holds byte i.
+    DEVICE u32 word_of(int i) const { return word(bits, i / 4); }
 };
 
 // A lane's 8 codes of a chunk: the low 4 bits of each in one word, and HIGH more bits in a word that serves
@@ -168,6 +213,13 @@ struct Quantized {
     static DEVICE Vec8 values(const Raw& raw, int chunk) {
         return Vec8::unpack<Fp16>(F::halves(raw, chunk));
     }
+};
+
+// A format as a matmul of few tokens decodes it. One with a grid is then quicker for a copy in shared memory, which all
+// the threads of a block make by calling `stage`. See grid.cuh.
+template <class F, class = void>
+struct Staged : F {
+    static DEVICE void stage() {}
 };
 
 // Where a quad works, in a kernel that passes over a whole matrix once.

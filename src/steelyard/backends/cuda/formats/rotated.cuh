@@ -2,19 +2,6 @@
 #pragma once
 #include "formats/gemv.cuh"
 
-template <int WORDS>
-struct Words {
-    using Type = uint4;
-};
-template <>
-struct Words<2> {
-    using Type = uint2;
-};
-template <>
-struct Words<1> {
-    using Type = u32;
-};
-
 // A block is one rotation, of one group or two.
 template <int BITS, int ROTATION>
 struct Rotated : Quantized<Rotated<BITS, ROTATION>> {
@@ -25,10 +12,10 @@ struct Rotated : Quantized<Rotated<BITS, ROTATION>> {
     static constexpr int GROUP_BYTES = 4 + GROUP * BITS / 8;
     static constexpr int STORED_BYTES = GROUPS * GROUP_BYTES;
     static constexpr int WORDS = BLOCK * BITS / 128;  // of a lane's codes
-    using Part = typename Words<WORDS>::Type;
+    using Part = typename FieldOf<4 * WORDS>::Type;
     struct Raw {
         Part codes[(WORDS + 3) / 4];
-        typename Words<GROUPS>::Type factors;
+        typename FieldOf<4 * GROUPS>::Type factors;
     };
 
     template <class C>
