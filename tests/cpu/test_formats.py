@@ -86,6 +86,18 @@ def test_a_matmul_reads_each_weight_and_a_rows_bits_do_not_depend_on_its_batch(l
     np.testing.assert_allclose(found[len(dense) :], values.T, rtol=1e-4, atol=1e-5 * abs(values).max())
 
 
+def test_a_grids_tall_tiles_give_the_bits_of_short_ones(level):
+    """The first matrix decides the tiles, so the others, in any format, get tall ones too."""
+    rig = Rig()
+    x = rig.input(rig.rng.normal(0, 1, (300, 256)))
+    outs = rig.record.project(x, *(rig.linear(72, 256, format) for format in ("IQ2_S", "Q4_K", "BF16")))
+    outs = [*outs, rig.record.gated_linear(x, rig.linear(136, 256, "IQ3_S"), rig.linear(136, 256, "FP8"))]
+    with rig.open("cpu", outs, Limits(300, 1, 300, 1), threads=1) as backend:
+        for out in outs:
+            short = [run(backend, out, range(first, first + 60)).copy() for first in range(0, 300, 60)]
+            np.testing.assert_array_equal(run(backend, out, range(300)), np.concatenate(short))
+
+
 @pytest.mark.parametrize("format", ["IQ3_XXS", "IQ2_S", "IQ3_S", "MXFP4"])
 @pytest.mark.parametrize("byte", [0x00, 0xFF])
 def test_the_largest_codes_do_not_overflow_16_bit_sums(level, format, byte):

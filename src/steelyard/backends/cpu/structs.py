@@ -166,3 +166,4 @@ class Q8Group(Struct):
     scale: Float
     sum: Float  # of the values, which a weight's offset multiplies
     half_sums: Annotated[tuple[Float, ...], Length(2)]  # the same for each half, for formats with shorter runs
+    half_starts: Annotated[tuple[I32, ...], Length(2)]  # each half's sum of codes, times -HALF_RUN_ZERO

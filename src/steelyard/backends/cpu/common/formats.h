@@ -19,8 +19,9 @@
 enum {
     PLANES = 4,
     PANEL_VECTORS = PANEL / LANES,
-    TILE_ROWS = 64,     // the most rows of activations that meet a panel at once
-    AHEAD_BYTES = 512,  // of a prefetch, in each plane. Further would outrun the hardware's own prefetcher.
+    TILE_ROWS = 64,        // the most rows of activations that meet a panel at once
+    GRID_TILE_ROWS = 256,  // the same where weights are looked up in a grid, which takes more rows to repay
+    AHEAD_BYTES = 512,     // of a prefetch, in each plane. Further would outrun the hardware's own prefetcher.
 };
 
 // One panel of a matrix.
@@ -35,7 +36,7 @@ typedef struct {
     const Tables* tables;
 } Panel;
 
-// Up to TILE_ROWS rows of activations, in each form that the op's matrices read.
+// A tile of rows of activations, in each form that the op's matrices read.
 typedef struct {
     int rows;
     const float* values;       // [row][column]
@@ -64,6 +65,7 @@ typedef struct Format {
     void (*repack_band)(const Panel* panel, int index, const uint8_t* band);
     // Fills one column of a panel, from that of a matrix that is stored transposed. Floats have `repack_columns`.
     void (*repack_column)(const Panel* panel, int column, const uint8_t* stored);
+    bool has_grid;
 } Format;
 
 // Each list ends with a format without a name.

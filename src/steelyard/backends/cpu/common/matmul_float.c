@@ -292,9 +292,9 @@ FORMAT_KERNELS(F16)
 FORMAT_KERNELS(BF16_PAIRS)
 
 const Format FLOAT_FORMATS[] = {
-    {"F32", PLANES, 4, F32, READS_VALUES, repack_F32, matmul_F32, decode_F32, NULL, NULL},
-    {"F16", PLANES, 2, F16, READS_VALUES, repack_F16, matmul_F16, decode_F16, NULL, NULL},
+    {"F32", PLANES, 4, F32, READS_VALUES, repack_F32, matmul_F32, decode_F32, NULL, NULL, false},
+    {"F16", PLANES, 2, F16, READS_VALUES, repack_F16, matmul_F16, decode_F16, NULL, NULL, false},
     {"BF16", 2 * PLANES, 4, BF16, HAS_BF16_DOT ? READS_ROUNDED : READS_VALUES, repack_BF16_PAIRS, matmul_BF16_PAIRS,
-     decode_BF16_PAIRS, NULL, NULL},
+     decode_BF16_PAIRS, NULL, NULL, false},
     {0},
 };

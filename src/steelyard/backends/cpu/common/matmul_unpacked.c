@@ -35,17 +35,17 @@ INLINE Block block_with(Layout layout, const Panel* panel, size_t group) {
     return (Block){planes, panel->side + index * layout.side_bytes * lanes, panel->pitch, lanes, 0, panel, index};
 }
 
-// Scales the dot products of two half runs, and adds them to the sums. A half run's scale is -offset / zero, so it adds
-// offset * (x's sum - dot * x's scale / zero). That takes one multiplication fewer than `add_dot`.
-INLINE void add_half_runs(const Dot dots[2], const Group* group, float zero, const Q8Group* restrict x,
-                          float* restrict sums) {
-    const floats step = splat(x->scale) * splat(-1 / zero);
-    floats sum = load(sums);
-    UNROLL for (int run = 0; run < 2; run++) {
-        const floats product = multiply_add(to_floats(dots[run].sum), step, splat(x->half_sums[run]));
-        sum = multiply_add(product, group->scalings[run].offset, sum);
-    }
-    store(sums, sum);
+// Scales the dot products of two half runs, from which their zero has been taken, and adds them to the sums.
+INLINE void add_half_runs(const Dot dots[2], const Group* group, const Q8Group* restrict x, float* restrict sums) {
+    const floats first = to_floats(dots[0].sum) * group->scalings[0].scale;
+    const floats both = multiply_add(to_floats(dots[1].sum), group->scalings[1].scale, first);
+    store(sums, multiply_add(both, splat(x->scale), load(sums)));
+}
+
+// What a half run's dot product starts from, so that it ends as if `zero` had been taken from each code.
+INLINE ints half_run_start(const Q8Group* x, int run, int zero) {
+    const int32_t start = x->half_starts[run];
+    return (zero == HALF_RUN_ZERO ? start : start / HALF_RUN_ZERO * zero) + (ints){0};
 }
 
 // Adds the products of `vectors` groups with `rows` rows. A row is rounded alike whatever their number.
@@ -53,6 +53,12 @@ INLINE void add_groups(Shape shape, const Group* groups, int vectors, int rows, 
                        float* restrict sums) {
     const int runs = GROUP / shape.run;
     Dot dots[BYTE_ROWS][BYTE_VECTORS][2] = {0};
+    if (runs == 2) {
+        UNROLL for (int part = 0; part < 2 * rows; part++) {
+            const ints start = half_run_start(&x[part / 2], part % 2, groups->zero);
+            UNROLL for (int vector = 0; vector < vectors; vector++) dots[part / 2][vector][part % 2].sum = start;
+        }
+    }
     UNROLL for (int word = 0; word < shape.run / 4; word++) {
         UNROLL for (int part = 0; part < rows * runs; part++) {
             const int row = part / runs;
@@ -70,16 +76,28 @@ INLINE void add_groups(Shape shape, const Group* groups, int vectors, int rows, 
             if (runs == 1) {
                 add_dot(shape, 0, dots[row][vector][0], groups[vector].scalings[0], &x[row], out);
             } else {
-                add_half_runs(dots[row][vector], &groups[vector], groups->zero, &x[row], out);
+                add_half_runs(dots[row][vector], &groups[vector], &x[row], out);
             }
         }
     }
 }
 
-INLINE void keep_group(Shape shape, const Group* group, Group* kept) {
-    UNROLL for (int word = 0; word < GROUP_WORDS; word++) kept->codes[word] = group->codes[word];
-    UNROLL for (int run = 0; run < GROUP / shape.run; run++) kept->scalings[run] = group->scalings[run];
-    if (shape.run < GROUP) kept->zero = group->zero;
+// The shared GEMM takes half runs with the one zero for which the activations have their starts ready.
+INLINE void keep_group(Shape shape, const Group* group, int zero, Group* kept) {
+    const uint32_t raise = shape.run < GROUP ? 0x01010101u * (HALF_RUN_ZERO - zero) : 0;
+    UNROLL for (int word = 0; word < GROUP_WORDS; word++) kept->codes[word] = group->codes[word] + raise;
+    if (shape.run < GROUP) {
+        UNROLL for (int run = 0; run < 2; run++) kept->scalings[run].scale = group->scalings[run].scale;
+        kept->zero = HALF_RUN_ZERO;
+    } else {
+        kept->scalings[0] = group->scalings[0];
+    }
+}
+
+// A tall tile of activations passes through L1, and a wide one through L2 as well.
+INLINE void prefetch_activations(const Q8Group* x, int rows) {
+    const uint8_t* ahead = (const uint8_t*)x + TILE_ROWS * sizeof *x;
+    UNROLL for (size_t offset = 0; offset < rows * sizeof *x; offset += CACHE_LINE) __builtin_prefetch(ahead + offset);
 }
 
 // `groups` has one for each vector of a panel.
@@ -88,10 +106,11 @@ INLINE void gemm_group(Shape shape, const Group* groups, int rows, const Q8Group
     KEEP_LOOP for (int first = 0; first < PANEL_VECTORS; first += BYTE_VECTORS, sums += BYTE_VECTORS * LANES) {
         Group held[BYTE_VECTORS];  // in registers
         UNROLL for (int vector = 0; vector < BYTE_VECTORS; vector++) {
-            keep_group(shape, &groups[first + vector], &held[vector]);
+            keep_group(shape, &groups[first + vector], HALF_RUN_ZERO, &held[vector]);
         }
         int row = 0;
         KEEP_LOOP for (; row + at_once <= rows; row += at_once) {
+            prefetch_activations(x + row, at_once);
             add_groups(shape, held, BYTE_VECTORS, at_once, x + row, sums + row * PANEL);
         }
         KEEP_LOOP for (; row < rows; row++) add_groups(shape, held, BYTE_VECTORS, 1, x + row, sums + row * PANEL);
@@ -117,7 +136,9 @@ static __attribute__((noinline)) void decode_group(int run, const Group* group, 
     KEEP_LOOP for (int word = 0; word < GROUP_WORDS; word++) {
         const Scaling* scaling = &group->scalings[4 * word >= run];
         for (int byte = 0; byte < 4; byte++) {
-            *out++ = scaling->scale[0] * (group->codes[word][0] >> 8 * byte & 0xFF) + scaling->offset[0];
+            const int code = group->codes[word][0] >> 8 * byte & 0xFF;
+            const float scale = scaling->scale[0];
+            *out++ = run < GROUP ? scale * (code - group->zero) : scale * code + scaling->offset[0];
         }
     }
 }
@@ -176,7 +197,7 @@ static __attribute__((noinline)) void repack_rows(Layout layout, void (*recode)(
                 if (rows == 1) {                                                                                   \
                     add_groups(shape, &group, 1, 1, x->quantized + index, out + block.first);                      \
                 } else {                                                                                           \
-                    keep_group(shape, &group, &groups[vector]);                                                    \
+                    keep_group(shape, &group, group.zero, &groups[vector]);                                        \
                 }                                                                                                  \
             }                                                                                                      \
             if (rows > 1) shared_gemm(shape.run, shape.code_bits, groups, rows, x->quantized + index * rows, out); \
@@ -209,7 +230,8 @@ INLINE Group unpack_GPTQ8(Block block, int number) {
 
 #define FIELDS(format)                                                                          \
     .name = #format, .block = format##_VALUES, .plane_bytes = 4 * format##_CODE_WORDS / PLANES, \
-    .matmul = matmul_##format, .reads = LIMITS_PAIRS(format##_CODE_BITS) ? READS_LIMITED_PAIRS : READS_QUANTIZED
+    .has_grid = format##_HAS_GRID, .matmul = matmul_##format,                                   \
+    .reads = LIMITS_PAIRS(format##_CODE_BITS) ? READS_LIMITED_PAIRS : READS_QUANTIZED
 #define ROW_FORMAT(name) {FIELDS(name), .repack = repack_##name, .decode = decode_##name},
 
 // clang-format off

@@ -136,6 +136,8 @@ static void* worker_main(void* argument) {
     return NULL;
 }
 
+int pool_threads(const Pool* pool) { return pool->threads; }
+
 void pool_run(Pool* pool, Task* task, const void* argument, int items) {
     if (items <= 1 || pool->threads == 1) {
         for (int item = 0; item < items; item++) task(argument, item);

@@ -10,6 +10,8 @@ typedef void Task(const void* argument, int item);
 EXPORT Pool* pool_open(int threads);
 EXPORT void pool_close(Pool* pool);
 
+int pool_threads(const Pool* pool);
+
 // Calls task(argument, item) for each item below `items`, and returns when all are done. A thread takes
 // consecutive items, so neighbouring items should read neighbouring memory. One caller at a time.
 void pool_run(Pool* pool, Task* task, const void* argument, int items);

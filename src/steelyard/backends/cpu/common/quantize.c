@@ -1,5 +1,7 @@
 #include "common/quantize.h"
 
+#include <math.h>
+
 enum {
     SCALES_TRIED = 4,  // a power of two
     BATCH = 16,
@@ -54,12 +56,13 @@ static void encode(const float* values, float factor, float scale, Q8Group* grou
         store_bytes(group->codes + index, (ints)((words)shifted << 24) >> 24);
         totals[index / (GROUP / 2)] += shifted - ROUNDER;
     }
-    float first = scale * sum_lanes(totals[0]);
-    float second = scale * sum_lanes(totals[1]);
+    UNROLL for (int half = 0; half < 2; half++) {
+        const float total = sum_lanes(totals[half]);
+        group->half_sums[half] = scale * total;
+        group->half_starts[half] = isnan(total) ? 0 : (int32_t)total * -HALF_RUN_ZERO;
+    }
     group->scale = scale;
-    group->sum = first + second;
-    group->half_sums[0] = first;
-    group->half_sums[1] = second;
+    group->sum = group->half_sums[0] + group->half_sums[1];
 }
 
 // Stage by stage over a batch: one group alone is a single long chain of dependent steps.

@@ -9,6 +9,7 @@ enum {
     // Without HAS_BYTE_DOT, two products are first added in 16 bits, which 8-bit weights could overflow.
     // They cannot if the two activations' codes sum to no more than this.
     PAIR_LIMIT = 128,
+    HALF_RUN_ZERO = 64,  // the weight's code for which a group has its `half_starts`
 };
 
 // Whether activations must keep to PAIR_LIMIT for codes of this many bits.

@@ -5,6 +5,7 @@
 // grid, and adds little to the build. The unpacker of a format NAME defines:
 //
 //   BLOCK_LAYOUT(NAME, ...)     its block, as in common/decoder.h, but with a side whose fields are all of one size
+//   or GRID_LAYOUT(NAME, ...)   the same, for one whose codes are looked up in a grid
 //   recode_NAME(stored)         rewrites one stored block at load, without loss, into that form
 //   unpack_NAME(block, group)   the codes and scalings of that group of the block, for LANES rows
 //
@@ -13,14 +14,17 @@
 
 #include "common/decoder.h"
 
-#define BLOCK_LAYOUT(name, values, run, code_bits, side_fields, field_bytes, code_words) \
-    enum {                                                                               \
-        name##_VALUES = values,                                                          \
-        name##_SIDE_BYTES = (side_fields) * (field_bytes),                               \
-        name##_FIELD_BYTES = field_bytes,                                                \
-        name##_CODE_WORDS = code_words,                                                  \
-        name##_RUN = run,                                                                \
-        name##_CODE_BITS = code_bits,                                                    \
+#define BLOCK_LAYOUT(...) DEFINE_LAYOUT(/*has_grid=*/false, __VA_ARGS__)
+#define GRID_LAYOUT(...) DEFINE_LAYOUT(/*has_grid=*/true, __VA_ARGS__)
+#define DEFINE_LAYOUT(has_grid, name, values, run, code_bits, side_fields, field_bytes, code_words) \
+    enum {                                                                                          \
+        name##_HAS_GRID = has_grid,                                                                 \
+        name##_VALUES = values,                                                                     \
+        name##_SIDE_BYTES = (side_fields) * (field_bytes),                                          \
+        name##_FIELD_BYTES = field_bytes,                                                           \
+        name##_CODE_WORDS = code_words,                                                             \
+        name##_RUN = run,                                                                           \
+        name##_CODE_BITS = code_bits,                                                               \
     }
 
 enum { GROUP_WORDS = GROUP / 4 };
@@ -28,7 +32,7 @@ enum { GROUP_WORDS = GROUP / 4 };
 typedef struct {
     words codes[GROUP_WORDS];
     Scaling scalings[2];  // of each run
-    float zero;           // only with half runs: the code that stands for zero
+    int zero;             // only with half runs, which have no offsets: the code that stands for zero
 } Group;
 
 typedef uint16_t word_halves __attribute__((vector_size(sizeof(words))));
@@ -42,9 +46,9 @@ INLINE words side_byte(Block block, size_t offset) {
 // For codes in which `zero` stands for zero.
 INLINE Scaling centred(floats scale, float zero) { return (Scaling){scale, scale * -zero}; }
 
-// Every format with half runs sets their scalings this way. Its `zero` is one positive constant.
-INLINE void centre_half_run(Group* group, int run, floats scale, float zero) {
-    group->scalings[run] = centred(scale, zero);
+// Every format with half runs sets their scalings this way. Its `zero` is one constant, of at most HALF_RUN_ZERO.
+INLINE void centre_half_run(Group* group, int run, floats scale, int zero) {
+    group->scalings[run].scale = scale;
     group->zero = zero;
 }
 

@@ -6,6 +6,10 @@
 #include "common/quantize.h"
 #include "ops/elementwise.h"
 
+enum { ITEMS_A_THREAD = 8 };  // enough for threads to end close together
+
+typedef float TallSums[GRID_TILE_ROWS][PANEL];
+
 typedef struct {
     const Matmul* op;
     Operand operand;
@@ -83,7 +87,7 @@ void convert_row(const Operand* operand, int first_row, int rows, int row) {
     }
 }
 
-void matmul_panel(const Weight* matrix, const Weight* bias, int index, const Tile* x, Sums sums) {
+void matmul_panel(const Weight* matrix, const Weight* bias, int index, const Tile* x, float (*sums)[PANEL]) {
     for (int lane = 0; lane < PANEL; lane += LANES) {
         floats start = bias && bias->bytes ? load_vector(bias, index * PANEL + lane) : splat(0);
         for (int row = 0; row < x->rows; row++) store(sums[row] + lane, start);
@@ -101,7 +105,7 @@ static void convert_task(const Context* ctx, const void* argument, int row) {
     convert_row(&job->operand, first_row, rows_from(job, first_row), row);
 }
 
-INLINE void write_panel(const Buffer* out, int index, int first_row, int rows, Sums sums, bool add) {
+INLINE void write_panel(const Buffer* out, int index, int first_row, int rows, float (*sums)[PANEL], bool add) {
     write_sums(row_of(out, first_row) + index * PANEL, out->width, out->width - index * PANEL, rows, sums, add);
 }
 
@@ -111,7 +115,7 @@ INLINE void linear_panel(const Job* job, int item, bool add) {
     const Projection* projection = job->op->projections;
     for (; index >= panels_of(projection); projection++) index -= panels_of(projection);
     Tile x = tile_of(&job->operand, first_row, rows_from(job, first_row));
-    _Alignas(CACHE_LINE) Sums sums;
+    _Alignas(CACHE_LINE) TallSums sums;
     matmul_panel(&projection->matrix, &projection->bias, index, &x, sums);
     write_panel(&projection->out, index, first_row, x.rows, sums, add);
 }
@@ -132,8 +136,8 @@ static void gated_linear_panel(const void* argument, int item) {
     int first_row = item / job->panels * job->tile_rows;
     int index = item % job->panels;
     Tile x = tile_of(&job->operand, first_row, rows_from(job, first_row));
-    _Alignas(CACHE_LINE) Sums gate;
-    _Alignas(CACHE_LINE) Sums up;
+    _Alignas(CACHE_LINE) TallSums gate;
+    _Alignas(CACHE_LINE) TallSums up;
     matmul_panel(&projections[0].matrix, &projections[0].bias, index, &x, gate);
     matmul_panel(&projections[1].matrix, &projections[1].bias, index, &x, up);
     if (job->limit < INFINITY) clamp_gate_and_up(job->limit, gate[0], up[0], x.rows * PANEL);
@@ -141,12 +145,20 @@ static void gated_linear_panel(const void* argument, int item) {
     write_panel(&projections[0].out, index, first_row, x.rows, up, false);
 }
 
+// A grid's entries are looked up once for each tile, so its tiles are as tall as leaves every thread enough work.
+static int count_tiles(const Context* ctx, const Job* job) {
+    const int short_tiles = ceil_div(job->rows, TILE_ROWS);
+    if (!job->op->projections[0].matrix.format->has_grid) return short_tiles;
+    const int to_share = ceil_div(ITEMS_A_THREAD * pool_threads(ctx->pool), job->panels);
+    return max_int(ceil_div(job->rows, GRID_TILE_ROWS), min_int(short_tiles, to_share));
+}
+
 // Converts the activations, then runs `task` for each tile and panel. The caller sets the job's `op` and `panels`.
 static void run_matmul(const Context* ctx, Job* job, Task* task) {
     const Matmul* op = job->op;
     job->rows = live_rows(ctx, &op->x);
     if (!job->rows) return;
-    int tiles = ceil_div(job->rows, TILE_ROWS);
+    int tiles = count_tiles(ctx, job);
     job->tile_rows = ceil_div(job->rows, tiles);
     job->operand = (Operand){.scratch = op->scratch, .x = op->x};
     for (int index = 0; index < op->count; index++) prepare_for(&job->operand, &op->projections[index].matrix);

@@ -26,10 +26,10 @@ Tile tile_of(const Operand* operand, int first_row, int rows);
 void convert_row(const Operand* operand, int first_row, int rows, int row);
 
 // sums = x @ panel.T + bias, for the matrix's panel number `index`.
-void matmul_panel(const Weight* matrix, const Weight* bias, int index, const Tile* x, Sums sums);
+void matmul_panel(const Weight* matrix, const Weight* bias, int index, const Tile* x, float (*sums)[PANEL]);
 
 // Writes or adds the sums to the first `lanes` columns at `to`, whose rows are `pitch` apart.
-INLINE void write_sums(float* to, size_t pitch, int lanes, int rows, Sums sums, bool add) {
+INLINE void write_sums(float* to, size_t pitch, int lanes, int rows, float (*sums)[PANEL], bool add) {
     for (int row = 0; row < rows; row++, to += pitch) {
         for (int lane = 0; lane < min_int(lanes, PANEL); lane += LANES) {
             floats value = load(sums[row] + lane);

@@ -5,8 +5,8 @@
 
 #include "common/grid.h"
 
-BLOCK_LAYOUT(IQ1_M, /*values=*/256, /*run=*/16, /*code_bits=*/5, /*side_fields=*/4, /*field_bytes=*/2,
-             /*code_words=*/12);
+GRID_LAYOUT(IQ1_M, /*values=*/256, /*run=*/16, /*code_bits=*/5, /*side_fields=*/4, /*field_bytes=*/2,
+            /*code_words=*/12);
 
 INLINE void recode_IQ1_M(uint8_t* stored) {
     uint16_t scales[4];

@@ -4,8 +4,8 @@
 
 #include "common/grid.h"
 
-BLOCK_LAYOUT(IQ1_S, /*values=*/256, /*run=*/32, /*code_bits=*/2, /*side_fields=*/1, /*field_bytes=*/2,
-             /*code_words=*/12);
+GRID_LAYOUT(IQ1_S, /*values=*/256, /*run=*/32, /*code_bits=*/2, /*side_fields=*/1, /*field_bytes=*/2,
+            /*code_words=*/12);
 
 INLINE void recode_IQ1_S(uint8_t* stored) {}
 

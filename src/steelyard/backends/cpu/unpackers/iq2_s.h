@@ -3,8 +3,8 @@
 
 #include "common/grid.h"
 
-BLOCK_LAYOUT(IQ2_S, /*values=*/256, /*run=*/16, /*code_bits=*/7, /*side_fields=*/1, /*field_bytes=*/2,
-             /*code_words=*/20);
+GRID_LAYOUT(IQ2_S, /*values=*/256, /*run=*/16, /*code_bits=*/7, /*side_fields=*/1, /*field_bytes=*/2,
+            /*code_words=*/20);
 
 INLINE void recode_IQ2_S(uint8_t* stored) {
     for (int word = 8; word < 16; word++) set_stored_word(stored + 2, word, spread_bits(stored_word(stored + 2, word)));

@@ -4,8 +4,8 @@
 
 #include "common/grid.h"
 
-BLOCK_LAYOUT(IQ2_XS, /*values=*/256, /*run=*/16, /*code_bits=*/7, /*side_fields=*/5, /*field_bytes=*/2,
-             /*code_words=*/16);
+GRID_LAYOUT(IQ2_XS, /*values=*/256, /*run=*/16, /*code_bits=*/7, /*side_fields=*/5, /*field_bytes=*/2,
+            /*code_words=*/16);
 
 INLINE void recode_IQ2_XS(uint8_t* stored) {
     move_to_front(stored + 2, 72, 8);

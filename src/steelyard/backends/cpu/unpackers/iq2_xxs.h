@@ -3,8 +3,8 @@
 
 #include "common/grid.h"
 
-BLOCK_LAYOUT(IQ2_XXS, /*values=*/256, /*run=*/32, /*code_bits=*/7, /*side_fields=*/1, /*field_bytes=*/2,
-             /*code_words=*/16);
+GRID_LAYOUT(IQ2_XXS, /*values=*/256, /*run=*/32, /*code_bits=*/7, /*side_fields=*/1, /*field_bytes=*/2,
+            /*code_words=*/16);
 
 INLINE void recode_IQ2_XXS(uint8_t* stored) {
     for (int word = 1; word < 16; word += 2) {

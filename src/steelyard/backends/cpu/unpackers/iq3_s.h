@@ -4,8 +4,8 @@
 
 #include "common/grid.h"
 
-BLOCK_LAYOUT(IQ3_S, /*values=*/256, /*run=*/32, /*code_bits=*/5, /*side_fields=*/7, /*field_bytes=*/2,
-             /*code_words=*/24);
+GRID_LAYOUT(IQ3_S, /*values=*/256, /*run=*/32, /*code_bits=*/5, /*side_fields=*/7, /*field_bytes=*/2,
+            /*code_words=*/24);
 
 // The levels are the odd numbers up to 15.
 static const uint8_t IQ3_S_CODES[16] = {17, 19, 21, 23, 25, 27, 29, 31, 15, 13, 11, 9, 7, 5, 3, 1};

@@ -3,8 +3,8 @@
 
 #include "common/grid.h"
 
-BLOCK_LAYOUT(IQ3_XXS, /*values=*/256, /*run=*/32, /*code_bits=*/7, /*side_fields=*/1, /*field_bytes=*/2,
-             /*code_words=*/24);
+GRID_LAYOUT(IQ3_XXS, /*values=*/256, /*run=*/32, /*code_bits=*/7, /*side_fields=*/1, /*field_bytes=*/2,
+            /*code_words=*/24);
 
 // The levels are 4, 12, ..., 52 and 62, in quarters.
 static const uint8_t IQ3_XXS_CODES[16] = {68, 76, 84, 92, 100, 108, 116, 126, 60, 52, 44, 36, 28, 20, 12, 2};
