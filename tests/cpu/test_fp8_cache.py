@@ -5,10 +5,8 @@ import pytest
 import torch
 
 import steelyard
-from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.step import Span, Step
 from steelyard.spec.formats import FP8
-from steelyard.spec.program import Program
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import Limits, pages_for
 from support import tiny
@@ -77,9 +75,3 @@ def test_a_model_that_overflows_it_gives_no_token(device, tmp_path):
         engine.generate(tiny.tokens(20), max_tokens=1)
     with steelyard.load(folder, device=device, context=64, kv_dtype="int8") as engine:
         assert engine.generate(tiny.tokens(20), max_tokens=1).token_ids
-
-
-def test_cuda_refuses_it_by_name():
-    rig = Rig()
-    out = record_round_trip(rig, np.zeros((1, 64)))
-    assert FP8.name in str(CudaRegistry().missing(Program(rig.finish(out), rig.formats, FP8, LIMITS)))

@@ -42,20 +42,26 @@ def test_an_argument_that_is_left_out_or_misspelt_is_an_error():
         ClearParams(all=Elements(), x=0, out=0)
 
 
-def test_each_pass_clears_the_split_counters_once_without_any_rope():
+def test_each_pass_schedules_once_for_each_kind_of_attention():
     heads = Axis("heads", 2, 64)
-    cache = PagedCache("shared", heads)
 
-    def attention():
+    def attention(window=None):
+        cache = PagedCache("cache", heads, window)
         return ops.PagedAttention(Buffer("q", heads, Rows.STEP), cache, 0.125, Buffer("out", heads, Rows.STEP, True))
 
-    trace = Trace((Pass("model", (attention(), attention())), Pass("draft", (attention(),))))
+    model = (attention(), attention(window=32), attention(), attention(window=32))
+    trace = Trace((Pass("model", model), Pass("draft", (attention(),))))
     ctx = context_of(Program(trace, {}, F16, LIMITS))
-    launches = [launch for op in trace.ops for launch in CUDA.lower(ctx, op)[1]]
-    clear = "clear_split_counters"
-    decode = "attention_decode"
-    assert [launch.params.function for launch in launches] == [clear, decode, decode, clear, decode]
-    assert len({launch.params.counters for launch in launches}) == 1
+    launches = [
+        (launch.params.function, launch.params.schedules) for op in trace.ops for launch in CUDA.lower(ctx, op)[1]
+    ]
+    whole, windowed = dict.fromkeys(address for _, address in launches)
+    assert launches == [
+        *(("schedule_attention", whole), ("attention_decode", whole)),
+        *(("schedule_attention", windowed), ("attention_decode", windowed)),
+        *(("attention_decode", whole), ("attention_decode", windowed)),
+        *(("schedule_attention", whole), ("attention_decode", whole)),
+    ]
 
 
 def _attention(rig, head_size=64):
@@ -78,7 +84,7 @@ def _normed(rig, width=32):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        (lambda rig: _attention(rig, 264), "cache.head_size = 264"),
+        (lambda rig: _attention(rig, 520), "cache.head_size = 520"),
         (lambda rig: _experts(rig, experts=40, top_k=33), "top_k = 33"),
         (lambda rig: _experts(rig, channels=12), "down.matrix.width = 12"),
         (lambda rig: _normed(rig, 20), "width = 20"),

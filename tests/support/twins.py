@@ -82,13 +82,13 @@ def buffer(axis):
     return Buffer("out", Axis("out", axis) if isinstance(axis, int) else axis, Rows.STEP)
 
 
-def record_attention(rig, q, k, v, size, rope, norms=(None, None), window=None, cap=None, sinks=None):
+def record_attention(rig, q, k, v, size, rope, norms=(None, None), window=None, cap=None, sinks=None, **mask):
     heads = Axis("heads", q.shape[1] // size, size)
     kv_heads = Axis("kv", k.shape[1] // size, size)
     cache = PagedCache("cache", kv_heads, window)
     qkv = rig.input(q, heads), rig.input(k, kv_heads), rig.input(v, kv_heads)
     queries = rig.record.rope_and_cache(qkv, rope, cache, *norms)
-    return cache, rig.record.paged_attention(queries, cache, size**-0.5, cap, sinks)
+    return cache, rig.record.paged_attention(queries, cache, size**-0.5, cap, sinks, **mask)
 
 
 def record_route(rig, scores, top_k, renormalize=True):

@@ -40,7 +40,7 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.Split: "x outs by_head",
     ops.Capture: "x index out",
     ops.RopeAndCache: "q k v q_norm k_norm rope cache",
-    ops.PagedAttention: "q cache scale out soft_cap sinks whole_span",
+    ops.PagedAttention: "q cache scale out soft_cap sinks whole_span chunked",
     ops.Route: "x router scores routes",
     ops.FusedMoe: "x routes inner down activation top_k activated out limit sharing gated interleaved weighs_input",
     ops.CausalConv1d: "inputs convolution outs",

@@ -8,6 +8,7 @@ from steelyard.spec import ops
 from steelyard.spec.formats import F32
 
 MAX_HEAD_SIZE = 256
+_MAX_CACHED_HEAD_SIZE = 512
 
 VECTORIZED = Range(step=8)  # a width of which each lane moves eight values at a time
 STEP = OneOf(ops.Rows.STEP)  # for a kernel that takes its live rows from the step's tokens, never from its outputs
@@ -23,5 +24,5 @@ VECTOR = Stored(FLOAT_TYPES)
 NORM = Fields(scale=VECTOR, eps=ANY, offset=ANY)
 MATRIX = Stored(WEIGHT_FORMATS.keys() - _PACKED.keys(), _PACKED, width=VECTORIZED)
 LINEAR = Fields(matrix=MATRIX, bias=Maybe(VECTOR))
-KV_CACHE = Cache(CACHE_TYPES, head_size=Range(most=MAX_HEAD_SIZE, step=8), window=ANY)
+KV_CACHE = Cache(CACHE_TYPES, head_size=Range(most=_MAX_CACHED_HEAD_SIZE, step=8), window=ANY)
 FP32_STATE = Fields(name=ANY, axes=ANY, format=OneOf(F32))

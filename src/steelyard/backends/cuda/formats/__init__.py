@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from steelyard.backends.cuda.common.structs import ROW_GROUP
 from steelyard.backends.cuda.launch import WARP_SIZE, ceil_div
-from steelyard.spec.formats import BF16, CACHE_INT8, F16, Format, Packing
+from steelyard.spec.formats import BF16, CACHE_INT8, F16, FP8, Format, Packing
 from steelyard.spec.weights import Weight
 
 # The number types of primitives.cuh and kv_cache.cuh.
 FLOAT_TYPES = {"F32": "Fp32", "F16": "Fp16", "BF16": "Bf16"}
-CACHE_TYPES = {F16: "Fp16", BF16: "Bf16", CACHE_INT8: "Int8"}
+CACHE_TYPES = {F16: "Fp16", BF16: "Bf16", CACHE_INT8: "Int8", FP8: "Fp8Cache"}
 
 
 class WeightFormat(NamedTuple):

@@ -1,0 +1,55 @@
+"""What the kernels of paged attention share: their arguments, their scratch and their leading template arguments."""
+
+import math
+
+from steelyard.backends.abi import I32, Float, Struct
+from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, HalfPtr, Vector, WordPtr
+from steelyard.backends.cuda.context import Context
+from steelyard.spec import ops
+
+PARTIALS = "attention partials"
+COUNTERS = "attention counters"
+NUM_COUNTERS = 288
+
+
+class Attention(Struct):
+    """A query's product with a key becomes a score in base 2 as outer * product, or outer * tanh(inner * product)."""
+
+    q: ConstFloatPtr
+    out: HalfPtr
+    heads: I32
+    queries_per_kv: I32
+    window: I32  # or the whole context
+    chunked: I32  # the window does not slide
+    whole_span: I32  # each row sees as far as its span's last
+    inner: Float
+    outer: Float
+    sinks: Vector  # one more score for each query head, in base e, whose value is zero
+    partials: FloatPtr  # the results of a context's splits
+    counters: WordPtr  # zero whenever a kernel starts or ends
+
+
+def queries_per_kv(op: ops.PagedAttention) -> int:
+    return op.q.axis.parts // op.cache.heads.parts
+
+
+def attention_of(ctx: Context, op: ops.PagedAttention) -> Attention:
+    return Attention(
+        q=ctx.address(op.q),
+        out=ctx.address(op.out),
+        heads=op.q.axis.parts,
+        queries_per_kv=queries_per_kv(op),
+        window=op.cache.window or ctx.program.limits.context,
+        chunked=op.chunked,
+        whole_span=op.whole_span,
+        inner=op.scale / (op.soft_cap or 1),
+        outer=(op.soft_cap or op.scale) * math.log2(math.e),
+        sinks=ctx.vector(op.sinks),
+        partials=ctx.address(PARTIALS),
+        counters=ctx.address(COUNTERS),
+    )
+
+
+def types_of(ctx: Context, op: ops.PagedAttention) -> tuple[str | int, ...]:
+    """The template arguments that every kernel begins with."""
+    return ctx.operand_type(op.out), ctx.cache_type(op.cache), op.cache.head_size, bool(op.soft_cap), bool(op.sinks)
