@@ -8,12 +8,11 @@ import pytest
 from steelyard.backends.cpu import loader
 from steelyard.backends.step import Span, Step
 from steelyard.spec import ops
-from steelyard.spec.formats import BF16, CACHE_INT8, F16, F32, FP8
+from steelyard.spec.formats import BF16, CACHE_INT8, F16, FP8
 from steelyard.spec.rope import Rope, plain_frequencies
-from steelyard.spec.state import FixedState, Limits, PagedCache
+from steelyard.spec.state import Limits, PagedCache
 from steelyard.spec.weights import Axis, Linear
 from support.rig import Rig
-from support.slots import SLOT_LIMITS, slot_steps
 from support.twins import (
     LIMITS,
     assert_close,
@@ -149,27 +148,6 @@ def test_attention_in_chunks_with_norms_after_rope_and_scaled_queries(level, chu
     rig.record.add(ops.ScaleQueries(ops.QueryScale(0.3, 3, offset=1), q))
     attended = rig.record.paged_attention(q, cache, 32**-0.5, chunked=True)
     assert_close(rig, [attended], steps_past_a_segment(rig), SEGMENT_LIMITS, 0.005)
-
-
-@pytest.mark.parametrize(("heads", "groups", "size", "exponentiated"), [(2, 2, 64, False), (6, 2, 22, True)])
-def test_a_convolution_with_a_bias_and_the_selective_scan(level, heads, groups, size, exponentiated):
-    rig = Rig()
-    state_size = 10
-    axes = [Axis("x", heads, size), Axis("b", groups, state_size), Axis("c", groups, state_size)]
-    channels = Axis.fused("channels", *axes)
-    taps = rig.weight([channels, 1, 4], "F32", stored(rig.rng.normal(0, 0.6, (channels.size, 4)), "F32"))
-    history = FixedState("history", (channels, Axis("earlier", 3)), F32)
-    convolution = ops.Convolution(taps, "silu", history, rig.vector(channels.size, "BF16"))
-    convolved = tuple(map(buffer, axes))
-    rig.record.add(ops.CausalConv1d((rig.noise(channels, tokens=50),), convolution, convolved))
-
-    rates = np.linspace(-5, 1, heads)
-    rate = rig.weight([heads], "F32", stored(-np.exp(rates) if exponentiated else rates, "F32"))
-    decay = ops.Decay(rate, rig.vector(heads, "F16"), exponentiated, least_step=0.5 * exponentiated)
-    state = FixedState("state", (Axis("heads", heads), Axis("x", size), Axis("b", state_size)), F32)
-    out = buffer(axes[0])
-    rig.record.add(ops.SelectiveScan(*convolved, rig.noise(heads, tokens=50), decay, rig.vector(heads), state, out))
-    assert_close(rig, [*convolved, out], slot_steps(rig.rng), SLOT_LIMITS, 0.001)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,9 @@ def test_known_ops_stay_in_f16():
     assert precision_after(lambda op: [op]) == (F16, F16)
 
 
-def test_an_unknown_field_warns_and_widens_what_its_op_touches():
+def test_an_unknown_field_warns_and_widens_what_its_op_touches(monkeypatch):
+    monkeypatch.setitem(KNOWN_FIELDS, ops.RopeAndCache, KNOWN_FIELDS[ops.RopeAndCache].replace("v_norm_eps", ""))
+
     def change(op):
         return [replace(op, v_norm_eps=1e-6) if isinstance(op, ops.RopeAndCache) else op]
 

@@ -107,7 +107,7 @@ def test_a_parameter_that_changes_in_python_is_caught(change):
 def test_a_parameter_that_changes_in_cuda_is_caught(parameters, tmp_path, monkeypatch):
     launch = one_launch_of_each()["soft_cap"]
     (tmp_path / "ops").mkdir()
-    (tmp_path / "ops/elementwise.cuh").write_text(f"__global__ void soft_cap({parameters}) {{}}")
+    (tmp_path / "ops/elementwise.cuh").write_text(f"template <int> __global__ void soft_cap({parameters}) {{}}")
     monkeypatch.setattr(compiler, "SOURCES", tmp_path)
     binary = compiler.compile_kernel(launch.kernel, "sm_90")
     assert not binary.pdl  # it does not wait, so it would not be started early

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from steelyard.backends.cuda.ops.elementwise import ClearParams, Elements
+from steelyard.backends.cuda.ops.elementwise import Elements, SoftCapParams
 from steelyard.backends.registry import REGISTRIES
 from steelyard.spec import ops
 from steelyard.spec.formats import F16
@@ -36,10 +36,10 @@ def test_the_test_program_has_every_op_that_launches():
 
 
 def test_an_argument_that_is_left_out_or_misspelt_is_an_error():
-    with pytest.raises(TypeError, match="clear was not given all"):
-        ClearParams(x=0)
+    with pytest.raises(TypeError, match="soft_cap was not given all"):
+        SoftCapParams(cap=1, x=0)
     with pytest.raises(AttributeError, match="out"):
-        ClearParams(all=Elements(), x=0, out=0)
+        SoftCapParams(all=Elements(), cap=1, x=0, out=0)
 
 
 def test_each_pass_schedules_once_for_each_kind_of_attention():
@@ -90,7 +90,7 @@ def _normed(rig, width=32):
         (lambda rig: _normed(rig, 20), "width = 20"),
         (lambda rig: _project(rig, rig.noise(32)), "x.operand = False"),
         (lambda rig: _project(rig, _normed(rig), linears=4), "linears.count = 4"),
-        (lambda rig: rig.record.split(rig.noise(40), *[Axis("piece", 8)] * 5)[0], "outs.count = 5"),
+        (lambda rig: rig.record.split(rig.noise(48), *[Axis("piece", 8)] * 6)[0], "outs.count = 6"),
         (lambda rig: rig.record.activate(_normed(rig), "silu", Axis("x", 32)), "x.operand = True"),
     ],
 )

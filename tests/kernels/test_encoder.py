@@ -1,4 +1,4 @@
-"""Layer norms, learnt positions and pooling on `cpu`, against their reference twins."""
+"""Layer norms, learnt positions and pooling, against their reference twins."""
 
 import pytest
 
@@ -12,14 +12,9 @@ from support.twins import assert_close
 
 LIMITS = Limits(context=64, sequences=3, rows=64, outputs=3)
 WIDTH = 72  # not a whole number of the widest vectors
+HALF = 1e-3  # what it may cost a row that a GPU's operands are F16
 SPANS = [Span([5], 0, [0]), Span([9, 1, 4, 4, 1, 7], 0, [1], second_type_from=2), Span(range(2, 42), 0, [2, 3])]
 STEPS = [Step(1, SPANS, [Output(row, 1, SamplingParams()) for row in (0, 6, 46)])]
-
-
-@pytest.fixture(autouse=True)
-def only_on_the_cpu(kernels):
-    if kernels == "cuda":
-        pytest.skip("cuda has none of these kernels")
 
 
 def test_layer_norms_and_the_exact_gelu(kernels):
@@ -33,11 +28,18 @@ def test_layer_norms_and_the_exact_gelu(kernels):
     ]
     results = [rig.record.normalize(x, norm, rows) for norm in norms for rows in Rows]
     rig.record.add(ops.LayerNormalize(x, norms[0], x))
-    assert_close(rig, [*results, x], STEPS, LIMITS, 1e-4)
+    assert_close(rig, [*results, x], STEPS, LIMITS, HALF if kernels == "cuda" else 1e-4, device=kernels)
 
     rig = Rig()
     x = rig.noise(WIDTH, spread=2)
-    assert_close(rig, [rig.record.activate(x, "gelu", x.axis)], STEPS, LIMITS, 1e-6)
+    assert_close(
+        rig,
+        [rig.record.activate(x, "gelu", x.axis)],
+        STEPS,
+        LIMITS,
+        HALF if kernels == "cuda" else 1e-6,
+        device=kernels,
+    )
 
 
 @pytest.mark.parametrize("padding", [None, 1])
@@ -48,4 +50,4 @@ def test_positions_and_each_pooling(kernels, padding):
     pooled = [Buffer(pooling, x.axis, Rows.OUTPUT) for pooling in ops.POOLINGS]
     for out in pooled:
         rig.record.add(ops.PoolRows(x, out.name, out))
-    assert_close(rig, [x, *pooled], STEPS, LIMITS, 1e-6)
+    assert_close(rig, [x, *pooled], STEPS, LIMITS, 1e-6, device=kernels)

@@ -122,22 +122,6 @@ CONVERTIBLE = (
 )
 # Each family's first case.
 FAMILIES = {family: case for case, (family, _) in reversed(CASES.items()) if family not in TOWERS}
-# Those that record only ops that `cuda` has kernels for.
-ON_CUDA = {
-    "arcee",
-    "cwm",
-    "ernie4_5",
-    "exaone",
-    "gemma",
-    "glm",
-    "glm4",
-    "helium",
-    "internlm3",
-    "iquestcoder",
-    "qwen2_moe",
-    "seed_oss",
-    "vaultgemma",
-}
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from models.tail_cases import CASES, FAMILIES, ON_CUDA, tiny_model
+from models.tail_cases import CASES, FAMILIES, tiny_model
 
 import steelyard
 from steelyard.backends.cpu.registry import CpuRegistry
@@ -59,13 +59,6 @@ def test_logits_are_those_of_transformers(case, tmp_path):
     assert_logits(tmp_path, case, "cpu")
     if case in only(RICHEST):
         assert_logits(tmp_path, case, "reference")
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("family", sorted(ON_CUDA))
-def test_logits_on_a_gpu(family, tmp_path):
-    tiny_model(FAMILIES[family]).save_pretrained(tmp_path)
-    assert_logits(tmp_path, FAMILIES[family], "cuda")
 
 
 @pytest.mark.parametrize("family", only(["lfm2"], FAMILIES))
@@ -134,16 +127,6 @@ def test_experts_whose_inputs_are_weighted_are_not_quantized(tmp_path):
     tiny_model("llama4").save_pretrained(tmp_path / "source")
     with pytest.raises(steelyard.Refused, match="inputs are weighted"):
         quantize(tmp_path / "source", tmp_path / "out", "R8")
-
-
-@pytest.mark.parametrize(
-    ("case", "lacking"),
-    [("llama4", "chunked"), ("olmo2", "NormalizeInPlace"), ("cohere2", "LayerNormalize"), ("lfm2", "identity")],
-)
-def test_cuda_names_what_it_lacks(case, lacking, tmp_path):
-    tiny_model(case).config.save_pretrained(tmp_path)
-    plan = steelyard.plan(tmp_path, device="h100", context=64)
-    assert any(lacking in reason for reason in plan.missing_kernels)
 
 
 @pytest.mark.parametrize(

@@ -21,32 +21,18 @@ from support.rig import Rig
 from support.twins import assert_twins
 
 PROMPT = tiny.tokens(70, vocabulary=100)
-NOT_ON_CUDA = {"granite": "Elementwise", "granite-moe": "Elementwise", "ministral3": "ScaleQueries"}
 
 
-def on_devices(cases):
-    yield from ((case, "cpu") for case in cases)
-    yield from (pytest.param(case, "cuda", marks=pytest.mark.cuda) for case in cases if case not in NOT_ON_CUDA)
-
-
-@pytest.mark.parametrize(("case", "device"), list(on_devices(CASES)))
-def test_tensors_and_logits(case, device, tmp_path):
+@pytest.mark.parametrize("case", CASES)
+def test_tensors_and_logits(case, fast_device, tmp_path):
     model = tiny_model(case)
     assert_joins(model, tmp_path, unused=("visual", "vision_tower", "multi_modal_projector"))
-    assert_matches(tmp_path / "True", model, device, BOUNDS[device], PROMPT, generate=4)
+    assert_matches(tmp_path / "True", model, fast_device, BOUNDS[fast_device], PROMPT, generate=4)
 
 
 @pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in CASES.values()}))
 def test_defaults(model_type):
     assert_same_defaults(model_type)
-
-
-@pytest.mark.parametrize(("case", "op"), NOT_ON_CUDA.items())
-def test_cuda_names_the_op_that_it_lacks(case, op, tmp_path):
-    tiny_model(case).save_pretrained(tmp_path)
-    plan = steelyard.plan(tmp_path, device="h100", context=64)
-    assert not plan.runnable
-    assert any(op in reason for reason in plan.missing_kernels)
 
 
 def test_experts_that_are_stored_transposed(tmp_path):

@@ -120,8 +120,24 @@ def test_a_gguf_with_a_pooling_type_embeds(tmp_path, monkeypatch):
         assert error(engine.embed([ids])[0], last / np.linalg.norm(last)) < BOUNDS["cpu"]
 
 
-def test_a_gpu_is_refused_by_name_and_passed_over_by_auto(embedder):
-    assert any("PoolRows" in each for each in steelyard.plan(embedder.folder, device="h100").missing_kernels)
+@pytest.mark.cuda
+@pytest.mark.parametrize(("family", "pooling"), [("bert", "mean"), ("xlm-roberta", "cls"), ("qwen3", "lasttoken")])
+def test_vectors_and_scores_on_a_gpu(family, pooling, tmp_path, monkeypatch):
+    monkeypatch.setattr(retrieval, "SHAPE", retrieval.SHAPE | {"hidden_size": 96, "intermediate_size": 104})
+    saved = retrieval.embedder(tmp_path / "embedder", family, pooling, True)
+    with steelyard.load(saved.folder, device="cuda") as engine:
+        assert error(engine.embed(TEXTS), saved.vectors(TEXTS)) < BOUNDS["cpu"]
+        assert error(engine.embed(TEXTS[:1]), saved.vectors(TEXTS[:1])) < BOUNDS["cpu"]
+    if family == "qwen3":
+        return
+    saved = retrieval.reranker(tmp_path / "reranker", family)
+    documents = [text(words) for words in (1, 7, 40, 560)]
+    expected = 1 / (1 + np.exp(-saved.logits(text(9), documents)))
+    with steelyard.load(saved.folder, device="cuda") as engine:
+        assert engine.rerank(text(9), documents) == pytest.approx(expected, abs=BOUNDS["cpu"] / 4)
+
+
+def test_auto_passes_over_a_gpu(embedder):
     gpu = replace(find_device(Options("h100")), present=True)
     assert deployment_for(embedder.folder, Options("cuda"), gpu).device is gpu
     device = deployment_for(embedder.folder, Options("auto"), gpu).device

@@ -16,8 +16,9 @@ from steelyard.spec.formats import BF16, F16, F32
 from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.program import Program, ShardPosition
 from steelyard.spec.rope import Rope, plain_frequencies
-from steelyard.spec.state import FixedState, Limits
-from steelyard.spec.weights import Axis
+from steelyard.spec.state import FixedState, Limits, PagedCache
+from steelyard.spec.weights import Axis, LayerNorm
+from support.recurrences import record_mamba
 from support.rig import Rig
 from support.twins import random_scores, record_attention, record_experts
 
@@ -47,6 +48,23 @@ def _record_delta_net(rig):
     return gated
 
 
+def _record_small_ops(rig):
+    """Those that only some families have."""
+    rec = rig.record
+    x = record_mamba(rig, 2, 1, 16, 8, False)[-1]
+    squares = Buffer("squares", Axis("sum", 1), Rows.STEP)
+    rec.add(ops.SumSquares(x, squares))
+    rec.add(ops.NormalizeInPlace(rig.norm(32), squares, x))
+    rec.add(ops.SumGatedSquares(x, x, 1, squares))
+    rec.add(ops.GateThenNormalize(x, x, rig.norm(32), 1, squares, rec.as_operand(x)))
+    rec.add(ops.RopeQueries(None, None, x))
+    rec.add(ops.ScaleQueries(ops.QueryScale(0.1, 8), x))
+    rec.add(ops.CacheStore(PagedCache("plain", x.axis), (x, x)))
+    rec.add(ops.AddPositions(rig.matrix([128, 32], "F32"), rig.matrix([2, 32], "F32"), None, x))
+    rec.add(ops.LayerNormalize(x, LayerNorm(None, None, 1e-5), x))
+    rec.add(ops.PoolRows(x, "mean", Buffer("pooled", x.axis, Rows.OUTPUT)))
+
+
 def every_op(format="Q4_0", cache_format=F16):
     """A program, for the second of two ranks, with each op that launches something."""
     rig = Rig()
@@ -61,6 +79,7 @@ def every_op(format="Q4_0", cache_format=F16):
     normed = rec.normalize(residual, rig.norm(256))
     gated = rec.gated_linear(normed, rig.linear(256, 256, format), rig.linear(256, 256, format))
     rec.linear_add(residual, gated, rig.linear(256, 256, format))
+    _record_small_ops(rig)
     rec.add(ops.Capture(residual, 1, Buffer("captured", Axis("layers", 2, 256), Rows.STEP, operand=True)))
     (logits,) = rec.project(rec.normalize(residual, rig.norm(256), Rows.OUTPUT), rig.linear(64, 256, format))
     rec.add(ops.SoftCap(30.0, logits))

@@ -97,7 +97,7 @@ def _saved(folder, family, auto, **options):
 def embedder(folder, family="bert", pooling="mean", normalizes=True):
     saved = _saved(folder, family, transformers.AutoModel)
     write(folder / "modules.json", modules("Transformer", "Pooling", *["Normalize"] * normalizes))
-    write(folder / "1_Pooling/config.json", {"embedding_dimension": 72, "pooling_mode": pooling})
+    write(folder / "1_Pooling/config.json", {"embedding_dimension": SHAPE["hidden_size"], "pooling_mode": pooling})
     saved.pooling = pooling
     saved.normalizes = normalizes
     return saved

@@ -65,10 +65,10 @@ def assert_twins(rig, device, results, row_counts=ROW_COUNTS, shard=None):
             assert found < TOLERANCE, f"result {index} ({result.name}) at {step.rows} rows"
 
 
-def assert_close(rig, results, steps, limits, tolerance, cache_format=F16):
-    """On `cpu`, with whatever it has not written poisoned."""
+def assert_close(rig, results, steps, limits, tolerance, cache_format=F16, device="cpu"):
+    """With whatever the back end has not written poisoned."""
     expected = twin_results(rig, results, steps, limits, cache_format)
-    with rig.open("cpu", results, limits, cache_format) as backend:
+    with rig.open(device, results, limits, cache_format) as backend:
         for holds in (Holds.STATE, Holds.CACHE, Holds.SCRATCH):
             for span in backend.layout.spans(holds):
                 backend.fill(span, 0xFFFFFFFF)  # NaN in every float format

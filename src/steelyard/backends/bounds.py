@@ -23,28 +23,40 @@ from steelyard.spec.ops import Buffer
 from steelyard.spec.program import Program
 from steelyard.spec.rope import LongRope, Rope
 from steelyard.spec.state import FixedState, PagedCache
-from steelyard.spec.weights import Axis, Linear, RmsNorm, Weight
+from steelyard.spec.weights import Axis, LayerNorm, Linear, RmsNorm, Weight
 
 # The fields that the rules below allow for. A field that cannot raise a bound, such as a clamp, is only listed.
 KNOWN_FIELDS: dict[type, str] = {
     ops.Embed: "table out scale",
     ops.Normalize: "x norm out",
+    ops.LayerNormalize: "x norm out",
+    ops.NormalizeInPlace: "norm squares x",
+    ops.SumSquares: "x out",
     ops.NormalizeAdd: "x norm residual groups",
     ops.NormalizeThenGate: "x gate norm out",
+    ops.GateThenNormalize: "x gate norm groups squares out ranks",
+    ops.SumGatedSquares: "x gate ranks out",
     ops.Project: "x linears outs",
     ops.GatedLinear: "x gate up out activation limit",
     ops.LinearAdd: "x linear residual",
     ops.Activate: "x activation out limit",
+    ops.Elementwise: "scale factor activation x other piece out",
     ops.MulGate: "gate activation x",
     ops.SoftCap: "cap x",
     ops.Split: "x outs by_head",
     ops.Capture: "x index out",
-    ops.RopeAndCache: "q k v q_norm k_norm rope cache",
+    ops.RopeAndCache: "q k v q_norm k_norm rope cache v_norm_eps late_norm_eps",
+    ops.RopeQueries: "q_norm rope q",
+    ops.ScaleQueries: "scale q",
+    ops.CacheStore: "cache entries",
     ops.PagedAttention: "q cache scale out soft_cap sinks whole_span chunked",
     ops.Route: "x router scores routes",
     ops.FusedMoe: "x routes inner down activation top_k activated out limit sharing gated interleaved weighs_input",
     ops.CausalConv1d: "inputs convolution outs",
     ops.GatedDeltaRule: "q k v beta dt decay state tiled out",
+    ops.SelectiveScan: "x b c dt decay skip state out",
+    ops.AddPositions: "positions token_types padding x",
+    ops.PoolRows: "x pooling out",
     ops.Sample: "logits",
     ops.ClearUnlessLeader: "x ranks",
     ops.AllReduce: "x ranks",
@@ -53,10 +65,12 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.Receive: "outs",
     Linear: "matrix bias",
     RmsNorm: "scale eps offset",
+    LayerNorm: "scale bias eps",
+    ops.QueryScale: "beta period offset",
     Rope: "frequencies magnitude interleaved divisors unturned long",
     LongRope: "trained_context frequencies divisors",
     ops.Router: "linear top_k scoring renormalize scale correction groups by_token temperature gains group_top_k",
-    ops.Convolution: "taps activation history",
+    ops.Convolution: "taps activation history bias",
     ops.Decay: "rate bias exponentiated least_step",
 }
 
@@ -116,8 +130,9 @@ class ActivationBounds:
     def _peak(self, vector: Weight | None, offset: float = 0) -> float:
         return float(np.abs(self._weights.vector(vector) + offset).max()) if vector else 0
 
-    def _normed(self, norm: RmsNorm) -> float:
-        return math.sqrt(norm.scale.elements) * self._peak(norm.scale, norm.offset)
+    def _normed(self, norm: RmsNorm, width: int | None = None) -> float:
+        """A bound on a norm's result. Its mean is over `width` channels, where that is not its scale's size."""
+        return math.sqrt(width or norm.scale.elements) * self._peak(norm.scale, norm.offset)
 
     def _unbound(self, op: ops.Op) -> None:
         """Assume that an op may write anything to whatever it touches."""
@@ -136,6 +151,19 @@ class ActivationBounds:
             case ops.Normalize():
                 bound[op.out] = self._normed(op.norm)
                 self._norms[op.out] = op.norm
+            case ops.LayerNormalize():
+                scale = self._peak(op.norm.scale) if op.norm.scale else 1
+                bound[op.out] = math.sqrt(op.x.width) * scale + self._peak(op.norm.bias)
+            case ops.NormalizeInPlace():
+                bound[op.x] = self._normed(op.norm, op.x.width * op.x.axis.ranks)
+            case ops.NormalizeAdd():
+                bound[op.residual] += self._normed(op.norm)
+            case ops.GateThenNormalize():
+                bound[op.out] = self._normed(op.norm, op.group_width * op.ranks)
+            case ops.Elementwise():
+                self._follow_elementwise(op)
+            case ops.SoftCap():
+                bound[op.x] = op.cap
             case ops.Project():
                 for linear, out in zip(op.linears, op.outs, strict=True):
                     bound[out] = self.product(op.x, linear)
@@ -155,11 +183,20 @@ class ActivationBounds:
                 bound[op.out] = math.inf
             case ops.RopeAndCache():
                 self._follow_rope(op)
+            case ops.RopeQueries():
+                bound[op.q] = self._turned(op.q, op.q_norm, op.rope)
+            case ops.ScaleQueries():
+                periods = (self._program.limits.context + op.scale.offset) // op.scale.period
+                bound[op.q] *= 1 + abs(op.scale.beta) * math.log1p(periods)
+            case ops.CacheStore():
+                self._widen(op.cache, AttentionBounds(0, bound[op.entries[0]], bound[op.entries[-1]]))
             case ops.PagedAttention():  # a weighted mean of values, and of a sink's zero
-                bound[op.out] = self.caches.get(op.cache, AttentionBounds()).values
+                written = self.caches.get(op.cache, AttentionBounds())
+                self._widen(op.cache, written._replace(queries=bound[op.q]))
+                bound[op.out] = written.values
             case ops.CausalConv1d():
                 taps = op.convolution.kernel_size * self._peak(op.convolution.taps)
-                summed = taps * sum(bound[x] for x in op.inputs)
+                summed = taps * sum(bound[x] for x in op.inputs) + self._peak(op.convolution.bias)
                 bound |= dict.fromkeys(op.outs, _activated(op.convolution.activation, summed))
             case ops.GatedDeltaRule():
                 # A token adds at most v^2 to the squared length of a value channel's state, and an update is v
@@ -189,14 +226,28 @@ class ActivationBounds:
             return gate * (up + 1)
         return _activated(op.activation, gate) * up
 
+    def _follow_elementwise(self, op: ops.Elementwise) -> None:
+        x = self.buffers[op.x] if op.x else 1
+        factor = self._peak(op.factor) if op.factor else 1
+        other = self.buffers[op.other] if op.other else 1
+        self.buffers[op.out] = abs(op.scale) * factor * _activated(op.activation or "identity", x) * other
+
+    def _turned(self, x: Buffer, norm: RmsNorm | None, rope: Rope | None) -> float:
+        """A bound on rope(norm(x)). A pair may turn wholly onto one of its channels."""
+        turned = math.sqrt(2) * max(rope.magnitude, 1) if rope else 1
+        return turned * (self._normed(norm) if norm else self.buffers[x])
+
     def _follow_rope(self, op: ops.RopeAndCache) -> None:
-        turned = math.sqrt(2) * max(op.rope.magnitude, 1)  # a pair may turn wholly onto one of its channels
-        queries = turned * (self._normed(op.q_norm) if op.q_norm else self.buffers[op.q])
-        keys = turned * (self._normed(op.k_norm) if op.k_norm else self.buffers[op.k])
-        written = AttentionBounds(queries, keys, self.buffers[op.v])
-        earlier = self.caches.get(op.cache, written)  # a draft writes its cache from two inputs
-        self.caches[op.cache] = AttentionBounds(*map(max, written, earlier))
+        unit = math.sqrt(op.cache.head_size)  # after a norm that has no scale
+        queries = self._turned(op.q, op.q_norm, op.rope) if op.late_norm_eps is None else unit
+        keys = self._turned(op.k, op.k_norm, op.rope) if op.late_norm_eps is None else unit
+        values = self.buffers[op.v] if op.v_norm_eps is None else unit
+        self._widen(op.cache, AttentionBounds(queries, keys, values))
         self.buffers[op.q] = queries
+
+    def _widen(self, cache: PagedCache, found: AttentionBounds) -> None:
+        """A draft writes its cache from two inputs, and several layers may read one cache."""
+        self.caches[cache] = AttentionBounds(*map(max, found, self.caches.get(cache, found)))
 
 
 def _unknown_parts(op: ops.Op) -> Iterator[str]:
@@ -219,6 +270,6 @@ def _activated(activation: str, bound: float) -> float:
             return 1
         case "relu2":
             return bound * bound
-        case "silu" | "gelu" | "gelu_new" | "gelu_pytorch_tanh" | "relu":
+        case "silu" | "gelu" | "gelu_new" | "gelu_pytorch_tanh" | "relu" | "identity":
             return bound
     return math.inf

@@ -12,7 +12,7 @@ from steelyard.spec.formats import F16, Format, Packing, Part, PartRole
 from steelyard.spec.formats.gguf import BlockFormat
 from steelyard.spec.formats.packed import INPUTS
 from steelyard.spec.formats.rotated import BITS, group_bytes
-from steelyard.spec.ops import GatedDeltaRule, Route
+from steelyard.spec.ops import GatedDeltaRule, Route, SelectiveScan
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
@@ -112,7 +112,7 @@ def random_reader(program: Program) -> Callable[[Weight], Read]:
     pool_of = cache(_pool)
     order = {weight: index for index, weight in enumerate(trace.weights)}
     embeddings = set(trace.matrices) - {matrix for op in trace.ops for matrix in op.matrices}
-    decay_rates = {op.decay.rate for op in trace.ops if isinstance(op, GatedDeltaRule)}
+    decay_rates = {op.decay.rate for op in trace.ops if isinstance(op, GatedDeltaRule | SelectiveScan)}
     experts_of = {op.router.by_token: op.scores.width for op in trace.ops if isinstance(op, Route)}
 
     def reader(weight: Weight) -> Read:

@@ -38,7 +38,7 @@ class EncoderAttention:
     norm: LayerNorm
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
-        q = rec.rope_and_cache(rec.project(residual, *self.qkv), None, self.cache)
+        q = rec.rope_and_cache(rec.project(rec.as_operand(residual), *self.qkv), None, self.cache)
         attended = rec.paged_attention(q, self.cache, self.cache.head_size**-0.5, whole_span=True)
         rec.linear_add(residual, attended, self.o)
         rec.add(ops.LayerNormalize(residual, self.norm, residual))
@@ -53,6 +53,7 @@ class EncoderMlp:
     norm: LayerNorm
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
-        rec.linear_add(residual, self.feed_forward.activate(rec, residual), self.feed_forward.down)
+        activated = self.feed_forward.activate(rec, rec.as_operand(residual))
+        rec.linear_add(residual, activated, self.feed_forward.down)
         rec.add(ops.LayerNormalize(residual, self.norm, residual))
         return residual

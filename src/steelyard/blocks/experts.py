@@ -69,7 +69,7 @@ class PostNormExperts:
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
         mixed = rec.zeros("mixed", residual)
-        self.experts.mix(rec, rec.branch_input(residual, None), mixed)
+        self.experts.mix(rec, rec.as_operand(residual), mixed)
         rec.add(ops.NormalizeAdd(mixed, self.experts.norm, residual))
         return residual
 

@@ -22,8 +22,8 @@ class LatentExperts:
         x = rec.normalize(residual, self.experts.norm)
         (latent,) = rec.project(x, self.narrow)
         mixed = rec.zeros("mixed", latent)
-        self.experts.mix(rec, latent, mixed, route_by=x)
-        rec.linear_add(residual, mixed, self.widen)
+        self.experts.mix(rec, rec.as_operand(latent), mixed, route_by=x)
+        rec.linear_add(residual, rec.as_operand(mixed), self.widen)
         activated = self.shared.activate(rec, x)
         rec.linear_add(residual, activated, self.shared.down)
         return residual

@@ -25,7 +25,7 @@ class LayerInputs:
         inputs = Buffer(_KEPT, self.table.axes[1], residual.rows)
         rec.kept[_KEPT] = inputs
         rec.add(ops.Embed(self.table, inputs, scale=inputs.axis.width**0.5))
-        (projected,) = rec.project(residual, self.projection)
+        (projected,) = rec.project(rec.as_operand(residual), self.projection)
         # To divide a norm's input by sqrt(n) is to multiply its eps by n.
         norm = replace(self.norm, eps=self.norm.eps * residual.width)
         rec.add(ops.NormalizeAdd(projected, norm, inputs, groups=inputs.axis.parts))
@@ -44,7 +44,7 @@ class AddLayerInput:
     post_norm: RmsNorm
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
-        (gate,) = rec.project(residual, self.gate)
+        (gate,) = rec.project(rec.as_operand(residual), self.gate)
         gated = Buffer("gated", gate.axis, gate.rows, operand=True)
         rec.add(ops.Elementwise(activation=self.activation, x=gate, other=rec.kept[_KEPT], piece=self.layer, out=gated))
         rec.linear_add(residual, gated, self.projection, self.post_norm)

@@ -35,7 +35,8 @@ class ScoreHead:
     classifier: Linear
 
     def forward(self, rec: Recorder, residual: Buffer, embedding: Weight) -> dict[str, Buffer]:
-        (x,) = rec.project(_pool(rec, residual, "cls"), self.dense)
+        first = _pool(rec, residual, "cls")
+        (x,) = rec.project(rec.as_operand(first), self.dense)
         rec.add(ops.SoftCap(1.0, x))  # which is tanh
-        (score,) = rec.project(x, self.classifier)
+        (score,) = rec.project(rec.as_operand(x), self.classifier)
         return {POOLED: score}

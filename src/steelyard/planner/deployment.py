@@ -21,7 +21,6 @@ from steelyard.planner.estimator import Counts, MemoryEstimator
 from steelyard.planner.options import Options
 from steelyard.planner.placement import Placer, Stage
 from steelyard.planner.topology import Topology
-from steelyard.spec.ops import PoolRows
 
 
 @dataclass
@@ -139,7 +138,7 @@ def deployment_for(
         return Deployment(checkpoint.name, check, None, device)
 
     if model.recipe and options.device.lower() == "auto":
-        device = _able_to_pool(device, options)
+        device = _device_for_pooling(device, options)
 
     deployment = Deployment(checkpoint.name, check, model, device, text_refused=_text_refused(model, device))
     if options.format:
@@ -155,11 +154,11 @@ def deployment_for(
         return replace(deployment, draft_refused=str(refusal))
 
 
-def _able_to_pool(device: Device, options: Options) -> Device:
-    """What `--device auto` means for a model that embeds or reranks: the CPU, where the GPU has no kernel for that."""
-    if not device.present or PoolRows in device.kernels.kernels:
+def _device_for_pooling(device: Device, options: Options) -> Device:
+    """What `--device auto` means for a model that embeds or reranks: the CPU, where it displaces no chat model."""
+    if not device.present or device.kernels.on_host:
         return device
-    note = f"using the CPU: the {device.backend} back end does not run models that embed or rerank"
+    note = f"using the CPU, as models that embed or rerank do by default; --device {device.backend} uses the GPU"
     cpu = find_device(replace(options, device="cpu"))
     return replace(cpu, notes=(note, *cpu.notes))
 

@@ -54,10 +54,12 @@ class Recorder:
 
     def branch_input(self, residual: Buffer, norm: RmsNorm | None) -> Buffer:
         """What a block's first matrices multiply: the residual after `norm`, or a copy of it where there is none."""
-        if norm:
-            return self.normalize(residual, norm)
-        out = Buffer("copied", residual.axis, residual.rows, operand=True)
-        self.add(ops.Elementwise(x=residual, out=out))
+        return self.normalize(residual, norm) if norm else self.as_operand(residual)
+
+    def as_operand(self, x: Buffer) -> Buffer:
+        """A copy of float32 rows that matrices can multiply."""
+        out = Buffer("copied", x.axis, x.rows, operand=True)
+        self.add(ops.Elementwise(x=x, out=out))
         return out
 
     def normalize_in_place(self, x: Buffer, norm: RmsNorm) -> None:

@@ -57,11 +57,11 @@ class _Lane:
 
 
 class CudaBackend(Backend):
-    overlaps = True
     widens_f16_cache = True
 
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         super().__init__(program, layout, threads)
+        self.overlaps = program.trace.pooled is None  # pooled rows are read from a buffer that the next step reuses
         self._cleanup = ExitStack()
         self._sections = StepTable(program)
 

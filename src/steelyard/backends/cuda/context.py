@@ -47,6 +47,10 @@ class Context:
     def operand_type(self, buffer: Buffer) -> str:
         return formats.FLOAT_TYPES[self.precision.operand(buffer).format.name]
 
+    def element_type(self, buffer: Buffer) -> str:
+        """For a kernel that takes either float32 rows or an operand."""
+        return self.operand_type(buffer) if buffer.operand else "Fp32"
+
     def cache_type(self, cache: PagedCache) -> str:
         return formats.CACHE_TYPES[self.precision.cache(cache)]
 

@@ -52,3 +52,7 @@ class NormalizeAdd(Op):
     norm: RmsNorm
     residual: Buffer
     groups: int = 1
+
+    @property
+    def group_width(self) -> int:
+        return self.x.width // self.groups

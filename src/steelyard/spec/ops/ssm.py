@@ -118,6 +118,10 @@ class SelectiveScan(Op):
     state: FixedState  # S: (heads, a head's channels, a group's channels)
     out: Buffer
 
+    @property
+    def state_size(self) -> int:
+        return self.state.axes[2].size
+
     def count(self, work: Work, program: "Program", load: Load) -> None:
         super().count(work, program, load)
         _count_recurrence(work, load, self.state, products=2)
@@ -147,6 +151,10 @@ class GateThenNormalize(Op):
     squares: Buffer | None
     out: Buffer
     ranks: int = 1
+
+    @property
+    def group_width(self) -> int:
+        return self.x.width // self.groups
 
 
 @dataclass(frozen=True, eq=False)

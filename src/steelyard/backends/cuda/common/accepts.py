@@ -16,6 +16,7 @@ STEP = OneOf(ops.Rows.STEP)  # for a kernel that takes its live rows from the st
 STEP_ROWS = Rows(rows=STEP)
 OPERAND = Rows(operand=OneOf(True), width=VECTORIZED)
 STEP_OPERAND = Rows(operand=OneOf(True), width=VECTORIZED, rows=STEP)
+ROWS_OR_OPERAND = Rows(operand=ANY, width=VECTORIZED)
 
 _PACKED = PACKED_FORMATS | SCALED_BLOCKS
 

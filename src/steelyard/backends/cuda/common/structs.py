@@ -11,7 +11,7 @@ from steelyard.backends.abi import I32, U64, Float, Length, Pointer, Struct
 from steelyard.spec.formats.rotated import SIGNS
 
 ROW_GROUP = 8  # rows that a quantized layout interleaves
-MAX_PIECES = 4
+MAX_PIECES = 5
 
 CONSTANTS = step_table.CONSTANTS | {"ROW_GROUP": ROW_GROUP, "MAX_PIECES": MAX_PIECES}
 CONSTANTS |= {"DECODE_SPAN_ROWS": step_table.DECODE_SPAN_ROWS}
@@ -21,6 +21,7 @@ FloatPtr = Annotated[int, Pointer("float")]
 ConstFloatPtr = Annotated[int, Pointer("const float")]
 HalfPtr = Annotated[int, Pointer("unsigned short")]  # FP16 or BF16, as a template argument says
 ConstHalfPtr = Annotated[int, Pointer("const unsigned short")]
+VoidPtr = Annotated[int, Pointer("void")]  # float32 or an operand, as a template argument says
 WordPtr = Annotated[int, Pointer("unsigned")]
 ConstIntPtr = Annotated[int, Pointer("const int")]
 BytePtr = Annotated[int, Pointer("unsigned char")]
@@ -36,8 +37,8 @@ class Activation(IntEnum):
     GELU = 3
     RELU = 4
     RELU_SQUARED = 5
-    IDENTITY = 15
     OFFSET_SWIGLU = 6  # x * sigmoid(1.702 x), for a gate whose other factor is up + 1
+    IDENTITY = 7
 
 
 # By their names in configs.
@@ -49,6 +50,7 @@ ACTIVATIONS = {
     "gelu": Activation.GELU,
     "relu": Activation.RELU,
     "relu2": Activation.RELU_SQUARED,
+    "identity": Activation.IDENTITY,
 }
 
 

@@ -6,19 +6,20 @@ from steelyard.backends.abi import I32
 from steelyard.backends.cuda.common.accepts import ACTIVATION, FP32_STATE, STEP_ROWS, VECTOR
 from steelyard.backends.cuda.common.structs import ACTIVATIONS, MAX_PIECES, FloatPtr, Pieces, StepView, Vector
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.launch import Call, Launch, Params, ceil_div
+from steelyard.backends.cuda.launch import Call, Launch, Params, Shape, ceil_div
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import Each, Fields, Range
+from steelyard.backends.supports import Each, Fields, Maybe, Range
 from steelyard.spec import ops
 
-CONV_ROWS = 8  # that one thread takes at a time; only a span's first run of them may reach into the history
+CONV_ROWS = 16  # that one thread takes at a time
 
 CONSTANTS = {"CONV_ROWS": CONV_ROWS}
 
 _THREADS = 128
-_LARGEST_PADDED = 64  # rows; past this, upper bounds on both the spans and their length make too many idle blocks
 _PIECES = Each(STEP_ROWS, count=Range(1, MAX_PIECES))
-_CONVOLUTION = Fields(taps=VECTOR, kernel_size=Range(2, CONV_ROWS), activation=ACTIVATION, history=FP32_STATE)
+_CONVOLUTION = Fields(
+    taps=VECTOR, kernel_size=Range(2, 8), activation=ACTIVATION, history=FP32_STATE, bias=Maybe(VECTOR)
+)
 
 
 class CausalConv1dParams(Params):
@@ -26,6 +27,7 @@ class CausalConv1dParams(Params):
     step: StepView
     inputs: Pieces
     all_taps: Vector
+    biases: Vector
     channels: I32
     history: FloatPtr
     outs: Pieces
@@ -40,14 +42,15 @@ def causal_conv1d(ctx: Context, op: ops.CausalConv1d, bucket: int) -> Iterator[C
         step=ctx.step,
         inputs=ctx.pieces(op.inputs),
         all_taps=ctx.vector(convolution.taps),
+        biases=ctx.vector(convolution.bias),
         channels=channels,
         history=ctx.address(convolution.history),
         outs=ctx.pieces(op.outs),
     )
-    yield Launch(
-        params,
-        template=(convolution.kernel_size, ACTIVATIONS[convolution.activation]),
-        grid=lambda shape: (ceil_div(shape.longest_span, CONV_ROWS), channel_blocks, shape.spans),
-        threads=_THREADS,
-        ragged=bucket > _LARGEST_PADDED,
-    )
+
+    def grid(shape: Shape) -> tuple[int, int]:
+        runs = ceil_div(shape.rows, CONV_ROWS) if shape.longest_span >= convolution.kernel_size else 0
+        return channel_blocks, shape.spans + runs
+
+    template = (convolution.kernel_size, ACTIVATIONS[convolution.activation])
+    yield Launch(params, template=template, grid=grid, threads=_THREADS)

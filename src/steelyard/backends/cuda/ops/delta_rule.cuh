@@ -1,6 +1,6 @@
-// The gated delta rule: a recurrent kernel for few rows, and two chunked ones for many.
+// The gated delta rule: a recurrent kernel for short spans, and two chunked ones for long spans.
 #pragma once
-#include "common/primitives.cuh"
+#include "common/recurrence.cuh"
 
 static_assert(DELTA_THREADS == 4 * 32, "each kernel shares its work among four warps");
 
@@ -14,19 +14,12 @@ DEVICE float* state_of(const Delta& op, int slot, int head, int channel, int key
     return op.state + (((u64)slot * op.heads + head) * op.value_size + channel) * key_size;
 }
 
-DEVICE float log_decay(const Delta& op, u64 row, int head) {
-    float step = op.dt[row * op.heads + head] + load_value(op.bias, head, 0);
-    float stored = load_value(op.rate, head, 0);
-    return (op.exponentiated ? stored : -expf(stored)) * (step > 20 ? step : log1pf(expf(step)));
-}
-
 // The recurrent form, token by token, where moving the state is the cost. The grid is (16 channels of a head's values,
 // head, span). Eight lanes keep one channel's state in registers for the whole span.
 // Tokens come through shared memory sixteen at a time.
 template <int KEY_SIZE>
-__global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView step, Delta op) {
+__global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView step, Delta op, int longest) {
     constexpr int EACH = (KEY_SIZE + 31) / 32;
-    constexpr int CHUNK = 16;
     __shared__ float4 queries[CHUNK][8 * EACH];
     __shared__ float4 keys[CHUNK][8 * EACH];
     __shared__ float values[CHUNK][16];
@@ -37,7 +30,8 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
     const int part = threadIdx.x % 8;
     const int group = threadIdx.x / 8;
     const int channel = 16 * blockIdx.x + group;
-    const SpanEntry span = blockIdx.z < num_spans(step) ? step.spans[blockIdx.z] : SpanEntry{};
+    const SpanEntry span = short_span(step, blockIdx.z, longest);
+    const HeadDecay rule(op.decay, head);
     auto holds = [&](int j) { return 32 * j + 4 * part < KEY_SIZE; };
     auto kept = [&](int slot, int j) -> float4& {
         return ((float4*)state_of(op, slot, head, channel, KEY_SIZE))[8 * j + part];
@@ -84,7 +78,7 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
                 int value_channel = min(16 * (int)blockIdx.x + i, op.value_size - 1);
                 values[group][i] = op.v[(row * op.heads + head) * op.value_size + value_channel];
             }
-            decays[group] = expf(log_decay(op, row, head));
+            decays[group] = expf(rule.log_decay(op.dt[row * op.heads + head]));
             betas[group] = apply_activation<SIGMOID>(op.beta[row * op.heads + head]);
         }
         __syncthreads();
@@ -137,23 +131,6 @@ struct Chunk {
     static constexpr int SIZE = 32 * (DECAY + 1);
 };
 
-// Chunks are placed so that one ends at the snapshot. Tokens outside the span change nothing.
-struct Chunks {
-    SpanEntry span;
-    int lead, count, first;
-
-    DEVICE Chunks(const StepView& step) : span(step.spans[blockIdx.z]) {
-        lead = -span.snapshot_rows & 15;
-        count = (lead + span.rows + 15) / 16;
-        first = span.first_row / 16 + 2 * blockIdx.z;
-    }
-    // Of the step, or -1.
-    DEVICE int row(int chunk, int token) const {
-        int within = 16 * chunk + token - lead;
-        return within >= 0 && within < span.rows ? span.first_row + within : -1;
-    }
-};
-
 DEVICE u32 transposed(u32 pairs) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pairs));
     return pairs;
@@ -172,27 +149,23 @@ DEVICE uint4 as_left(const float (*c)[4]) {
 
 DEVICE uint4 transpose_as_right(uint4 left) { return {left.x, left.z, left.y, left.w}; }
 
-// The grid is (chunk, four heads, span), and a warp takes a head. A lane has tokens quad and quad + 8.
+// The grid is (place of a chunk, four heads), and a warp takes a head. A lane has tokens quad and quad + 8.
 template <int KEY_SIZE>
 __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_prepare_chunks(StepView step, Delta op, uint4* prepared) {
     using C = Chunk<KEY_SIZE>;
     __shared__ float squares[4][16][17];
-    const Chunks chunks(step);
+    const Chunks chunks = Chunks::around(step, blockIdx.x);
+    const int chunk = blockIdx.x - chunks.first;
     const int head = 4 * blockIdx.y + warp();
-    if (blockIdx.x >= chunks.count || head >= op.heads) return;
-    uint4* out = prepared + ((u64)(chunks.first + blockIdx.x) * op.heads + head) * C::SIZE + lane();
+    if (!chunks.count || head >= op.heads) return;
+    uint4* out = prepared + ((u64)blockIdx.x * op.heads + head) * C::SIZE + lane();
 
-    const int lane_row = chunks.row(blockIdx.x, lane() % 16);
+    const int lane_row = chunks.row(chunk, lane() % 16);
     const float beta = lane_row < 0 ? 0 : apply_activation<SIGMOID>(op.beta[(u64)lane_row * op.heads + head]);
-    float g = lane_row < 0 ? 0 : log_decay(op, lane_row, head);
-#pragma unroll
-    for (int distance = 1; distance < 16; distance *= 2) {
-        float earlier = __shfl_up_sync(FULL_MASK, g, distance, 16);
-        if (lane() % 16 >= distance) g += earlier;
-    }
-    auto of_token = [](float value, int token) { return __shfl_sync(FULL_MASK, value, token); };
+    const HeadDecay rule(op.decay, head);
+    const float g = running_sum(lane_row < 0 ? 0 : rule.log_decay(op.dt[(u64)lane_row * op.heads + head]));
 
-    const int rows[2] = {chunks.row(blockIdx.x, quad()), chunks.row(blockIdx.x, quad() + 8)};
+    const int rows[2] = {chunks.row(chunk, quad()), chunks.row(chunk, quad() + 8)};
     auto load = [&](const float* from, int slice, float (&to)[2][4]) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -279,7 +252,7 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_prepare_chunks(StepV
     out[32 * C::DECAY] = {__float_as_uint(__expf(of_token(g, 15)))};
 }
 
-// The grid is (64 channels of a head's values, head, span). A warp keeps 16 channels of the state in float32
+// The grid is (64 channels of a head's values, head, long span). A warp keeps 16 channels of the state in float32
 // accumulators, so everything is transposed: rows are channels. The rule is linear in the values, so they and the
 // state are divided by `scale`, a power of two that keeps every operand within F16.
 template <int KEY_SIZE, int CHUNK_BYTES>
@@ -288,7 +261,8 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_scan_chunks(StepView
     using C = Chunk<KEY_SIZE>;
     static_assert(CHUNK_BYTES == C::SIZE * sizeof(uint4));
     extern __shared__ uint4 stages[];
-    const Chunks chunks(step);
+    const Chunks chunks = Chunks::of_long_span(step, blockIdx.z);
+    if (!chunks.count) return;
     const int head = blockIdx.y;
     const int first_channel = 64 * blockIdx.x + 16 * warp() + quad();
     auto fetch = [&](int chunk) {
@@ -366,7 +340,7 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_scan_chunks(StepView
         }
         multiply_square(results, update, stage[32 * C::P]);
         each_value(chunk, [&](int i, u64 at) { op.out[at] = results[i / 4][i % 4] * (scale * rsqrtf(KEY_SIZE)); });
-        if (16 * (chunk + 1) - chunks.lead == chunks.span.snapshot_rows) each_kept(chunks.span.snapshot_slot, keep);
+        if (chunks.ends_at_snapshot(chunk)) each_kept(chunks.span.snapshot_slot, keep);
     }
     each_kept(chunks.span.own_slot, keep);
 }

@@ -1,14 +1,15 @@
-"""The gated delta rule: a recurrent kernel for few rows, and two chunked ones for many."""
+"""The gated delta rule: a recurrent kernel for short spans, and two chunked ones for long spans."""
 
 from collections.abc import Iterator
 from typing import Annotated
 
 from steelyard.backends.abi import I32, Float, Pointer, Struct
-from steelyard.backends.cuda.buckets import RECURRENT_DELTA_ROWS
-from steelyard.backends.cuda.common.accepts import FP32_STATE, MAX_HEAD_SIZE, STEP_ROWS, VECTOR
-from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, StepView, Vector
+from steelyard.backends.cuda.common import recurrence
+from steelyard.backends.cuda.common.accepts import FP32_STATE, STEP_ROWS
+from steelyard.backends.cuda.common.recurrence import CHUNK, Decay
+from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, StepView
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.launch import Call, Launch, Params, ceil_div
+from steelyard.backends.cuda.launch import Call, Launch, Params, Shape, ceil_div
 from steelyard.backends.kernel import Scratch, kernel
 from steelyard.backends.supports import ANY, Fields, Range
 from steelyard.spec import ops
@@ -17,9 +18,9 @@ from steelyard.spec.program import Program
 DELTA_THREADS = 128
 DELTA_STAGES = 3  # chunks on their way through shared memory
 
-CONSTANTS = {"DELTA_THREADS": DELTA_THREADS, "DELTA_STAGES": DELTA_STAGES}
+CONSTANTS = recurrence.CONSTANTS | {"DELTA_THREADS": DELTA_THREADS, "DELTA_STAGES": DELTA_STAGES}
 
-_CHUNK = 16  # tokens: the side of a square of tensor-core fragments
+_MAX_KEY_SIZE = 256  # a channel's state stays in registers
 _PREPARED = "delta chunks"
 
 
@@ -31,12 +32,10 @@ class Delta(Struct):
     dt: ConstFloatPtr
     out: FloatPtr
     state: FloatPtr  # a slot is [head][value's channel][key's channel]
-    rate: Vector
-    bias: Vector
+    decay: Decay
     heads: I32
     key_heads: I32
     value_size: I32
-    exponentiated: I32
     tiled: I32
 
 
@@ -44,6 +43,7 @@ class DeltaRuleRecurrentParams(Params):
     function = "delta_rule_recurrent"
     step: StepView
     op: Delta
+    longest: I32  # span that it takes
 
 
 class DeltaRulePrepareChunksParams(Params):
@@ -63,14 +63,14 @@ class DeltaRuleScanChunksParams(Params):
 
 def _chunk_bytes(op: ops.GatedDeltaRule) -> int:
     """The size of one head's `Chunk`, in 16-bit squares. The kernel asserts that it agrees."""
-    slices = ceil_div(op.key_size, _CHUNK)
-    return 2 * _CHUNK * _CHUNK * (3 * slices + 3)
+    slices = ceil_div(op.key_size, CHUNK)
+    return 2 * CHUNK * CHUNK * (3 * slices + 3)
 
 
 def _scratch(program: Program, op: ops.GatedDeltaRule) -> Iterator[Scratch]:
     limits = program.limits
-    if limits.rows > RECURRENT_DELTA_ROWS:
-        chunks = limits.rows // _CHUNK + 2 * limits.sequences  # a span's first and last chunks may be partly filled
+    if recurrence.has_chunks(limits.rows):
+        chunks = recurrence.most_chunks(Shape(limits.rows, prefill_spans=limits.sequences))
         yield Scratch(_PREPARED, chunks * op.beta.width * _chunk_bytes(op))
 
 
@@ -82,9 +82,9 @@ def _scratch(program: Program, op: ops.GatedDeltaRule) -> Iterator[Scratch]:
         v=STEP_ROWS,
         beta=STEP_ROWS,
         dt=STEP_ROWS,
-        decay=Fields(rate=VECTOR, bias=VECTOR, exponentiated=ANY),
+        decay=recurrence.DECAY,
         state=FP32_STATE,
-        key_size=Range(most=MAX_HEAD_SIZE, step=4),
+        key_size=Range(most=_MAX_KEY_SIZE, step=4),
         tiled=ANY,
         out=STEP_ROWS,
     ),
@@ -100,35 +100,32 @@ def gated_delta_rule(ctx: Context, op: ops.GatedDeltaRule, bucket: int) -> Itera
         dt=ctx.address(op.dt),
         out=ctx.address(op.out),
         state=ctx.address(op.state),
-        rate=ctx.vector(op.decay.rate),
-        bias=ctx.vector(op.decay.bias),
+        decay=recurrence.decay(ctx, op.decay),
         heads=heads,
         key_heads=op.k.width // key_size,
         value_size=value_size,
-        exponentiated=op.decay.exponentiated,
         tiled=op.tiled,
     )
-    if bucket <= RECURRENT_DELTA_ROWS:
-        yield Launch(
-            DeltaRuleRecurrentParams(step=ctx.step, op=delta),
-            template=(key_size,),
-            grid=lambda shape: (ceil_div(value_size, 16), heads, shape.spans),
-            threads=DELTA_THREADS,
-        )
+    yield Launch(
+        DeltaRuleRecurrentParams(step=ctx.step, op=delta, longest=recurrence.longest_recurrent_span(bucket)),
+        template=(key_size,),
+        grid=lambda shape: (ceil_div(value_size, 16), heads, shape.spans),
+        threads=DELTA_THREADS,
+    )
+    if not recurrence.has_chunks(bucket):
         return
     prepared = ctx.address(_PREPARED)
     yield Launch(
         DeltaRulePrepareChunksParams(step=ctx.step, op=delta, prepared=prepared),
         template=(key_size,),
-        grid=lambda shape: (shape.longest_span // _CHUNK + 2, ceil_div(heads, 4), shape.spans),
+        grid=lambda shape: (recurrence.most_chunks(shape), ceil_div(heads, 4)),
         threads=DELTA_THREADS,
-        ragged=True,
     )
     scale = ctx.precision.state_scale(op.state)
     yield Launch(
         DeltaRuleScanChunksParams(step=ctx.step, op=delta, prepared=prepared, scale=scale),
         template=(key_size, _chunk_bytes(op)),
-        grid=lambda shape: (ceil_div(value_size, 64), heads, shape.spans),
+        grid=lambda shape: (ceil_div(value_size, 64), heads, recurrence.most_long_spans(shape)),
         threads=DELTA_THREADS,
         shared_bytes=DELTA_STAGES * _chunk_bytes(op),
     )

@@ -1,76 +1,198 @@
-// RMS norms. Block x handles row x.
+// RMS norms and layer norms. Block (x, y) has group y of row x, and reads it once, into registers.
 #pragma once
 #include "common/hadamard.cuh"
+#include "common/runs.cuh"
 
-// Calls write(offset, values) with each eight values of the normed row.
-template <class Write>
-DEVICE void norm_row(bool live, const float* x, Norm norm, int width, Write write) {
-    const int first = 8 * threadIdx.x;
-    const int stride = 8 * blockDim.x;
-    Vec8 scale = first < width ? load_vec8(norm.scale, first) : Vec8{};
+// A thread's share of a group of `width` values: EACH runs of eight. Those past the end are zeros.
+template <int EACH>
+struct Share {
+    int width;
+    Vec8 runs[EACH];
+
+    // Calls body(run, column) for each run that is inside the group.
+    template <class Body>
+    DEVICE void each_run(Body body) {
+#pragma unroll
+        for (int run = 0; run < EACH; run++) {
+            const int column = 8 * (run * blockDim.x + threadIdx.x);
+            if (column < width) body(run, column);
+        }
+    }
+    // Replaces each value that is inside the group by change(value, run, i).
+    template <class Change>
+    DEVICE void update(Change change) {
+        each_run([&](int run, int) {
+#pragma unroll
+            for (int i = 0; i < 8; i++) runs[run].at[i] = change(runs[run].at[i], run, i);
+        });
+    }
+    template <class Read>
+    static DEVICE Share read(int width, Read read_run) {
+        Share share = {width};
+        share.each_run([&](int run, int column) { share.runs[run] = read_run(column); });
+        return share;
+    }
+    static DEVICE Share load(const float* from, int width) {
+        return read(width, [&](int column) { return Vec8::load(from + column); });
+    }
+    // A vector's elements from `first` on, plus `offset`. An absent vector is zeros.
+    static DEVICE Share load(const Vector& vector, int first, float offset, int width) {
+        Share share = read(width, [&](int column) { return load_vec8(vector, first + column); });
+        share.update([&](float value, int, int) { return value + offset; });
+        return share;
+    }
+    template <class T, int HADAMARD = 0>
+    DEVICE void store(void* out, u64 first) {
+        each_run([&](int run, int column) { store_as<T>(out, first + column, hadamard<HADAMARD>(runs[run])); });
+    }
+
+    // The sum of term(value) over the whole group, where term(0) is 0.
+    template <class Term>
+    DEVICE float sum(Term term) const {
+        float total = 0;
+#pragma unroll
+        for (int i = 0; i < 8 * EACH; i++) total += term(runs[i / 8].at[i % 8]);
+        return block_sum(total);
+    }
+    DEVICE float sum_of_squares() const {
+        return sum([](float value) { return value * value; });
+    }
+    DEVICE void normalize(const Share& scale, float mean_square, float eps) {
+        const float inverse = rsqrtf(mean_square + eps);
+        update([&](float value, int run, int i) { return value * (inverse * scale.runs[run].at[i]); });
+    }
+    DEVICE void normalize(const Share& scale, float eps) { normalize(scale, sum_of_squares() / width, eps); }
+    DEVICE void add(const Share& other) {
+        update([&](float value, int run, int i) { return value + other.runs[run].at[i]; });
+    }
+};
+
+// The first element of the block's group.
+DEVICE u64 group_start(int width) { return ((u64)blockIdx.x * gridDim.y + blockIdx.y) * width; }
+
+// The row of x that a block reads, or -1 if it has none. With GATHER, block i takes the i-th output's row.
+template <bool GATHER>
+DEVICE int source_row(const StepView& step) {
+    if (blockIdx.x >= (GATHER ? num_outputs(step) : num_rows(step))) return -1;
+    return GATHER ? step.outputs[blockIdx.x].row : blockIdx.x;
+}
+
+template <class T, int EACH, bool GATHER, int HADAMARD>
+__global__ __launch_bounds__(NORM_THREADS) void rms_norm(StepView step, const float* x, Norm norm, int width,
+                                                         u16* out) {
+    pdl_launch_dependents();
+    const int row = source_row<GATHER>(step);
+    const auto scale = Share<EACH>::load(norm.scale, 0, norm.offset, width);
+    pdl_wait();
+    if (row < 0) return;
+    auto values = Share<EACH>::load(x + (u64)row * width, width);
+    values.normalize(scale, norm.eps);
+    values.template store<T, HADAMARD>(out, group_start(width));
+}
+
+// `out` may be x.
+template <class T, int EACH, bool GATHER>
+__global__ __launch_bounds__(NORM_THREADS) void layer_norm(StepView step, const float* x, Norm norm, Vector bias,
+                                                           int width, void* out) {
+    pdl_launch_dependents();
+    const int row = source_row<GATHER>(step);
+    const auto scale = Share<EACH>::load(norm.scale, 0, norm.offset, width);
+    pdl_wait();
+    if (row < 0) return;
+    auto values = Share<EACH>::load(x + (u64)row * width, width);
+    const float mean = values.sum([](float value) { return value; }) / width;
+    values.update([&](float value, int, int) { return value - mean; });
+    values.normalize(scale, norm.eps);
+    values.add(Share<EACH>::load(bias, 0, 0, width));
+    values.template store<T>(out, group_start(width));
+}
+
+// residual += norm(x), where every group has the same scale.
+template <int EACH>
+__global__ __launch_bounds__(NORM_THREADS) void rms_norm_add(StepView step, const float* x, Norm norm, int width,
+                                                             float* residual) {
+    pdl_launch_dependents();
+    const bool live = blockIdx.x < num_rows(step);
+    const auto scale = Share<EACH>::load(norm.scale, 0, norm.offset, width);
     pdl_wait();
     if (!live) return;
-
-    float squares = 0;
-    for (int column = first; column < width; column += stride) {
-        Vec8 values = Vec8::load(x + column);
-#pragma unroll
-        for (int i = 0; i < 8; i++) squares += values.at[i] * values.at[i];
-    }
-    float inverse = rsqrtf(block_sum(squares) / width + norm.eps);
-    for (int column = first; column < width; column += stride) {
-        Vec8 values = Vec8::load(x + column);
-        if (column != first) scale = load_vec8(norm.scale, column);
-#pragma unroll
-        for (int i = 0; i < 8; i++) values.at[i] *= inverse * (scale.at[i] + norm.offset);
-        write((u64)blockIdx.x * width + column, values);
-    }
+    auto values = Share<EACH>::load(x + group_start(width), width);
+    const auto before = Share<EACH>::load(residual + group_start(width), width);
+    values.normalize(scale, norm.eps);
+    values.add(before);
+    values.template store<Fp32>(residual, group_start(width));
 }
 
-// With GATHER, row i of the result is the norm of the i-th output's row.
-template <class T, bool GATHER, int HADAMARD>
-__global__ void rms_norm(StepView step, const float* x, Norm norm, int width, u16* out) {
+// The block's group of x * silu(gate), or of x alone if there is no gate.
+template <int EACH>
+DEVICE Share<EACH> load_gated(const float* x, const float* gate, int width) {
+    auto values = Share<EACH>::load(x + group_start(width), width);
+    if (!gate) return values;
+    const auto gates = Share<EACH>::load(gate + group_start(width), width);
+    values.update([&](float value, int run, int i) { return value * apply_activation<SILU>(gates.runs[run].at[i]); });
+    return values;
+}
+
+// out = norm(x * silu(gate)), where each group has its own part of the scale. `out` may be x.
+// Where `ranks` share a group, `squares` has its sum of squares over all of them.
+template <class T, int EACH>
+__global__ __launch_bounds__(NORM_THREADS) void rms_norm_groups(StepView step, const float* x, const float* gate,
+                                                                Norm norm, int width, const float* squares, int ranks,
+                                                                void* out) {
     pdl_launch_dependents();
-    bool live = blockIdx.x < (GATHER ? num_outputs(step) : num_rows(step));
-    x += (u64)(GATHER && live ? step.outputs[blockIdx.x].row : blockIdx.x) * width;
-    norm_row(live, x, norm, width,
-             [&](u64 at, Vec8 values) { *(uint4*)(out + at) = hadamard<HADAMARD>(values).template pack<T>(); });
+    const bool live = blockIdx.x < num_rows(step);
+    const auto scale = Share<EACH>::load(norm.scale, blockIdx.y * width, norm.offset, width);
+    pdl_wait();
+    if (!live) return;
+    auto values = load_gated<EACH>(x, gate, width);
+    const float sum = squares ? squares[group_start(1)] : values.sum_of_squares();
+    values.normalize(scale, sum / (width * ranks), norm.eps);
+    values.template store<T>(out, group_start(width));
 }
 
-__global__ void rms_norm_add(StepView step, const float* x, Norm norm, int width, float* residual) {
+template <int EACH>
+__global__ __launch_bounds__(NORM_THREADS) void sum_squares(StepView step, const float* x, const float* gate, int width,
+                                                            float* out) {
     pdl_launch_dependents();
-    norm_row(blockIdx.x < num_rows(step), x + (u64)blockIdx.x * width, norm, width, [&](u64 at, Vec8 values) {
-        Vec8 sums = Vec8::load(residual + at);
-#pragma unroll
-        for (int i = 0; i < 8; i++) sums.at[i] += values.at[i];
-        sums.store(residual + at);
-    });
+    const bool live = blockIdx.x < num_rows(step);
+    pdl_wait();
+    if (!live) return;
+    const float sum = load_gated<EACH>(x, gate, width).sum_of_squares();
+    if (threadIdx.x == 0) out[blockIdx.x] = sum;
 }
 
-// out = norm(x) * silu(gate). A warp takes one head.
+// out = norm(x) * silu(gate). The grid is (row, heads), and a warp takes one head.
 template <class T, int HEAD_SIZE>
 __global__ void rms_norm_gated(StepView step, const float* x, const float* gate, Norm norm, int heads, u16* out) {
-    constexpr int EACH = (HEAD_SIZE + 31) / 32;
+    constexpr int N = HEAD_SIZE % 4 ? 1 : 4;
+    constexpr int EACH = (HEAD_SIZE + 32 * N - 1) / (32 * N);
     pdl_launch_dependents();
     const int head = blockIdx.y * (blockDim.x / 32) + warp();
-    const u64 first = ((u64)blockIdx.x * heads + head) * HEAD_SIZE + lane();
+    const u64 first = ((u64)blockIdx.x * heads + head) * HEAD_SIZE;
     const bool live = blockIdx.x < num_rows(step) && head < heads;
-    float values[EACH];
-    float squares = 0;
+    auto column = [](int run) { return N * (32 * run + lane()); };
+    Run<N> results[EACH];
 #pragma unroll
-    for (int j = 0; j < EACH; j++) values[j] = norm_scale(norm, min(lane() + 32 * j, HEAD_SIZE - 1));
+    for (int run = 0; run < EACH; run++)
+        results[run] = Run<N>::of([&](int i) { return norm_scale(norm, min(column(run) + i, HEAD_SIZE - 1)); });
     pdl_wait();
     if (!live) return;
+    float squares = 0;
 #pragma unroll
-    for (int j = 0; j < EACH; j++) {
-        if (lane() + 32 * j >= HEAD_SIZE) continue;
-        float value = x[first + 32 * j];
-        squares += value * value;
-        values[j] *= value * apply_activation<SILU>(gate[first + 32 * j]);
+    for (int run = 0; run < EACH; run++) {
+        if (column(run) >= HEAD_SIZE) continue;
+        const Run<N> values = Run<N>::load(x, first + column(run));
+        const Run<N> gates = Run<N>::load(gate, first + column(run));
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            squares += values.at[i] * values.at[i];
+            results[run].at[i] *= values.at[i] * apply_activation<SILU>(gates.at[i]);
+        }
     }
-    float inverse = rsqrtf(warp_sum(squares) / HEAD_SIZE + norm.eps);
+    const float inverse = rsqrtf(warp_sum(squares) / HEAD_SIZE + norm.eps);
 #pragma unroll
-    for (int j = 0; j < EACH; j++) {
-        if (lane() + 32 * j < HEAD_SIZE) out[first + 32 * j] = T::narrow(values[j] * inverse);
+    for (int run = 0; run < EACH; run++) {
+        const Run<N> normed = Run<N>::of([&](int i) { return results[run].at[i] * inverse; });
+        if (column(run) < HEAD_SIZE) normed.template store<T>(out, first + column(run));
     }
 }

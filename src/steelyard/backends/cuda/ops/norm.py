@@ -1,24 +1,44 @@
-"""RMS norms."""
+"""RMS norms and layer norms."""
 
 from collections.abc import Iterator
 
 from steelyard.backends.abi import I32
 from steelyard.backends.cuda.common import hadamard
-from steelyard.backends.cuda.common.accepts import NORM, OPERAND, STEP, STEP_OPERAND, STEP_ROWS, VECTORIZED
-from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, HalfPtr, Norm, StepView
+from steelyard.backends.cuda.common.accepts import (
+    NORM,
+    OPERAND,
+    ROWS_OR_OPERAND,
+    STEP,
+    STEP_OPERAND,
+    STEP_ROWS,
+    VECTOR,
+    VECTORIZED,
+)
+from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, HalfPtr, Norm, StepView, Vector, VoidPtr
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, block_per_row, ceil_div
+from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import Fields, Rows
+from steelyard.backends.supports import ANY, Fields, Maybe, Rows
 from steelyard.spec import ops
+from steelyard.spec.ops import Buffer
 
+NORM_THREADS = 512  # the most in a block
+
+CONSTANTS = {"NORM_THREADS": NORM_THREADS}
+
+_RUN = 8  # values that a thread moves at once
 _HEADS_PER_BLOCK = 8  # a warp for each
 _ROW = Rows(rows=STEP, width=VECTORIZED)
 
 
-def _row_threads(width: int) -> int:
-    """Whole warps, with eight values for each thread if the row is short enough."""
-    return min(512, WARP_SIZE * ceil_div(width, 8 * WARP_SIZE))
+def _runs_per_thread(width: int) -> int:
+    return ceil_div(width, _RUN * NORM_THREADS)
+
+
+def _launch(params: Params, width: int, *template: str | int, groups: int = 1) -> Launch:
+    """A block for each group of `width` values, of as few whole warps as hold it."""
+    warps = ceil_div(width, _RUN * _runs_per_thread(width) * WARP_SIZE)
+    return Launch(params, template=template, grid=lambda shape: (shape.rows, groups), threads=WARP_SIZE * warps)
 
 
 class RmsNormParams(Params):
@@ -37,12 +57,41 @@ def _holds_whole_rows(op: ops.Normalize, width: int, bucket: int) -> bool:
 
 @kernel(ops.Normalize, Fields(x=_ROW, norm=NORM, out=OPERAND))
 def normalize(ctx: Context, op: ops.Normalize, bucket: int) -> Iterator[Call]:
+    width = op.x.width
     params = RmsNormParams(
-        step=ctx.step, x=ctx.address(op.x), norm=ctx.norm(op.norm), width=op.x.width, out=ctx.address(op.out)
+        step=ctx.step, x=ctx.address(op.x), norm=ctx.norm(op.norm), width=width, out=ctx.address(op.out)
     )
     gathers = op.out.rows is ops.Rows.OUTPUT
-    template = (ctx.operand_type(op.out), gathers, hadamard.fused_width(ctx, op, bucket))
-    yield Launch(params, template=template, grid=block_per_row, threads=_row_threads(op.x.width))
+    rotation = hadamard.fused_width(ctx, op, bucket)
+    yield _launch(params, width, ctx.operand_type(op.out), _runs_per_thread(width), gathers, rotation)
+
+
+class LayerNormParams(Params):
+    function = "layer_norm"
+    step: StepView
+    x: ConstFloatPtr
+    norm: Norm
+    bias: Vector
+    width: I32
+    out: VoidPtr
+
+
+@kernel(
+    ops.LayerNormalize,
+    Fields(x=_ROW, norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY), out=ROWS_OR_OPERAND),
+)
+def layer_normalize(ctx: Context, op: ops.LayerNormalize, bucket: int) -> Iterator[Call]:
+    width = op.x.width
+    params = LayerNormParams(
+        step=ctx.step,
+        x=ctx.address(op.x),
+        norm=Norm(scale=ctx.vector(op.norm.scale), eps=op.norm.eps, offset=0 if op.norm.scale else 1),
+        bias=ctx.vector(op.norm.bias),
+        width=width,
+        out=ctx.address(op.out),
+    )
+    gathers = op.out.rows is ops.Rows.OUTPUT
+    yield _launch(params, width, ctx.element_type(op.out), _runs_per_thread(width), gathers)
 
 
 class RmsNormAddParams(Params):
@@ -54,12 +103,95 @@ class RmsNormAddParams(Params):
     residual: FloatPtr
 
 
-@kernel(ops.NormalizeAdd, Fields(x=_ROW, norm=NORM, residual=_ROW))
+@kernel(ops.NormalizeAdd, Fields(x=_ROW, norm=NORM, residual=_ROW, groups=ANY, group_width=VECTORIZED))
 def normalize_add(ctx: Context, op: ops.NormalizeAdd, bucket: int) -> Iterator[Call]:
+    width = op.group_width
     params = RmsNormAddParams(
-        step=ctx.step, x=ctx.address(op.x), norm=ctx.norm(op.norm), width=op.x.width, residual=ctx.address(op.residual)
+        step=ctx.step, x=ctx.address(op.x), norm=ctx.norm(op.norm), width=width, residual=ctx.address(op.residual)
     )
-    yield Launch(params, grid=block_per_row, threads=_row_threads(op.x.width))
+    yield _launch(params, width, _runs_per_thread(width), groups=op.groups)
+
+
+class RmsNormGroupsParams(Params):
+    function = "rms_norm_groups"
+    step: StepView
+    x: ConstFloatPtr
+    gate: ConstFloatPtr
+    norm: Norm
+    width: I32
+    squares: ConstFloatPtr
+    ranks: I32
+    out: VoidPtr
+
+
+@kernel(ops.NormalizeInPlace, Fields(norm=NORM, squares=Maybe(STEP_ROWS), x=_ROW))
+def normalize_in_place(ctx: Context, op: ops.NormalizeInPlace, bucket: int) -> Iterator[Call]:
+    width = op.x.width
+    params = RmsNormGroupsParams(
+        step=ctx.step,
+        x=ctx.address(op.x),
+        gate=0,
+        norm=ctx.norm(op.norm),
+        width=width,
+        squares=ctx.address(op.squares) if op.squares else 0,
+        ranks=op.x.axis.ranks if op.squares else 1,
+        out=ctx.address(op.x),
+    )
+    yield _launch(params, width, ctx.element_type(op.x), _runs_per_thread(width))
+
+
+@kernel(
+    ops.GateThenNormalize,
+    Fields(
+        x=_ROW,
+        gate=_ROW,
+        norm=NORM,
+        groups=ANY,
+        group_width=VECTORIZED,
+        squares=Maybe(STEP_ROWS),
+        out=STEP_OPERAND,
+        ranks=ANY,
+    ),
+)
+def gate_then_normalize(ctx: Context, op: ops.GateThenNormalize, bucket: int) -> Iterator[Call]:
+    width = op.group_width
+    params = RmsNormGroupsParams(
+        step=ctx.step,
+        x=ctx.address(op.x),
+        gate=ctx.address(op.gate),
+        norm=ctx.norm(op.norm),
+        width=width,
+        squares=ctx.address(op.squares) if op.squares else 0,
+        ranks=op.ranks,
+        out=ctx.address(op.out),
+    )
+    yield _launch(params, width, ctx.operand_type(op.out), _runs_per_thread(width), groups=op.groups)
+
+
+class SumSquaresParams(Params):
+    function = "sum_squares"
+    step: StepView
+    x: ConstFloatPtr
+    gate: ConstFloatPtr
+    width: I32
+    out: FloatPtr
+
+
+def _sum_squares(ctx: Context, x: Buffer, gate: Buffer | None, out: Buffer) -> Launch:
+    params = SumSquaresParams(
+        step=ctx.step, x=ctx.address(x), gate=ctx.address(gate) if gate else 0, width=x.width, out=ctx.address(out)
+    )
+    return _launch(params, x.width, _runs_per_thread(x.width))
+
+
+@kernel(ops.SumSquares, Fields(x=_ROW, out=STEP_ROWS))
+def sum_squares(ctx: Context, op: ops.SumSquares, bucket: int) -> Iterator[Call]:
+    yield _sum_squares(ctx, op.x, None, op.out)
+
+
+@kernel(ops.SumGatedSquares, Fields(x=_ROW, gate=_ROW, ranks=ANY, out=STEP_ROWS))
+def sum_gated_squares(ctx: Context, op: ops.SumGatedSquares, bucket: int) -> Iterator[Call]:
+    yield _sum_squares(ctx, op.x, op.gate, op.out)
 
 
 class RmsNormGatedParams(Params):

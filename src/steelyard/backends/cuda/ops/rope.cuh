@@ -1,42 +1,70 @@
-// RoPE, and the store into the KV cache. Block x handles row x.
+// RoPE, and the store into the KV cache.
 #pragma once
 #include "common/kv_cache.cuh"
 
-// A warp takes one head: first those of q, then k's, then v's.
-template <class C, int HEAD_SIZE, int WARPS>
-__global__ void rope_and_cache(StepView step, float* q, const float* k, const float* v, int heads, Norm q_norm,
-                               Norm k_norm, Rope rope, KvCacheView cache_view) {
+// A lane's part of a head: EACH pairs of channels, which RoPE turns together. Pairs past the head's end are zeros.
+template <int HEAD_SIZE>
+struct Pairs {
+    static constexpr int EACH = (HEAD_SIZE / 2 + 31) / 32;
+    float at[EACH][2];
+
+    static DEVICE bool holds(int j) { return lane() + 32 * j < HEAD_SIZE / 2; }
+
+    DEVICE void normalize(float eps) {
+        float squares = 0;
+#pragma unroll
+        for (int j = 0; j < EACH; j++) squares += at[j][0] * at[j][0] + at[j][1] * at[j][1];
+        const float inverse = rsqrtf(warp_sum(squares) / HEAD_SIZE + eps);
+#pragma unroll
+        for (int i = 0; i < 2 * EACH; i++) at[i / 2][i % 2] *= inverse;
+    }
+};
+
+// The grid is (row, warps). A warp takes up to HEADS heads, which share their sines: first q's, then k's, then v's.
+// Without a cache there are only queries, and without queries there is only the store.
+template <class C, int HEAD_SIZE, int WARPS, int HEADS>
+__global__ __launch_bounds__(32 * WARPS) void rope_and_cache(StepView step, Heads q, Heads k, Heads v, Rope rope,
+                                                             KvCacheView cache_view) {
+    using Head = Pairs<HEAD_SIZE>;
+    constexpr int EACH = Head::EACH;
+    constexpr bool QUANTIZED = KvCache<C, HEAD_SIZE>::QUANTIZED;
     const KvCache<C, HEAD_SIZE> cache{cache_view};
-    constexpr int PAIRS = HEAD_SIZE / 2;
-    constexpr int EACH = (PAIRS + 31) / 32;
     pdl_launch_dependents();
-    const int index = blockIdx.y * (blockDim.x / 32) + warp();
-    const bool is_q = index < heads;
-    const bool is_v = index >= heads + cache.heads;
-    const int head = is_q ? index : (index - heads) % cache.heads;
-    const bool live = blockIdx.x < num_rows(step) && index < heads + 2 * cache.heads;
-    const Norm norm = is_q ? q_norm : is_v ? Norm{} : k_norm;
+    const int q_warps = (q.count + HEADS - 1) / HEADS;
+    const int k_warps = (k.count + HEADS - 1) / HEADS;
+    const int index = blockIdx.y * WARPS + warp();
+    const bool is_q = index < q_warps;
+    const bool is_v = index >= q_warps + k_warps;
+    const Heads heads = is_q ? q : is_v ? v : k;
+    const int first_head = HEADS * (index - (is_q ? 0 : q_warps) - (is_v ? k_warps : 0));
+    const bool live = blockIdx.x < num_rows(step) && first_head < heads.count;
+    auto head_of = [&](int n) { return min(first_head + n, heads.count - 1); };
 
     int channels[EACH][2];
     float cosines[EACH];
     float sines[EACH];
     float scales[EACH][2];
-    u8* page = nullptr;
+    u8* pages[HEADS] = {};
     int place = 0;
     if (live) {
-        RowEntry row = step.rows[blockIdx.x];
-        page = cache.keys(cache.block_table_of(step, row), head, row.position) + (is_v ? cache.keys_to_values() : 0);
+        const RowEntry row = step.rows[blockIdx.x];
         place = row.position % PAGE;
+#pragma unroll
+        for (int n = 0; n < HEADS; n++) {
+            if (is_q) continue;
+            pages[n] = cache.keys(cache.block_table_of(step, row), head_of(n), row.position);
+            pages[n] += is_v ? cache.keys_to_values() : 0;
+        }
         const bool is_long = rope.long_factors.frequencies && step.spans[row.span].long_rope;
         const RopeFactors factors = is_long ? rope.long_factors : rope.factors;
 #pragma unroll
         for (int j = 0; j < EACH; j++) {
-            int pair = min(lane() + 32 * j, PAIRS - 1);
+            int pair = min(lane() + 32 * j, HEAD_SIZE / 2 - 1);
             bool rotates = !is_v && pair < rope.pairs;
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 channels[j][i] = rope.interleaved || !rotates ? 2 * pair + i : pair + i * rope.pairs;
-                scales[j][i] = norm_scale(norm, channels[j][i]) * (rotates ? rope.magnitude : 1);
+                scales[j][i] = norm_scale(heads.norm, channels[j][i]) * (rotates ? rope.magnitude : 1);
             }
             float angle =
                 rotates ? row.position * (factors.frequencies[pair] / load_value(factors.divisors, pair, 1)) : 0;
@@ -46,40 +74,47 @@ __global__ void rope_and_cache(StepView step, float* q, const float* k, const fl
     pdl_wait();
     if (!live) return;
 
-    const u64 offset = ((u64)blockIdx.x * (is_q ? heads : cache.heads) + head) * HEAD_SIZE;
-    const float* from = (is_q ? q : is_v ? v : k) + offset;
-    float values[EACH][2];
-    float squares = 0;
+    auto values_of = [&](int n) { return heads.data + ((u64)blockIdx.x * heads.count + head_of(n)) * HEAD_SIZE; };
+    Head loaded[HEADS];
 #pragma unroll
-    for (int j = 0; j < EACH; j++) {
+    for (int n = 0; n < HEADS; n++) {
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            values[j][i] = lane() + 32 * j < PAIRS ? from[channels[j][i]] : 0;
-            squares += values[j][i] * values[j][i];
-        }
+        for (int i = 0; i < 2 * EACH; i++)
+            loaded[n].at[i / 2][i % 2] = Head::holds(i / 2) ? values_of(n)[channels[i / 2][i % 2]] : 0;
     }
-    float inverse = norm.scale.data ? rsqrtf(warp_sum(squares) / HEAD_SIZE + norm.eps) : 1;
-    constexpr bool QUANTIZED = KvCache<C, HEAD_SIZE>::QUANTIZED;
     __shared__ float in_order[WARPS][QUANTIZED ? HEAD_SIZE : 1];  // a group's channels are spread over the lanes' pairs
 #pragma unroll
-    for (int j = 0; j < EACH; j++) {
-        if (lane() + 32 * j >= PAIRS) continue;
-        float a = values[j][0] * inverse * scales[j][0];
-        float b = values[j][1] * inverse * scales[j][1];
-        float rotated_pair[2] = {a * cosines[j] - b * sines[j], b * cosines[j] + a * sines[j]};
+    for (int n = 0; n < HEADS; n++) {
+        if (first_head + n >= heads.count) break;
+        Head& head = loaded[n];
+        if (heads.normed) head.normalize(heads.norm.eps);
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            if (is_q)
-                q[offset + channels[j][i]] = rotated_pair[i];
-            else if (QUANTIZED)
-                in_order[warp()][channels[j][i]] = rotated_pair[i];
-            else
-                ((u16*)page)[place * HEAD_SIZE + channels[j][i]] = C::narrow(rotated_pair[i]);
+        for (int j = 0; j < EACH; j++) {
+            const float a = head.at[j][0] * scales[j][0];
+            const float b = head.at[j][1] * scales[j][1];
+            head.at[j][0] = a * cosines[j] - b * sines[j];
+            head.at[j][1] = b * cosines[j] + a * sines[j];
         }
-    }
-    if (is_q || !QUANTIZED) return;
-    __syncwarp();
+        if (heads.normed_late) head.normalize(heads.late_eps);
 #pragma unroll
-    for (int first = 0; first < HEAD_SIZE; first += 32)
-        cache.store_group(page, place, first / 32, first + lane() < HEAD_SIZE ? in_order[warp()][first + lane()] : 0);
+        for (int i = 0; i < 2 * EACH; i++) {
+            const int channel = channels[i / 2][i % 2];
+            const float value = head.at[i / 2][i % 2];
+            if (!Head::holds(i / 2)) continue;
+            if (is_q)
+                values_of(n)[channel] = value;
+            else if (QUANTIZED)
+                in_order[warp()][channel] = value;
+            else
+                ((u16*)pages[n])[place * HEAD_SIZE + channel] = C::narrow(value);
+        }
+        if (is_q || !QUANTIZED) continue;
+        __syncwarp();
+#pragma unroll
+        for (int first = 0; first < HEAD_SIZE; first += 32) {
+            const float value = first + lane() < HEAD_SIZE ? in_order[warp()][first + lane()] : 0;
+            cache.store_group(pages[n], place, first / 32, value);
+        }
+        __syncwarp();
+    }
 }

@@ -3,19 +3,24 @@
 from collections.abc import Iterator
 
 from steelyard.backends.abi import I32, Float, Struct
-from steelyard.backends.cuda.common.accepts import KV_CACHE, NORM, STEP_ROWS, VECTOR
+from steelyard.backends.cuda.common.accepts import KV_CACHE, NORM, STEP_ROWS, VECTOR, VECTORIZED
 from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, KvCacheView, Norm, StepView, Vector
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import ANY, Fields, Maybe
+from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf
 from steelyard.spec import ops
 from steelyard.spec import rope as spec
 from steelyard.spec.formats import F32
+from steelyard.spec.ops import Buffer
+from steelyard.spec.weights import RmsNorm
 
-_HEADS_PER_BLOCK = 8  # a warp for each
+_WARPS = 4
+_FEW_ROWS = 64
+_WARP_CHANNELS = 1024  # that a warp of a large step holds in its registers
+_MOST_HEADS_PER_WARP = 8
 
-_ROPE = Fields(
+ROPE = Fields(
     frequencies=ANY,
     magnitude=ANY,
     interleaved=ANY,
@@ -38,7 +43,7 @@ class Rope(Struct):
     pairs: I32  # of channels that are rotated; the rest of a head stays as it is
 
 
-def _rope(ctx: Context, rope: spec.Rope) -> Rope:
+def lower_rope(ctx: Context, rope: spec.Rope) -> Rope:
     pairs = len(rope.frequencies)
     factors = RopeFactors(frequencies=ctx.address(rope), divisors=ctx.vector(rope.divisors))
     struct = Rope(factors=factors, magnitude=rope.magnitude, interleaved=rope.interleaved, pairs=pairs)
@@ -48,40 +53,100 @@ def _rope(ctx: Context, rope: spec.Rope) -> Rope:
     return struct
 
 
+class Heads(Struct):
+    """The queries, keys or values of a step, and the norms that each head gets before and after RoPE."""
+
+    data: FloatPtr
+    count: I32  # in a row
+    normed: I32
+    norm: Norm  # which may have no scale
+    normed_late: I32
+    late_eps: Float
+
+
+def _heads(ctx: Context, x: Buffer, size: int, norm: RmsNorm | None = None, late_eps: float | None = None) -> Heads:
+    return Heads(
+        data=ctx.address(x),
+        count=x.width // size,
+        normed=norm is not None,
+        norm=ctx.norm(norm),
+        normed_late=late_eps is not None,
+        late_eps=late_eps or 0,
+    )
+
+
 class RopeAndCacheParams(Params):
     function = "rope_and_cache"
     step: StepView
-    q: FloatPtr
-    k: ConstFloatPtr
-    v: ConstFloatPtr
-    heads: I32
-    q_norm: Norm
-    k_norm: Norm
+    q: Heads
+    k: Heads
+    v: Heads
     rope: Rope
     cache_view: KvCacheView
 
 
+def _launch(params: RopeAndCacheParams, cache_type: str, head_size: int, bucket: int) -> Launch:
+    """A small step has a warp for each head. In a large one, working out the sines for each would be the cost."""
+    heads_per_warp = 1 if bucket <= _FEW_ROWS else min(ceil_div(_WARP_CHANNELS, head_size), _MOST_HEADS_PER_WARP)
+    warps = sum(ceil_div(heads.count, heads_per_warp) for heads in (params.q, params.k, params.v))
+    blocks = ceil_div(warps, _WARPS)
+    return Launch(
+        params,
+        template=(cache_type, head_size, _WARPS, heads_per_warp),
+        grid=lambda shape: (shape.rows, blocks),
+        threads=WARP_SIZE * _WARPS,
+    )
+
+
 @kernel(
     ops.RopeAndCache,
-    Fields(q=STEP_ROWS, k=STEP_ROWS, v=STEP_ROWS, q_norm=Maybe(NORM), k_norm=Maybe(NORM), rope=_ROPE, cache=KV_CACHE),
+    Fields(
+        q=STEP_ROWS,
+        k=STEP_ROWS,
+        v=STEP_ROWS,
+        q_norm=Maybe(NORM),
+        k_norm=Maybe(NORM),
+        rope=ROPE,
+        cache=KV_CACHE,
+        v_norm_eps=ANY,
+        late_norm_eps=ANY,
+    ),
 )
 def rope_and_cache(ctx: Context, op: ops.RopeAndCache, bucket: int) -> Iterator[Call]:
-    heads = op.q.axis.parts
-    blocks = ceil_div(heads + 2 * op.cache.heads.parts, _HEADS_PER_BLOCK)
+    size = op.cache.head_size
+    values = _heads(ctx, op.v, size)
+    if op.v_norm_eps is not None:
+        values.normed = True
+        values.norm = Norm(eps=op.v_norm_eps)
     params = RopeAndCacheParams(
         step=ctx.step,
-        q=ctx.address(op.q),
-        k=ctx.address(op.k),
-        v=ctx.address(op.v),
-        heads=heads,
-        q_norm=ctx.norm(op.q_norm),
-        k_norm=ctx.norm(op.k_norm),
-        rope=_rope(ctx, op.rope),
+        q=_heads(ctx, op.q, size, op.q_norm, op.late_norm_eps),
+        k=_heads(ctx, op.k, size, op.k_norm, op.late_norm_eps),
+        v=values,
+        rope=lower_rope(ctx, op.rope),
         cache_view=ctx.kv_cache(op.cache),
     )
-    yield Launch(
-        params,
-        template=(ctx.cache_type(op.cache), op.cache.head_size, _HEADS_PER_BLOCK),
-        grid=lambda shape: (shape.rows, blocks),
-        threads=WARP_SIZE * _HEADS_PER_BLOCK,
+    yield _launch(params, ctx.cache_type(op.cache), size, bucket)
+
+
+@kernel(ops.RopeQueries, Fields(q_norm=Maybe(NORM), rope=Maybe(ROPE), q=STEP_ROWS, head_size=VECTORIZED))
+def rope_queries(ctx: Context, op: ops.RopeQueries, bucket: int) -> Iterator[Call]:
+    params = RopeAndCacheParams(
+        step=ctx.step,
+        q=_heads(ctx, op.q, op.head_size, op.q_norm),
+        k=Heads(),
+        v=Heads(),
+        rope=lower_rope(ctx, op.rope) if op.rope else Rope(),
+        cache_view=KvCacheView(),
     )
+    yield _launch(params, "Fp16", op.head_size, bucket)
+
+
+@kernel(ops.CacheStore, Fields(cache=KV_CACHE, entries=Each(STEP_ROWS, count=OneOf(2))))
+def cache_store(ctx: Context, op: ops.CacheStore, bucket: int) -> Iterator[Call]:
+    size = op.cache.head_size
+    keys, values = (_heads(ctx, entry, size) for entry in op.entries)
+    params = RopeAndCacheParams(
+        step=ctx.step, q=Heads(), k=keys, v=values, rope=Rope(), cache_view=ctx.kv_cache(op.cache)
+    )
+    yield _launch(params, ctx.cache_type(op.cache), size, bucket)
