@@ -85,8 +85,10 @@ def interrupt_at(moment):
 
     def on_bytecode(frame):
         if next(remaining, None) is None:
+            on_bytecode.raised = True
             raise KeyboardInterrupt  # which also ends the tracing
 
+    on_bytecode.raised = False
     return on_bytecode
 
 
@@ -129,8 +131,11 @@ def test_an_interrupt_at_any_bytecode_harms_no_other_reply_and_loses_nothing(kin
     with ThreadPoolExecutor(1) as other_thread:
         lines = moments_by_line(lambda on_bytecode: survive(kind, on_bytecode, other_thread))
         assert len(lines) > 400
-        for moments in rng.sample(lines, int(share * len(lines))):
-            assert survive(kind, interrupt_at(rng.choice(moments)), other_thread)
+        interrupts = [interrupt_at(rng.choice(moments)) for moments in rng.sample(lines, int(share * len(lines)))]
+        for interrupt in interrupts:
+            assert bool(survive(kind, interrupt, other_thread)) == interrupt.raised
+    # Replicas wait for other threads, so a run may end before a moment that an earlier one reached.
+    assert any(each.raised for each in interrupts) if kind == "replicas" else all(each.raised for each in interrupts)
 
 
 def test_penalties_are_counted_once_wherever_they_are_interrupted():
