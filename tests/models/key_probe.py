@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import transformers
 from transformers import modeling_rope_utils
+from transformers.initialization import no_init_weights
 
 _ARGUMENT = re.compile(r"""kwargs\.(?:pop|get|setdefault)\(\s*"(\w+)"|self\.([a-z]\w*)\b(?!\()""")
 _ROPE_KEY = re.compile(r"""rope_parameters(?:_dict)?(?:\[|\.get\()"(\w+)\"""")
@@ -73,7 +74,9 @@ def _config(values):
 
 def _model(config):
     auto = transformers.AutoModelForImageTextToText if config.sub_configs else transformers.AutoModelForCausalLM
-    model = auto.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    with no_init_weights():  # which also leaves the tables untied
+        model = auto.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model.tie_weights()
     for name, tensor in saved_tensors(model.requires_grad_(False)).items():
         if tensor.is_floating_point():
             tensor.copy_(_weight(name, tensor.shape))
