@@ -1,5 +1,7 @@
 // GGUF's IQ1, IQ2 and IQ3. A lane's 8 weights of a chunk are one entry of a grid, or in IQ3 two, and a weight is its
 // level's magnitude, with a sign, times the half d and an odd factor for its chunk or half chunk.
+//
+// Each `from_stored` is a template only so that the many kernels that do not call it need not compile it.
 #pragma once
 #include "formats/grid.cuh"
 
@@ -131,7 +133,7 @@ struct IQ2_XXS : WithGrid<IQ2_XXS> {
         u16 d;
     };
 
-    static constexpr auto grid() { return Grid<256>(IQ2_XXS_GRID, Iq2::entry); }
+    using Entries = Grid<IQ2_XXS_GRID, Iq2::entry>;
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
         cell.template field<1>(raw.rest.shared);
@@ -139,7 +141,8 @@ struct IQ2_XXS : WithGrid<IQ2_XXS> {
         cell.template field<4>(raw.rest.own);
         cell.template field<1>(raw.d);
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         const auto rest = SignsAndScales::from_stored<Iq2::SIGN_ORDER>(block + 6, 8);
         return {gather_indices(block + 2, 8), rest, stored_half(block)};
     }
@@ -164,14 +167,15 @@ struct IQ2_XS : WithGrid<IQ2_XS> {
         u16 d;
     };
 
-    static constexpr auto grid() { return Grid<512>(IQ2_XS_GRID, Iq2::entry); }
+    using Entries = Grid<IQ2_XS_GRID, Iq2::entry>;
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
         cell.template field<4>(raw.codes);
         cell.template field<2>(raw.scales);
         cell.template field<1>(raw.d);
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         auto code = [&](int chunk) { return (u32)stored_half(block + 2 + 8 * chunk + 2 * quad_lane()); };
         auto signs = [&](int first) {
             u32 ninths = 0;
@@ -201,7 +205,7 @@ struct IQ2_S : WithGrid<IQ2_S> {
         u16 d;
     };
 
-    static constexpr auto grid() { return Grid<1024>(IQ2_S_GRID, Iq2::entry); }
+    using Entries = Grid<IQ2_S_GRID, Iq2::entry>;
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
         cell.template field<4>(raw.codes);
@@ -209,7 +213,8 @@ struct IQ2_S : WithGrid<IQ2_S> {
         cell.template field<2>(raw.scales);
         cell.template field<1>(raw.d);
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         auto signs = [&](int first) {
             return gather_signs<Iq2::SIGN_ORDER>(first, [&](int chunk) { return block[34 + 4 * chunk + quad_lane()]; });
         };
@@ -264,7 +269,7 @@ struct IQ3_XXS : WithGrid<IQ3_XXS> {
     };
 
     static constexpr u32 magnitude(u32 level) { return level == 7 ? 31 : 4 * level + 2; }
-    static constexpr auto grid() { return Grid<256>(IQ3_XXS_GRID, Iq3::entry<magnitude>); }
+    using Entries = Grid<IQ3_XXS_GRID, Iq3::entry<magnitude>>;
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
         cell.template field<4>(raw.indices);
@@ -272,7 +277,8 @@ struct IQ3_XXS : WithGrid<IQ3_XXS> {
         cell.template field<4>(raw.rest.own);
         cell.template field<1>(raw.d);
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         const auto rest = SignsAndScales::from_stored<Iq3::SIGN_ORDER>(block + 66, 4);
         return {Iq3::gather_indices(block + 2), rest, stored_half(block)};
     }
@@ -295,7 +301,7 @@ struct IQ3_S : WithGrid<IQ3_S> {
     };
 
     static constexpr u32 magnitude(u32 level) { return 4 * level + 2; }
-    static constexpr auto grid() { return Grid<512>(IQ3_S_GRID, Iq3::entry<magnitude>); }
+    using Entries = Grid<IQ3_S_GRID, Iq3::entry<magnitude>>;
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
         cell.template field<4>(raw.indices);
@@ -304,7 +310,8 @@ struct IQ3_S : WithGrid<IQ3_S> {
         cell.template field<1>(raw.scales);
         cell.template field<1>(raw.d);
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         auto signs = [&](int first) {
             return gather_signs<Iq3::SIGN_ORDER>(first, [&](int chunk) { return block[74 + 4 * chunk + quad_lane()]; });
         };
@@ -357,14 +364,15 @@ struct IQ1_S : WithGrid<IQ1_S> {
         u16 d;
     };
 
-    static constexpr auto grid() { return Grid<2048>(IQ1_S_GRID, Iq1::entry); }
+    using Entries = Grid<IQ1_S_GRID, Iq1::entry>;
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
         cell.template field<1>(raw.fields);
         cell.template field<4>(raw.indices);
         cell.template field<1>(raw.d);
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         const uint4 fields = make_words([&](int i) { return stored_word(block + 34 + 4 * i); });
         return {fields, gather_indices(block + 2, 4), stored_half(block)};
     }
@@ -384,14 +392,15 @@ struct IQ1_M : WithGrid<IQ1_M> {
         u32 nibbles;
     };
 
-    static constexpr auto grid() { return IQ1_S::grid(); }
+    using Entries = Grid<IQ1_S_GRID, Iq1::entry>;
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
         cell.template field<4>(raw.indices);
         cell.template field<1>(raw.scales);
         cell.template field<4>(raw.nibbles);
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         auto scales = [&](int half) {
             u32 bits = (block[49 + 4 * half] >> 4 | (block[51 + 4 * half] & 0xf0)) << 24;
             for (int chunk = 0; chunk < 8; chunk++) {

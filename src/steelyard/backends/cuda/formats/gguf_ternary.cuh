@@ -1,4 +1,6 @@
 // GGUF's formats for models that were trained with ternary or binary weights. A block has one scale, the half d.
+//
+// As in gguf_iq.cuh, each `from_stored` is a template only to spare other kernels its compilation.
 #pragma once
 #include "formats/gguf.cuh"
 
@@ -17,7 +19,8 @@ struct TQ2_0 : Quantized<TQ2_0> {
         cell.template field<4>(raw.codes);
         cell.template field<1>(raw.d);
     }
-    static DEVICE Raw from_stored(const u8* block) { return {stored_bit_pairs(block), stored_half(block + 64)}; }
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) { return {stored_bit_pairs(block), stored_half(block + 64)}; }
     static DEVICE uint4 halves(const Raw& raw, int chunk) {
         const u32 codes = word(raw.codes, chunk / 2) >> chunk % 2 * 8;
         return make_words([&](int p) { return hmul2(bit_field_pair(codes, 2 * p, 2, 1), broadcast_half(raw.d, 0)); });
@@ -62,7 +65,8 @@ struct TQ1_0 : Quantized<TQ1_0> {
         }
         return (number * 256 + 242) / 243;
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         auto own_word = [&](int index) {
             u32 bytes = 0;
 #pragma unroll 1
@@ -113,7 +117,8 @@ struct Q1_0 : Quantized<Q1_0> {
         cell.template field<4>(raw.signs);
         cell.template field<1>(raw.d);
     }
-    static DEVICE Raw from_stored(const u8* block) {
+    template <class Byte>
+    static DEVICE Raw from_stored(const Byte* block) {
         u32 signs = 0;
         for (int i = 0; i < 32; i++)
             signs |= (~block[2 + i / 8 * 4 + quad_lane()] >> i % 8 & 1u) << (15 - i / 2 + i % 2 * 16);

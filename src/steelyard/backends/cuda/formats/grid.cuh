@@ -16,20 +16,21 @@ constexpr u32 level_of(u32 entry, int i, int bits) {
     return entry >> (i % 2 * 8 + i / 2 % 2 * 4 + i / 4 * 2) & ((1 << bits) - 1);
 }
 
-template <int SIZE>
+template <const auto& LEVELS, u32 (&REWRITE)(u32)>
 struct alignas(128) Grid {
+    static constexpr int SIZE = sizeof(LEVELS) / sizeof(u16);
     static_assert(SIZE <= LARGEST_GRID);
     u32 entries[SIZE] = {};
 
-    constexpr Grid(const u16 (&levels)[SIZE], u32 (&rewrite)(u32)) {
-        for (int index = 0; index < SIZE; index++) entries[index] = rewrite(levels[index]);
+    constexpr Grid() {
+        for (int index = 0; index < SIZE; index++) entries[index] = REWRITE(LEVELS[index]);
     }
 };
 
 template <class F>
-__device__ constexpr auto GRID_OF = F::grid();
+__device__ constexpr typename F::Entries GRID_OF = {};
 
-// A format with a grid supplies `grid`, and `looked_up` in place of `halves`. Any kernel can read the grid from global
+// A format with a grid supplies its type, `Entries`, and `looked_up` in place of `halves`. Any kernel can read the grid from global
 // memory, through L1.
 template <class F>
 struct WithGrid : Quantized<F> {
