@@ -1,6 +1,7 @@
 """A hand-recorded program on one back end, without a checkpoint or an engine."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,9 @@ from support.weights import format_named, random_stored, stored
 class Rig:
     """Makes random weights and inputs for the ops that a test records with `record`, then opens a back end."""
 
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, fp8_activations=False):
+        """Formats declare no type for their inputs unless asked to, since the twin does not round them to FP8."""
+        self.fp8_activations = fp8_activations
         self.rng = np.random.default_rng(seed)
         self.record = Recorder()
         self.formats = {}
@@ -28,6 +31,8 @@ class Rig:
     def weight(self, axes, format, data):
         weight = Weight(f"w{len(self.data)}", tuple(Axis("axis", n) if isinstance(n, int) else n for n in axes))
         self.formats[weight] = packing_of(format) if format in ALL_KINDS else format_named(format, weight.shape[-1])
+        if format in ALL_KINDS and not self.fp8_activations:
+            self.formats[weight] = replace(self.formats[weight], activations=None)
         self.data[weight] = data.reshape(-1)
         return weight
 

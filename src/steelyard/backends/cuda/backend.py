@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from steelyard.backends.backend import Backend, Read
 from steelyard.backends.bounds import ActivationBounds
 from steelyard.backends.cuda.buckets import SMALL_M_ROWS
+from steelyard.backends.cuda.common.workspace import WORKSPACE
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.cublas import ROW_STEP, Cublas
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.graphs import BoundCall, BoundOp, Segment, enqueue
 from steelyard.backends.cuda.launch import Call, Gemm, Launch, Shape
 from steelyard.backends.cuda.magnitudes import DeviceWeights
-from steelyard.backends.cuda.ops.linear import CUBLAS_WORKSPACE
 from steelyard.backends.cuda.precision import choose_precision
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.cuda.upload import upload_weights
@@ -108,8 +108,8 @@ class CudaBackend(Backend):
 
     def _warm_cublas(self, ctx: Context, gemms: Sequence[Gemm]) -> Cublas:
         """Start cuBLAS and run each shape once, since it loads a kernel at the first shape that needs it."""
-        workspace = ctx.address(CUBLAS_WORKSPACE.name)
-        cublas = Cublas(self._cleanup, int(self._session.stream), workspace, CUBLAS_WORKSPACE.nbytes)
+        workspace = ctx.address(WORKSPACE.name)
+        cublas = Cublas(self._cleanup, int(self._session.stream), workspace, WORKSPACE.nbytes)
         one_of_each_shape = {replace(gemm, x=0, weights=0, out=0, scale=1): gemm for gemm in gemms}
         for gemm in one_of_each_shape.values():
             warm = cublas.bind(gemm)

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from functools import partial
 
 from steelyard.backends.cuda.bandwidth import READ_BYTES, launches
+from steelyard.backends.cuda.common.workspace import WORKSPACE
 from steelyard.backends.cuda.cublas import Cublas
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.launch import Gemm, Shape
-from steelyard.backends.cuda.ops.linear import CUBLAS_WORKSPACE
 from steelyard.spec.formats import BF16
 
 _SIDE = 8192  # of the square matrices that are multiplied
@@ -21,7 +21,7 @@ def measure(uuid: str) -> dict[str, float]:
     """Bytes a second read from memory, and operations a second of a large BF16 matmul through cuBLAS."""
     with ExitStack() as cleanup:
         session = Session(cleanup, uuid)
-        base = session.allocate_zeroed(READ_BYTES + CUBLAS_WORKSPACE.nbytes)
+        base = session.allocate_zeroed(READ_BYTES + WORKSPACE.nbytes)
         fill, read = launches(base)
         session.load([fill.kernel, read.kernel])
         session.bind(fill)(Shape(0))
@@ -40,7 +40,7 @@ def measure(uuid: str) -> dict[str, float]:
             result=BF16,
             accumulate=False,
         )
-        matmul = Cublas(cleanup, int(session.stream), base + READ_BYTES, CUBLAS_WORKSPACE.nbytes).bind(gemm)
+        matmul = Cublas(cleanup, int(session.stream), base + READ_BYTES, WORKSPACE.nbytes).bind(gemm)
         matmul(Shape(_SIDE))  # loads its kernel, which a capture may not
 
         def best_seconds(call: Callable[[Shape], None]) -> float:

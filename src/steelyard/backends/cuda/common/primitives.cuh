@@ -185,6 +185,15 @@ DEVICE float apply_activation(float x) {
     return __fdividef(A == SIGMOID ? 1 : x, 1 + __expf(-y));
 }
 
+// activation(gate) * up, with the gate at most `limit` and up within it. A NaN stays one.
+template <Activation A>
+DEVICE float gated_product(float gate, float up, float limit) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(limit));
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(up) : "f"(limit));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(up) : "f"(-limit));
+    return apply_activation<A>(gate) * up;
+}
+
 // Reductions over each run of LANES neighbouring lanes. Every lane gets its run's result.
 template <int LANES = 32>
 DEVICE float warp_sum(float value) {

@@ -165,13 +165,13 @@ struct SmallMatmul {
 
     // Writes activation(gate) * up, after `multiply_gate_up`.
     template <class Out, Activation ACTIVATION>
-    DEVICE void finish_gated(float bias, int outputs, Operand out) {
+    DEVICE void finish_gated(float bias, int outputs, Operand out, float limit) {
         finish([&](u64 token, float sum) {
             float up = __shfl_down_sync(FULL_MASK, sum + bias, 16);
             int row = 16 * index + lane();
             if (lane() >= 16 || row >= outputs) return;
             out.data[token * outputs + row] =
-                Out::narrow(apply_activation<ACTIVATION>(sum + bias) * up * out.inverse_scale);
+                Out::narrow(gated_product<ACTIVATION>(sum + bias, up, limit) * out.inverse_scale);
         });
     }
 

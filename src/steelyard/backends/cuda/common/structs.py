@@ -12,8 +12,9 @@ from steelyard.spec.formats.rotated import SIGNS
 
 ROW_GROUP = 8  # rows that a quantized layout interleaves
 MAX_PIECES = 5
+FP8_GROUP = 128  # columns of a token that share a scale, where an operand is quantized
 
-CONSTANTS = step_table.CONSTANTS | {"ROW_GROUP": ROW_GROUP, "MAX_PIECES": MAX_PIECES}
+CONSTANTS = step_table.CONSTANTS | {"ROW_GROUP": ROW_GROUP, "MAX_PIECES": MAX_PIECES, "FP8_GROUP": FP8_GROUP}
 CONSTANTS |= {"DECODE_SPAN_ROWS": step_table.DECODE_SPAN_ROWS}
 CONSTANTS |= {f"SIGNS_{word}": (SIGNS >> 64 * word) % (1 << 64) for word in range(4)}
 
@@ -62,7 +63,15 @@ class FloatType(IntEnum):
     TYPE_BF16 = 2
 
 
-ENUMS = (Activation, FloatType)
+class OperandForm(IntEnum):
+    """How a matmul on Hopper reads its operand. See staged_operand.cuh."""
+
+    ROW_MAJOR = 0  # as it is, by weights of its own type
+    FRAGMENT_ORDER = 1  # by weights that are decoded in registers
+    FP8_GROUPS = 2  # by FP8 weights
+
+
+ENUMS = (Activation, FloatType, OperandForm)
 
 
 class StepView(Struct):
@@ -80,6 +89,14 @@ class Operand(Struct):
     data: HalfPtr
     scale: Float
     inverse_scale: Float
+
+
+class StagedOperand(Struct):
+    """An operand in an `OperandForm`."""
+
+    data: BytePtr
+    scales: FloatPtr  # FP8's, as [group][token]
+    scales_pitch: I32
 
 
 class Vector(Struct):

@@ -21,7 +21,7 @@ struct E4m3 {
 // eight rows, and `address` may lie some steps of K into it. `stride` is the bytes from eight rows to the next eight.
 //
 // A row runs along K, unless the operand is transposed. Then it runs along N, and `leading` is the bytes to the tile
-// that has the next SWIZZLE bytes of N. Adding n to a descriptor moves its address by 16n bytes.
+// that has the next SWIZZLE bytes of N.
 template <int SWIZZLE = 128>
 DEVICE u64 tile_descriptor(u32 address, u32 stride = 8 * SWIZZLE, u32 leading = 16) {
     constexpr u32 MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
@@ -29,6 +29,9 @@ DEVICE u64 tile_descriptor(u32 address, u32 stride = 8 * SWIZZLE, u32 leading = 
     u32 high = stride >> 4 | MODE << 30;
     return (u64)high << 32 | low;
 }
+
+// The same tile from `bytes` further on, a multiple of 16.
+DEVICE u64 moved(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32)descriptor + bytes / 16; }
 
 // Comes before the first wgmma that uses registers which other instructions have written.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -47,6 +50,12 @@ template <int COUNT>
 DEVICE void pin(float (&d)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+template <int COUNT>
+DEVICE void pin(uint4 (&a)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w)::"memory");
 }
 
 // The parts of the instruction that depend on the type. Only a 16-bit b can be transposed.
@@ -79,14 +88,14 @@ constexpr char WGMMA_FLAGS<ONLY_B_TRANSPOSED>[] = ", 0, 1";
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_192                                                                          \
-    NAMES_128                                                                              \
-        ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-        ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define NAMES_256                                                                                      \
-    NAMES_192                                                                                          \
-        ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-        ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define NAMES_192                                                                      \
+    NAMES_128                                                                          \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_256                                                                                  \
+    NAMES_192                                                                                      \
+    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_8 FOUR_SUMS(0)
 #define SUMS_16 SUMS_8, FOUR_SUMS(4)
 #define SUMS_32 SUMS_16, EIGHT_SUMS(8)

@@ -41,14 +41,14 @@ SMALL_M_KERNEL linear_add_small_m(Operand x, const int* live_rows, int token_blo
 // The last blocks do not keep memory busy as they end, so `prefetchers` of them prefetch the next matmul's weights.
 template <class T, int TILES, int WARPS, class Out, Activation ACTIVATION, class Gate, class Up, class Next>
 SMALL_M_KERNEL gated_linear_small_m(Operand x, const int* live_rows, int token_blocks, Linear gate, Linear up,
-                                    Operand out, L2Prefetch next, int prefetchers) {
+                                    Operand out, float limit, L2Prefetch next, int prefetchers) {
     auto matmul = SmallMatmul<T, TILES, WARPS>::of_step(x, live_rows, token_blocks, gate.w.width);
     int row = min(16 * matmul.index + lane() % 16, gate.w.rows - 1);
     float bias = lane() < 16 ? load_value(gate.bias, row, 0) : load_value(up.bias, row, 0);
     matmul.template multiply_gate_up<Gate, Up>(gate.w, up.w, 0);
     const int from_last = gridDim.x - 1 - blockIdx.x;
     if (from_last < prefetchers) prefetch_weights<Next>(next, from_last, prefetchers);
-    matmul.template finish_gated<Out, ACTIVATION>(bias, gate.w.rows, out);
+    matmul.template finish_gated<Out, ACTIVATION>(bias, gate.w.rows, out, limit);
 }
 
 // For cuBLAS: rows `first` onward, row-major in the operand type.
@@ -74,7 +74,8 @@ __global__ void add_bias(float* out, Vector bias, int width) {
 
 // gate = activation(gate + gate_bias) * (up + up_bias). The factors come as unscaled T, and the result leaves as Out.
 template <class T, class Out, Activation ACTIVATION, int HADAMARD>
-__global__ void activate_and_mul(Operand gate, const u16* up, Vector gate_bias, Vector up_bias, int width) {
+__global__ void activate_and_mul(Operand gate, const u16* up, Vector gate_bias, Vector up_bias, float limit,
+                                 int width) {
     for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
         u64 offset = (u64)blockIdx.x * width + column;
         Vec8 g = Vec8::unpack<T>(*(uint4*)(gate.data + offset));
@@ -83,7 +84,7 @@ __global__ void activate_and_mul(Operand gate, const u16* up, Vector gate_bias, 
         Vec8 u_bias = load_vec8(up_bias, column);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            g.at[i] = apply_activation<ACTIVATION>(g.at[i] + g_bias.at[i]) * (u.at[i] + u_bias.at[i]);
+            g.at[i] = gated_product<ACTIVATION>(g.at[i] + g_bias.at[i], u.at[i] + u_bias.at[i], limit);
         *(uint4*)(gate.data + offset) = hadamard<HADAMARD>(g.times(gate.inverse_scale)).template pack<Out>();
     }
 }

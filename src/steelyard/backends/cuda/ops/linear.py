@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from steelyard.backends.abi import I32, Struct
+from steelyard.backends.abi import I32, Float, Struct
 from steelyard.backends.cuda.buckets import SMALL_M_ROWS
-from steelyard.backends.cuda.common import hadamard, l2_prefetch, small_m
+from steelyard.backends.cuda.common import hadamard, l2_prefetch, small_m, staged_operand
 from steelyard.backends.cuda.common.accepts import ACTIVATION, LINEAR, OPERAND
 from steelyard.backends.cuda.common.structs import (
     ACTIVATIONS,
@@ -19,22 +19,21 @@ from steelyard.backends.cuda.common.structs import (
     Operand,
     Vector,
 )
+from steelyard.backends.cuda.common.workspace import CONVERTED, WORKSPACE
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import COVER_THREADS, blocks_to_cover
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Gemm, Launch, Params, block_per_row, ceil_div
+from steelyard.backends.cuda.ops import linear_wgmma
 from steelyard.backends.cuda.precision import operand_format
 from steelyard.backends.kernel import MIB, Scratch, kernel
 from steelyard.backends.layout import Key
-from steelyard.backends.supports import Each, Fields, Range, Rows
+from steelyard.backends.supports import ANY, Each, Fields, Range, Rows
 from steelyard.spec import ops, weights
 from steelyard.spec.formats import BF16, F16, F32, Format
 from steelyard.spec.ops import Buffer
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
-CUBLAS_WORKSPACE = Scratch("cuBLAS workspace", 32 * MIB)  # what its manual advises from Hopper on
-
-_DEQUANTIZED = "dequantized"
 _DEQUANTIZED_BYTES = 128 * MIB
 _CONVERTED_F16_BYTES = 16 * MIB  # an F16 matrix is read in place, unless its operand turns out to need BF16
 _UP = "up projection"
@@ -99,19 +98,20 @@ def _slice_rows(program: Program, matrix: Weight) -> int:
 
 
 def large_m_scratch(program: Program, op: ops.Op) -> Iterator[Scratch]:
+    yield from linear_wgmma.scratch(program, op)
     if program.capacity(op.rows) <= SMALL_M_ROWS:
         return
-    yield CUBLAS_WORKSPACE
+    yield WORKSPACE
     for matrix in op.matrices:
         always_in_place = program.formats[matrix] == BF16 and operand_format(program) == BF16
         if not always_in_place:
-            yield Scratch(_DEQUANTIZED, F16.nbytes(_slice_rows(program, matrix) * matrix.shape[-1]))
+            yield Scratch(CONVERTED, F16.nbytes(_slice_rows(program, matrix) * matrix.shape[-1]))
 
 
 def _dequantize(ctx: Context, x: Buffer, matrix: Weight, first: int, rows: int) -> Launch:
     grid = (blocks_to_cover(ctx.program.formats[matrix], rows, matrix.shape[-1]),)
     return Launch(
-        DequantizeParams(w=ctx.matrix(matrix), first=first, rows=rows, out=ctx.address(_DEQUANTIZED)),
+        DequantizeParams(w=ctx.matrix(matrix), first=first, rows=rows, out=ctx.address(CONVERTED)),
         template=(ctx.decoder_type(matrix), ctx.operand_type(x)),
         grid=lambda _: grid,
         threads=COVER_THREADS,
@@ -130,7 +130,7 @@ def _large_m(ctx: Context, x: Buffer, matrix: Weight, out: Key, result: Format, 
             yield _dequantize(ctx, x, matrix, first, rows)
         yield Gemm(
             x=ctx.address(x),
-            weights=ctx.address(matrix if in_place else _DEQUANTIZED),
+            weights=ctx.address(matrix if in_place else CONVERTED),
             out=ctx.address(out) + result.nbytes(first),
             outputs=rows,
             width=width,
@@ -176,6 +176,9 @@ class ProjectSmallMParams(Params):
     large_m_scratch,
 )
 def project(ctx: Context, op: ops.Project, bucket: int) -> Iterator[Call]:
+    if (form := staged_operand.form_of(ctx, op, bucket)) is not None:
+        yield from linear_wgmma.lower(ctx, op, form, bucket)
+        return
     pairs = list(zip(op.linears, op.outs, strict=True))
     if bucket > SMALL_M_ROWS:
         for linear, out in pairs:
@@ -206,6 +209,9 @@ class LinearAddSmallMParams(Params):
 
 @kernel(ops.LinearAdd, Fields(x=OPERAND, linear=LINEAR, residual=Rows()), large_m_scratch)
 def linear_add(ctx: Context, op: ops.LinearAdd, bucket: int) -> Iterator[Call]:
+    if (form := staged_operand.form_of(ctx, op, bucket)) is not None:
+        yield from linear_wgmma.lower(ctx, op, form, bucket)
+        return
     if bucket > SMALL_M_ROWS:
         yield from _large_m_linear(ctx, op.x, op.linear, op.residual, add=True)
         return
@@ -228,6 +234,7 @@ class GatedLinearSmallMParams(Params):
     gate: Linear
     up: Linear
     out: Operand
+    limit: Float
     next: L2Prefetch
     prefetchers: I32
 
@@ -238,6 +245,7 @@ class ActivateAndMulParams(Params):
     up: ConstHalfPtr
     gate_bias: Vector
     up_bias: Vector
+    limit: Float
     width: I32
 
 
@@ -252,9 +260,17 @@ def _epilogue_holds_whole_rows(op: ops.GatedLinear, width: int, bucket: int) -> 
     return bucket > SMALL_M_ROWS
 
 
-@kernel(ops.GatedLinear, Fields(x=OPERAND, gate=LINEAR, up=LINEAR, out=OPERAND, activation=ACTIVATION), _gated_scratch)
+@kernel(
+    ops.GatedLinear,
+    Fields(x=OPERAND, gate=LINEAR, up=LINEAR, out=OPERAND, activation=ACTIVATION, limit=ANY),
+    _gated_scratch,
+)
 def gated_linear(ctx: Context, op: ops.GatedLinear, bucket: int) -> Iterator[Call]:
-    if bucket > SMALL_M_ROWS:
+    if (form := staged_operand.form_of(ctx, op, bucket)) is not None:
+        yield from linear_wgmma.lower(ctx, op, form, bucket)
+        if hadamard.fused_width(ctx, op, bucket):  # no block has a whole rotation
+            yield from hadamard.rotate(ctx, op.out)
+    elif bucket > SMALL_M_ROWS:
         yield from _gated_large_m(ctx, op, bucket)
     else:
         yield _gated_small_m(ctx, op, bucket)
@@ -271,6 +287,7 @@ def _gated_small_m(ctx: Context, op: ops.GatedLinear, bucket: int) -> Launch:
         gate=ctx.linear(op.gate),
         up=ctx.linear(op.up),
         out=ctx.operand(op.out),
+        limit=linear_wgmma.gate_limit(op),
         next=down.rows,
         prefetchers=min(row_blocks, _PREFETCHERS_PER_SM * ctx.num_sms),
     )
@@ -288,6 +305,7 @@ def _gated_large_m(ctx: Context, op: ops.GatedLinear, bucket: int) -> Iterator[C
         up=ctx.address(_UP),
         gate_bias=ctx.vector(op.gate.bias),
         up_bias=ctx.vector(op.up.bias),
+        limit=linear_wgmma.gate_limit(op),
         width=op.out.width,
     )
     types = (ctx.operand_type(op.x), ctx.operand_type(op.out))

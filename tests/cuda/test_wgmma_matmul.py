@@ -1,0 +1,96 @@
+"""The matmul of Hopper: which ops take it, and on a GPU its results against NumPy's."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from steelyard.backends.cuda.launch import Launch
+from steelyard.backends.layout import Holds
+from steelyard.backends.registry import REGISTRIES
+from steelyard.spec.weights import Linear
+from support.cuda_programs import context_of, finished
+from support.packed import ALL_KINDS, random_packed
+from support.rig import Rig
+from support.twins import LIMITS, assert_twins, error, step_of
+from support.weights import random_stored, values_of
+
+ROWS = [17, 32, 33, 64, 65, 128, 129, 200, 256, 257, 513]
+
+
+def functions(program, bucket, hopper=True):
+    ctx = context_of(program, hopper=hopper)
+    calls = [call for op in program.trace.ops for call in REGISTRIES["cuda"].lower(ctx, op)[bucket]]
+    return [call.params.function if isinstance(call, Launch) else "cuBLAS" for call in calls]
+
+
+def record_mlp(rig, format, width=256, channels=384, limit=None):
+    residual = rig.input(rig.rng.normal(0, 1, (513, width)))
+    normed = rig.record.normalize(residual, rig.norm(width))
+    gate, up = (rig.linear(channels, width, format, "F32") for _ in range(2))
+    gated = rig.record.gated_linear(normed, gate, up, limit=limit)
+    rig.record.linear_add(residual, gated, rig.linear(width, channels, format))
+    return residual, gated
+
+
+def test_only_hopper_leaves_cublas():
+    rig = Rig()
+    program = finished(rig, record_mlp(rig, "Q4_0")[0])
+    assert functions(program, 128).count("matmul_wgmma") == 2
+    assert "cuBLAS" not in functions(program, 128)
+    assert "matmul_wgmma" not in functions(program, 128, hopper=False)
+
+
+def test_a_buffer_that_is_read_elsewhere_stays_row_major():
+    def copies(kept):
+        rig = Rig()
+        return functions(finished(rig, *record_mlp(rig, "Q4_0")[:kept]), 128).count("stage_operand")
+
+    assert copies(2) == copies(1) + 1
+
+
+def known_linear(rig, shape, format):
+    """A linear, and its values."""
+    if format in ALL_KINDS:
+        tensors, values = random_packed(rig.rng, shape, format, shape[1] ** -0.5)
+        data = np.frombuffer(b"".join(part.tobytes() for part in tensors.values()), np.uint8)
+    else:
+        data = random_stored(rig.rng, shape, format, shape[1] ** -0.5)
+        values = values_of(data, format)
+    return Linear(rig.weight(shape, format, data)), values
+
+
+def rounded_to_fp8(x):
+    groups = x.reshape(len(x), -1, 128)
+    peaks = np.abs(groups).max(-1, keepdims=True)
+    codes = (groups * (np.float32(448) / peaks)).astype(ml_dtypes.float8_e4m3fn)
+    return (codes.astype(np.float32) * peaks / 448).reshape(x.shape)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(72, 9216), (5000, 1280), (17416, 512)], ids=["narrow", "one round", "several"])
+@pytest.mark.parametrize("format", ["BF16", "Q4_K", "FP8", "FP8-per-tensor"])
+def test_pieces_are_summed_rightly_and_alike_each_time(format, shape):
+    rig = Rig(fp8_activations=True)
+    x = rig.record.normalize(rig.input(rig.rng.normal(0, 1, (513, shape[1]))), rig.norm(shape[1]))
+    linear, values = known_linear(rig, shape, format)
+    (out,) = rig.record.project(x, linear)
+    with rig.open("cuda", [x, out], LIMITS) as backend:
+        for rows in ROWS:
+            for span in backend.layout.spans(Holds.SCRATCH):
+                backend.fill(span, 0xFFFFFFFF)
+            backend.run(step_of(rows))
+            operand = backend.read(x, rows)
+            found = backend.read(out, rows)
+            if format in ALL_KINDS and backend._session.hopper:
+                operand = rounded_to_fp8(operand)
+            assert error(found, operand @ values.T) < 2e-3, f"at {rows} rows"
+            backend.run(step_of(rows))
+            np.testing.assert_array_equal(backend.read(out, rows), found)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("format", "limit"), [("BF16", None), ("Q4_0", 0.5), ("R4", None), ("GPTQ", None)])
+def test_operands_reach_each_matmul_in_its_form(format, limit):
+    rig = Rig()
+    residual, _ = record_mlp(rig, format, channels=768, limit=limit)
+    assert_twins(rig, "cuda", [residual], [1, 8, *ROWS])
