@@ -6,21 +6,15 @@ import pytest
 from steelyard.backends.cpu.act_order import sort_columns
 from steelyard.backends.matrices import Stack
 from steelyard.bench.random_weights import random_reader
-from steelyard.spec.formats import F16, PartRole
+from steelyard.spec.formats import F16
 from steelyard.spec.program import Program
 from steelyard.spec.state import Limits
 from steelyard.spec.weights import Axis
+from support.packed import group_index
 from support.rig import Rig
 from support.twins import assert_twins, random_scores, record_experts
 
 KINDS = ["GPTQ-reordered", "GPTQ-8-reordered"]
-
-
-def group_index(rig, matrix):
-    """A view of it, which a test may change."""
-    rig.data[matrix] = rig.data[matrix].copy()
-    at = rig.formats[matrix].byte_ranges(matrix)[PartRole.GROUP_INDEX]
-    return rig.data[matrix][at.start : at.stop].view(np.int32)
 
 
 def sorted_matrices(rig, outs):

@@ -13,13 +13,13 @@ from steelyard.spec.formats import DTYPES, F16, FP8, packings
 from steelyard.spec.program import Program
 from steelyard.spec.state import Limits, pages_for
 from steelyard.spec.weights import Axis, Linear
-from support.packed import CPU_KINDS
+from support.packed import RARER_KINDS
 from support.rig import Rig
 from support.tiers import slow_unless
 from support.twins import TOLERANCE, assert_twins, error, random_scores, record_experts
 from support.weights import RARER_GGUF_FORMATS, format_named, random_stored, values_of
 
-FORMATS = [*RARER_GGUF_FORMATS, *CPU_KINDS]
+FORMATS = [*RARER_GGUF_FORMATS, *RARER_KINDS]
 
 
 def run(backend, out, tokens):
@@ -55,7 +55,7 @@ def test_an_embedding_gives_every_stored_value_exactly(level, format):
         np.testing.assert_array_equal(run(backend, out, range(rows)), values)
 
 
-@pytest.mark.parametrize("kind", ["FP8", *(kind for kind in CPU_KINDS if not kind.startswith("GPTQ"))])
+@pytest.mark.parametrize("kind", ["FP8", *(kind for kind in RARER_KINDS if not kind.startswith("GPTQ"))])
 def test_a_packed_embedding_gives_its_values(kind):
     rig = Rig()
     table = rig.matrix([75, 320], kind)
@@ -69,7 +69,7 @@ def test_a_packed_embedding_gives_its_values(kind):
 def test_a_matmul_reads_each_weight_and_a_rows_bits_do_not_depend_on_its_batch(level, format):
     """Rows of the identity give single weights, so a neighbour's scale or code cannot hide in a sum."""
     rig = Rig()
-    if format in CPU_KINDS:
+    if format in RARER_KINDS:
         matrix = rig.matrix([72 if format.startswith("GPTQ") else 75, 320], format)
         values = unpack(rig.data[matrix], matrix, rig.formats[matrix])
     else:

@@ -13,11 +13,12 @@ from support.weights import RARER_GGUF_FORMATS
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["MXFP4-packed", "NVFP4-modelopt", "INT4-zeros", "INT8", "FP8-MX", "GPTQ-8"])
-def test_a_whole_model_matches_transformers_on_the_dequantized_weights(saved, kind, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_whole_model_matches_transformers_on_the_dequantized_weights(saved, device, kind, tmp_path):
     pack_folder(saved["qwen3_moe"], kind, tmp_path / "model", tmp_path / "twin")
     twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "twin", attn_implementation="eager")
     tokens = tiny.tokens(40)
-    with steelyard.load(tmp_path / "model", device="cpu", context=64) as engine:
+    with steelyard.load(tmp_path / "model", device=device, context=64) as engine:
         assert tiny.mean_kl(tiny.logits(twin, tokens), engine.logits(tokens)) <= QUANTIZED_BOUND
 
 

@@ -26,7 +26,7 @@ ALIASES = {"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u
 
 # They run alone: at load, or in a large step among cuBLAS's kernels.
 WITHOUT_PDL = {
-    *("repack", "repack_bands", "measure_magnitude", "fill_randomly", "read_through", "transpose"),
+    *("repack", "repack_bands", "measure_magnitude", "fill_randomly", "read_through", "transpose", "sort_columns"),
     *("dequantize", "add_bias", "activate_and_mul"),
     *("attention_prefill", "delta_rule_prepare_chunks", "delta_rule_scan_chunks"),
 }
@@ -173,3 +173,17 @@ def test_the_rarer_gguf_formats():
     matmuls = {each.template[3:]: each for each in reversed(launches) if each.params.function == "project_small_m"}
     assert len(repacks) == len(linears) <= 3 * len(matmuls)
     assert compiler.binaries((launch.kernel for launch in [*repacks, *matmuls.values()]), "sm_80")
+
+
+@pytest.mark.slow
+def test_the_rarer_packed_formats():
+    """Between them these have every type of codes and of tables that `test_every_format` lacks."""
+    rig = Rig()
+    x = rig.record.normalize(rig.input(np.eye(64)), rig.norm(64))
+    sets = [("MXFP4-packed", "NVFP4-packed", "MLX3"), ("INT4-zeros", "INT8", "GPTQ-8")]
+    outs = [out for kinds in sets for out in rig.record.project(x, *(rig.linear(8, 64, kind) for kind in kinds))]
+    launches = launches_of(finished(rig, *outs))
+    first_of_each = {(each.params.function, each.template[3:]): each for each in reversed(launches)}
+    wanted = [each for (function, _), each in first_of_each.items() if function.startswith(("repack", "project"))]
+    assert len(wanted) == 6  # each set for one token and for more, and both kinds of repacking
+    assert compiler.binaries((launch.kernel for launch in wanted), "sm_80")

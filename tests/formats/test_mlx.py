@@ -9,13 +9,10 @@ import safetensors.torch
 import torch
 
 import steelyard
-from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.reference.decode import unpack
 from steelyard.checkpoint.join import join
 from steelyard.checkpoint.locate import locate
 from steelyard.spec.formats import BF16, F16, F32, packings
-from steelyard.spec.program import Program
-from steelyard.spec.state import Limits
 from steelyard.spec.weights import Axis, Weight
 from support import tiny
 from support.oracle import BOUNDS, QUANTIZED_BOUND
@@ -65,6 +62,11 @@ def test_a_checkpoint_gives_the_logits_of_mlx_lm(family, tmp_path):
     assert divergence(tmp_path, *recorded, device="cpu") <= QUANTIZED_BOUND
 
 
+@pytest.mark.cuda
+def test_a_checkpoint_gives_them_on_a_gpu_too(tmp_path):
+    assert divergence(tmp_path, *write(tmp_path, "mixtral"), device="cuda") <= QUANTIZED_BOUND
+
+
 def test_modules_that_the_config_does_not_list_are_read_by_their_shapes(tmp_path):
     def forget(config, tensors):
         config["quantization"] = config["quantization_config"] = {"bits": 4, "group_size": 64}
@@ -110,9 +112,3 @@ def test_what_is_not_read_is_refused_by_name(change, cause, tmp_path):
     write(tmp_path, "qwen3_5_moe_text", change)
     check, _ = join(locate(tmp_path))
     assert cause in check.reasons[0]
-
-
-def test_cuda_refuses_them_by_name(tmp_path):
-    write(tmp_path, "mixtral")
-    _, model = join(locate(tmp_path))
-    assert "MLX" in str(CudaRegistry().missing(Program(model.trace, model.formats, F16, Limits(32, 1, 1, 1))))

@@ -1,8 +1,11 @@
 """Small recorded programs that reach every CUDA kernel, and their launches. Nothing here needs a GPU."""
 
+from itertools import chain
+
 import numpy as np
 
 from steelyard.backends.cuda import bandwidth, transpose, weights
+from steelyard.backends.cuda.common import act_order
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch
@@ -75,7 +78,7 @@ def every_op(format="Q4_0", cache_format=F16):
     residual = record_experts(rig, format, Axis("experts", 4), random_scores(rig, 4), top_k=2)
     rec.add(ops.ClearUnlessLeader(residual, 2))
     rec.linear_add(residual, attended, rig.linear(256, 256, "R4", bias="F32"))
-    rec.linear_add(residual, _record_delta_net(rig), rig.linear(256, 64, "AWQ"), rig.norm(256))
+    rec.linear_add(residual, _record_delta_net(rig), rig.linear(256, 64, "GPTQ-reordered"), rig.norm(256))
     normed = rec.normalize(residual, rig.norm(256))
     gated = rec.gated_linear(normed, rig.linear(256, 256, format), rig.linear(256, 256, format))
     rec.linear_add(residual, gated, rig.linear(256, 256, format))
@@ -105,7 +108,12 @@ def launches_of(program, wide=(), hopper=False):
             calls += moe_pairs.sort(ctx, op, 8192, 32, 8)
     for matrix in ctx.stacks:
         calls.append(weights.measure_magnitude(ctx, matrix))
+        if ctx.is_unsorted(matrix):
+            ctx.sorted_matrices.add(matrix)
+            calls.append(act_order.sort_columns(ctx, matrix))
         if is_repacked(program.formats[matrix]):
             calls.append(weights.repack(ctx, matrix, Piece(0, 1, 0, 1)))
     calls.append(transpose.transpose(Stack(1, 8, 8, "F16", 128, transposed=True), Piece(0, 1, 0, 8), 0, 0))
+    for op in program.trace.ops:
+        calls += chain(*act_order.around(ctx, op, 1))
     return [call for call in calls if isinstance(call, Launch)]

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from steelyard.backends.reference.decode import ELEMENT_DTYPES
-from steelyard.spec.formats import DTYPES, E8M0, FP8, packings
+from steelyard.spec.formats import DTYPES, E8M0, FP8, PartRole, packings
 
 # Each kind's quantization_config, and the type of its scales.
 KINDS = {
@@ -32,8 +32,8 @@ def _mlx(bits, group):
 
 _FP4 = {"num_bits": 4, "type": "float"}
 _GPTQ8 = {"quant_method": "gptq", "bits": 8, "group_size": 64}
-# Those that only `cpu` runs.
-CPU_KINDS = {
+# Those that the wider sweeps leave out.
+RARER_KINDS = {
     "MXFP4-packed": (_compressed("mxfp4-pack-quantized", **_FP4, group_size=32), "U8"),
     "NVFP4-packed": (_compressed("nvfp4-pack-quantized", **_FP4, group_size=16), FP8.name),
     "NVFP4-modelopt": ({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}, FP8.name),
@@ -53,7 +53,7 @@ CPU_KINDS = {
     "MLX6": (_mlx(6, 64), "F16"),
     "MLX8": (_mlx(8, 32), "BF16"),
 }
-ALL_KINDS = KINDS | CPU_KINDS
+ALL_KINDS = KINDS | RARER_KINDS
 
 
 def _scheme(settings):
@@ -197,3 +197,14 @@ def _random_by_rows(rng, shape, settings, random_scales):
     if "symmetric" in weights:
         tensors["weight_zero_point"] = _words(np.pad(zeros.T, ((0, 0), (0, -rows % 8))), order).T
     return tensors, values
+
+
+def stored_part(rig, matrix, role):
+    """A view of the bytes of one part of a rig's matrix, which a test may change."""
+    rig.data[matrix] = rig.data[matrix].copy()
+    at = rig.formats[matrix].byte_ranges(matrix)[role]
+    return rig.data[matrix][at.start : at.stop]
+
+
+def group_index(rig, matrix):
+    return stored_part(rig, matrix, PartRole.GROUP_INDEX).view(np.int32)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from steelyard.backends.supports import ANY, Accepts, Fields, Maybe, OneOf, PowerOfTwo, Range
-from steelyard.spec.formats import FLOATS, FP8, Extent, Format, Packing, PartRole
+from steelyard.spec.formats import E8M0, FLOATS, FP8, Extent, Format, Packing, PartRole
 from steelyard.spec.formats.packed import INPUTS, OUTPUTS
+from steelyard.spec.formats.packings import MLX_BITS
 from steelyard.spec.formats.rotated import group_of
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
@@ -20,20 +21,32 @@ REORDERED = "_REORDERED"  # ends the coding of a matrix in activation order
 _WHOLE_AXIS = 30  # a shift that takes every index to 0
 
 # The packed formats that every fast back end takes, for the `supports` of kernels that read a `Stack`.
-SCALED: dict[str, Accepts] = {
+_SCALED: dict[str, Accepts] = {
     "width": Range(step=BAND),
     "scale_format": OneOf(*FLOATS),
     "rows_per_scale": Maybe(PowerOfTwo()),
     "columns_per_scale": Maybe(PowerOfTwo(BAND)),
 }
-BANDED = SCALED | {"rows": Range(step=8), "code_format": OneOf("I32"), "zeros": OneOf(True)}
+_EXPONENTS = ("U8", E8M0.name)
+_BANDED = _SCALED | {"rows": Range(step=8), "code_format": OneOf("I32"), "zeros": OneOf(True)}
+_BY_ROW = _SCALED | {"rows": ANY, "rows_per_scale": OneOf(1)}
+_FP4 = _BY_ROW | {"code_format": OneOf("U8", "I8", "U32"), "bits": OneOf(4)}
+_MLX = Fields(**_BY_ROW, code_format=OneOf("U32"), bits=ANY, offset_format=OneOf(*FLOATS))
 PACKED_FORMATS: dict[str, Accepts] = {
-    "FP8": Fields(**SCALED, rows=ANY, code_format=OneOf(FP8.name)),
-    "AWQ": Fields(**BANDED, bits=OneOf(4)),
-    "GPTQ": Fields(**BANDED, bits=OneOf(4), zero_offset=ANY, act_order=ANY),
+    "FP8": Fields(**_SCALED | {"scale_format": OneOf(*FLOATS, *_EXPONENTS)}, rows=ANY, code_format=OneOf(FP8.name)),
+    "AWQ": Fields(**_BANDED, bits=OneOf(4)),
+    "GPTQ": Fields(**_BANDED, bits=OneOf(4, 8), zero_offset=ANY, act_order=ANY),
+    "INT4": Fields(**_BY_ROW, code_format=OneOf("I32"), bits=OneOf(4), zeros=ANY),
+    "INT8": Fields(
+        **_BY_ROW | {"rows_per_scale": Maybe(OneOf(1))}, code_format=OneOf("I8", "I32"), bits=Maybe(OneOf(8))
+    ),
+    "MXFP4": Fields(**_FP4 | {"scale_format": OneOf(*_EXPONENTS), "columns_per_scale": OneOf(32)}),
+    "NVFP4": Fields(
+        **_FP4 | {"scale_format": OneOf(FP8.name), "columns_per_scale": OneOf(16)}, global_scale=ANY, global_divisor=ANY
+    ),
+    **{f"MLX{bits}": _MLX for bits in MLX_BITS},
+    "SCALED_NVFP4": Fields(**_SCALED, rows=ANY, code_format=OneOf("NVFP4")),  # GGUF's blocks under one more scale
 }
-# GGUF's blocks under one more scale, for the whole matrix.
-SCALED_BLOCKS: dict[str, Accepts] = {"SCALED_NVFP4": Fields(**SCALED, rows=ANY, code_format=OneOf("NVFP4"))}
 
 
 class Table(NamedTuple):

@@ -22,7 +22,7 @@ from steelyard.backends.cuda.launch import Call, Gemm, Launch, Shape
 from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.precision import choose_precision
 from steelyard.backends.cuda.registry import CudaRegistry
-from steelyard.backends.cuda.upload import upload_weights
+from steelyard.backends.cuda.upload import sort_matrices, upload_weights
 from steelyard.backends.layout import RESULTS, STEP, Layout, Region
 from steelyard.backends.reference.decode import decode
 from steelyard.backends.step import SampledToken, Step
@@ -81,6 +81,7 @@ class CudaBackend(Backend):
         bounds = ActivationBounds(program, DeviceWeights(session, ctx))
         self.precision = choose_precision(program, bounds)
         ctx.precision = self.precision
+        sort_matrices(session, ctx)  # only now, since a norm's scales weigh the columns as they were stored
 
         # Every kernel is loaded and every graph captured now, so that no step loads or allocates anything.
         self._ops = self._bind_ops(ctx)

@@ -20,6 +20,7 @@ class Context:
         self.num_sms = num_sms
         self.hopper = hopper  # kernels may use common/hopper.cuh; a plan's scratch must serve either way
         self.stacks = matrices.stacks(program)
+        self.sorted_matrices: set[Weight] = set()  # by common/act_order.py, once they are loaded
         self.precision = Precision(program)  # replaced once the weights are there to be measured
         self._layout = layout
         self._base = base
@@ -42,6 +43,10 @@ class Context:
         field = "outputs" if buffer.rows is Rows.OUTPUT else "rows"
         return self.address(STEP) + getattr(StepHeader, field).offset
 
+    def is_unsorted(self, matrix: Weight) -> bool:
+        """Whether each of a matrix's columns must look up its group."""
+        return self.stacks[matrix].coding.endswith(matrices.REORDERED) and matrix not in self.sorted_matrices
+
     # C++ types, for template arguments.
 
     def operand_type(self, buffer: Buffer) -> str:
@@ -55,7 +60,8 @@ class Context:
         return formats.CACHE_TYPES[self.precision.cache(cache)]
 
     def decoder_type(self, matrix: Weight) -> str:
-        return formats.decoder_type(matrix, self.program.formats[matrix])
+        decoder = formats.decoder_type(matrix, self.program.formats[matrix])
+        return f"Unsorted<{decoder}>" if self.is_unsorted(matrix) else decoder
 
     # Structs, for parameters.
 
@@ -77,6 +83,8 @@ class Context:
         if tables := stack.tables:
             matrix.scales = self._table(weight, tables.scales)
             matrix.zeros = self._table(weight, tables.zeros)
+            matrix.offsets = self._table(weight, tables.offsets)
+            matrix.whole = self._table(weight, tables.whole)
             matrix.groups = self._table(weight, tables.groups)
             matrix.row_shift = tables.row_shift
             matrix.column_shift = tables.column_shift

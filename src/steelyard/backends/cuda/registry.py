@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from steelyard.backends.cuda import transpose, weights
 from steelyard.backends.cuda.buckets import buckets_up_to
-from steelyard.backends.cuda.common import hadamard
+from steelyard.backends.cuda.common import act_order, hadamard
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
@@ -24,9 +24,11 @@ class CudaRegistry(KernelRegistry):
 
     def lower(self, ctx: Context, op: Op) -> dict[int, list[Call]]:
         """An op's calls, for each bucket that the program's limits allow."""
-        lower = self.kernels[type(op)].lower
-        buckets = buckets_up_to(ctx.program.capacity(op.rows))
-        return {bucket: [*lower(ctx, op, bucket), *hadamard.after(ctx, op, bucket)] for bucket in buckets}
+        return {bucket: self._lower(ctx, op, bucket) for bucket in buckets_up_to(ctx.program.capacity(op.rows))}
+
+    def _lower(self, ctx: Context, op: Op, bucket: int) -> list[Call]:
+        before, after = act_order.around(ctx, op, bucket)
+        return [*before, *self.kernels[type(op)].lower(ctx, op, bucket), *hadamard.after(ctx, op, bucket), *after]
 
     def common_scratch(self, program: Program) -> Iterator[Scratch]:
         yield weights.staging_scratch(program)

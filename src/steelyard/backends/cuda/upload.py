@@ -6,7 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.backends.act_order import can_be_sorted, write_order
 from steelyard.backends.backend import Read
+from steelyard.backends.cuda.common import act_order
 from steelyard.backends.cuda.common.structs import ROW_GROUP
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.driver import Session
@@ -82,3 +87,27 @@ def upload_weights(session: Session, ctx: Context, reader: Callable[[Weight], Re
                 session.bind(piece.repack)(Shape(0))
             session.wait()
             start_reading(index + _READERS)
+
+
+def sort_matrices(session: Session, ctx: Context) -> None:
+    """Sort the columns of those matrices in activation order that allow it, and replace each index with its order."""
+    for op in act_order.permutable_ops(ctx):
+        indices = [_download_index(session, ctx, matrix) for matrix in op.matrices]
+        if not can_be_sorted([ctx.stacks[matrix] for matrix in op.matrices], indices):
+            continue
+        order = indices[0]
+        write_order(order)
+        for matrix in op.matrices:
+            ctx.sorted_matrices.add(matrix)
+            session.upload(ctx.matrix(matrix).groups.data, order.ctypes.data, order.nbytes)
+            launch = act_order.sort_columns(ctx, matrix)
+            session.load([launch.kernel])
+            session.bind(launch)(Shape(0))
+        session.wait()
+
+
+def _download_index(session: Session, ctx: Context, matrix: Weight) -> NDArray[np.uint32]:
+    index = np.empty((1, matrix.width), np.uint32)
+    session.download(index.ctypes.data, ctx.matrix(matrix).groups.data, index.nbytes)
+    session.wait()
+    return index

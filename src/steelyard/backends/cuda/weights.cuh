@@ -14,11 +14,15 @@ __global__ void repack(const u8* stored, Matrix w, int matrix, int first, int li
 
 // The same for stored bands of 32 columns.
 template <class F>
-__global__ void repack_bands(const u32* stored, Matrix w, int matrix, int first, int lines) {
-    auto [row, column] = place_of_quad<F>(F::BLOCK * lines);
+__global__ void repack_bands(const u8* stored, Matrix w, int matrix, int first, int lines) {
+    using Chunk = typename F::Codes::Chunk;
+    auto [row, column] = place_of_quad<Chunk>(32 * lines);
     if (row >= w.rows) return;
-    u32 codes = F::Layout::from_band(stored + ((u64)blockIdx.y * lines + column / 32) * 4 * w.rows, w.rows, row);
-    F::Layout::template visit_codes<Store>(codes, of_expert(w, matrix + blockIdx.y), row, 32 * first + column);
+    const u8* band = stored + ((u64)blockIdx.y * lines + column / 32) * 4 * Chunk::BITS * w.rows;
+    Chunk codes = {};
+    codes.put(
+        [&, row = row](int i) { return stored_field<Chunk::BITS>(band, F::Tables::Fields::of_code(w.rows, row, i)); });
+    F::Codes::template visit_chunk<Store>(codes, of_expert(w, matrix + blockIdx.y), row, 32 * first + column);
 }
 
 // Raises result[0] to the largest length of a row, with its columns weighted by a norm's scale, and

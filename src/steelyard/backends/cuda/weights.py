@@ -1,8 +1,6 @@
 """The kernels that pass over weights once, at load: repacking them, and measuring them for `backends/bounds.py`."""
 
-from typing import Annotated
-
-from steelyard.backends.abi import I32, Pointer
+from steelyard.backends.abi import I32
 from steelyard.backends.cuda.common.structs import ROW_GROUP, ConstBytePtr, Matrix, Norm, WordPtr
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import COVER_THREADS, blocks_to_cover, is_repacked
@@ -38,7 +36,7 @@ class RepackParams(Params):
 
 class RepackBandsParams(Params):
     function = "repack_bands"
-    stored: Annotated[int, Pointer("const unsigned")]
+    stored: ConstBytePtr
     w: Matrix
     matrix: I32
     first: I32
@@ -50,7 +48,7 @@ def repack(ctx: Context, matrix: Weight, piece: Piece) -> Launch:
     stack = ctx.stacks[matrix]
     format = ctx.program.formats[matrix]
     if stack.banded:
-        blocks = blocks_to_cover(format, stack.rows, BAND * piece.lines)
+        blocks = blocks_to_cover(format, stack.rows, BAND * piece.lines, by_chunks=True)
     else:
         blocks = blocks_to_cover(format, piece.lines, stack.width)
     params = (RepackBandsParams if stack.banded else RepackParams)(

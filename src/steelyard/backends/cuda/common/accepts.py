@@ -2,7 +2,7 @@
 
 from steelyard.backends.cuda.common.structs import ACTIVATIONS
 from steelyard.backends.cuda.formats import CACHE_TYPES, FLOAT_TYPES, WEIGHT_FORMATS
-from steelyard.backends.matrices import PACKED_FORMATS, SCALED_BLOCKS
+from steelyard.backends.matrices import PACKED_FORMATS
 from steelyard.backends.supports import ANY, Cache, Fields, Maybe, OneOf, Range, Rows, Stored
 from steelyard.spec import ops
 from steelyard.spec.formats import F32
@@ -18,12 +18,10 @@ OPERAND = Rows(operand=OneOf(True), width=VECTORIZED)
 STEP_OPERAND = Rows(operand=OneOf(True), width=VECTORIZED, rows=STEP)
 ROWS_OR_OPERAND = Rows(operand=ANY, width=VECTORIZED)
 
-_PACKED = PACKED_FORMATS | SCALED_BLOCKS
-
 ACTIVATION = OneOf(*ACTIVATIONS)
 VECTOR = Stored(FLOAT_TYPES)
 NORM = Fields(scale=VECTOR, eps=ANY, offset=ANY)
-MATRIX = Stored(WEIGHT_FORMATS.keys() - _PACKED.keys(), _PACKED, width=VECTORIZED)
+MATRIX = Stored(WEIGHT_FORMATS, PACKED_FORMATS, width=VECTORIZED)
 LINEAR = Fields(matrix=MATRIX, bias=Maybe(VECTOR))
 KV_CACHE = Cache(CACHE_TYPES, head_size=Range(most=_MAX_CACHED_HEAD_SIZE, step=8), window=ANY)
 FP32_STATE = Fields(name=ANY, axes=ANY, format=OneOf(F32))

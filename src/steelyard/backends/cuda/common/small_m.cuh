@@ -84,7 +84,9 @@ struct SmallMatmul {
         }
 #pragma unroll
         for (int chunk = 0; chunk < F::STRIDE / 32; chunk++) {
-            int lane_column = column + 32 * chunk + 8 * quad_lane();
+            const int in_stride =
+                IS_PAIRED<F> ? chunk / 2 * 64 + 16 * quad_lane() + chunk % 2 * 8 : 32 * chunk + 8 * quad_lane();
+            const int lane_column = column + in_stride;
             uint4 b[TILES];
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) {
@@ -109,8 +111,10 @@ struct SmallMatmul {
     }
 
     template <class F, int N>
-    DEVICE void multiply_gemv(const typename F::Raw (&raw)[N][2][1], int column, Sums* into) {
-        const uint4 values = hadamard_on_load<F>(*(const uint4*)(x + starts[0] + column + 8 * lane()));
+    DEVICE void multiply_gemv(const typename F::Raw (&raw)[N][2][1], int column, int width, Sums* into) {
+        const int lane_column = column + 8 * lane();
+        const uint4 values =
+            hadamard_on_load<F>(lane_column < width ? *(const uint4*)(x + starts[0] + lane_column) : uint4{});
 #pragma unroll
         for (int n = 0; n < N; n++) gemv_block<F>(into[n][0], raw[n][0][0], raw[n][1][0], values);
     }
@@ -118,6 +122,14 @@ struct SmallMatmul {
     // Multiply N tiles of one format. Their first weights are on the way before the previous kernel has ended.
     template <class F, int N>
     DEVICE void multiply(const Tile* tiles, Sums* into) {
+        if constexpr (CAN_PAIR<F>)
+            multiply_as<Paired<F>, N>(tiles, into);
+        else
+            multiply_as<F, N>(tiles, into);
+    }
+
+    template <class F, int N>
+    DEVICE void multiply_as(const Tile* tiles, Sums* into) {
         const int width = tiles[0].w.width;
         typename F::Raw raw[N][2][F::STRIDE / F::BLOCK];
         int column = warp() * F::STRIDE;
@@ -127,7 +139,7 @@ struct SmallMatmul {
 
         while (column < width && tokens > 0) {
             if constexpr (IS_GEMV<F>)
-                multiply_gemv<F>(raw, column, into);
+                multiply_gemv<F>(raw, column, width, into);
             else
                 multiply_stride<F>(raw, column, width, into);
             column += WARPS * F::STRIDE;
@@ -163,14 +175,14 @@ struct SmallMatmul {
         }
     }
 
-    // Writes activation(gate) * up, after `multiply_gate_up`.
+    // Writes activation(gate) * up to the lane's `column`, after `multiply_gate_up`.
     template <class Out, Activation ACTIVATION>
-    DEVICE void finish_gated(float bias, int outputs, Operand out, float limit) {
+    DEVICE void finish_gated(float bias, int outputs, int column, Operand out, float limit) {
         finish([&](u64 token, float sum) {
             float up = __shfl_down_sync(FULL_MASK, sum + bias, 16);
             int row = 16 * index + lane();
             if (lane() >= 16 || row >= outputs) return;
-            out.data[token * outputs + row] =
+            out.data[token * outputs + column] =
                 Out::narrow(gated_product<ACTIVATION>(sum + bias, up, limit) * out.inverse_scale);
         });
     }

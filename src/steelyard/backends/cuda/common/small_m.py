@@ -22,5 +22,6 @@ def warps_per_block(blocks: int, num_sms: int, tiles: int) -> int:
 def decoder_type(ctx: Context, x: Buffer, matrix: Weight, bucket: int) -> str:
     """The C++ type through which a matrix multiplies x. One token takes the GEMV path, if the format has one."""
     decoder = ctx.decoder_type(matrix)
-    gemv = bucket == 1 and has_gemv(ctx.program.formats[matrix]) and ctx.precision.operand(x).format == F16
+    possible = has_gemv(ctx.program.formats[matrix], matrix.width) and not ctx.is_unsorted(matrix)
+    gemv = possible and bucket == 1 and ctx.precision.operand(x).format == F16
     return f"Gemv<{decoder}>" if gemv else decoder

@@ -24,6 +24,7 @@ HalfPtr = Annotated[int, Pointer("unsigned short")]  # FP16 or BF16, as a templa
 ConstHalfPtr = Annotated[int, Pointer("const unsigned short")]
 VoidPtr = Annotated[int, Pointer("void")]  # float32 or an operand, as a template argument says
 WordPtr = Annotated[int, Pointer("unsigned")]
+ConstWordPtr = Annotated[int, Pointer("const unsigned")]
 ConstIntPtr = Annotated[int, Pointer("const int")]
 BytePtr = Annotated[int, Pointer("unsigned char")]
 ConstBytePtr = Annotated[int, Pointer("const unsigned char")]
@@ -115,7 +116,7 @@ class Norm(Struct):
 
 
 class Table(Struct):
-    """A packed matrix's scales, zero points or group index, as stored."""
+    """One of a packed matrix's parts other than its codes, as stored."""
 
     data: ConstBytePtr
     stride: U64  # bytes from one expert's to the next
@@ -130,7 +131,9 @@ class Matrix(Struct):
     stride: U64  # bytes from one expert's to the next
     scales: Table
     zeros: Table
+    offsets: Table
     groups: Table
+    whole: Table
     row_shift: I32
     column_shift: I32
     across: I32

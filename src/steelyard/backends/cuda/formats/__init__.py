@@ -1,11 +1,15 @@
-"""The formats that kernels read: a row for each, naming the C++ type that decodes it in a `.cuh` of this folder."""
+"""The formats that kernels read: a row for each, naming the C++ type that decodes it in a `.cuh` of this folder.
+
+The packed formats of safetensors have no rows: packed.py derives their decoders from their parts.
+"""
 
 import math
 from typing import NamedTuple
 
 from steelyard.backends.cuda.common.structs import ROW_GROUP
+from steelyard.backends.cuda.formats import packed
 from steelyard.backends.cuda.launch import WARP_SIZE, ceil_div
-from steelyard.spec.formats import BF16, CACHE_INT8, F16, FP8, Format, Packing
+from steelyard.spec.formats import BF16, CACHE_INT8, F16, FP8, Format
 from steelyard.spec.weights import Weight
 
 # The number types of primitives.cuh and kv_cache.cuh.
@@ -16,12 +20,11 @@ CACHE_TYPES = {F16: "Fp16", BF16: "Bf16", CACHE_INT8: "Int8", FP8: "Fp8Cache"}
 class WeightFormat(NamedTuple):
     """How kernels read a matrix in one format."""
 
-    decoder: str  # its C++ type; a rotated format's takes the rotation's width, and a packed one's its scales' type
+    decoder: str  # its C++ type; a rotated format's takes the rotation's width
     repacked: bool = True  # loading rearranges its codes, as layout.cuh describes
     gemv: bool = False  # the decoder supplies what gemv.cuh asks for, where its blocks are GEMV_BLOCK wide
     embeds: bool = True  # the embedding kernel can look its rows up
     joins_blocks: bool = False  # a cell joins stored blocks, and the decoder takes its number of chunks
-    act_order_decoder: str | None = None  # replaces `decoder` where each column has an entry in the group index
 
 
 GEMV_BLOCK = 256
@@ -33,10 +36,10 @@ WEIGHT_FORMATS = {
     "F32": WeightFormat("F32", repacked=False),
     "F16": WeightFormat("F16", repacked=False),
     "BF16": WeightFormat("BF16", repacked=False),
-    "Q4_0": WeightFormat("Q4_0"),
-    "Q4_1": WeightFormat("Q4_1"),
-    "Q5_0": WeightFormat("Q5_0"),
-    "Q5_1": WeightFormat("Q5_1"),
+    "Q4_0": WeightFormat("Q4_0", gemv=True, joins_blocks=True),
+    "Q4_1": WeightFormat("Q4_1", gemv=True, joins_blocks=True),
+    "Q5_0": WeightFormat("Q5_0", gemv=True, joins_blocks=True),
+    "Q5_1": WeightFormat("Q5_1", gemv=True, joins_blocks=True),
     "Q8_0": WeightFormat("Q8_0"),
     "Q2_K": WeightFormat("Q2_K"),
     "Q3_K": WeightFormat("Q3_K"),
@@ -60,14 +63,13 @@ WEIGHT_FORMATS = {
     "SCALED_NVFP4": WeightFormat("SCALED_NVFP4", joins_blocks=True),
     "R4": WeightFormat("R4", gemv=True, embeds=False),
     "R8": WeightFormat("R8", embeds=False),
-    "FP8": WeightFormat("FP8", repacked=False, embeds=False),
-    "AWQ": WeightFormat("AWQ", embeds=False),
-    "GPTQ": WeightFormat("GPTQ", embeds=False, act_order_decoder="GPTQ_ACT_ORDER"),
 }
 
 
 def _cell_width(format: Format, width: int) -> int:
     """The weights of a row that a quad holds at a time: the `BLOCK` of its decoder."""
+    if packed.decodes(format):
+        return packed.block_of(format, width)
     if WEIGHT_FORMATS[format.name].joins_blocks:
         return math.gcd(width, _WIDEST_CELL)
     return max(_CHUNK, format.block)
@@ -75,26 +77,32 @@ def _cell_width(format: Format, width: int) -> int:
 
 def decoder_type(matrix: Weight, format: Format) -> str:
     """The C++ type that decodes a matrix, with its template arguments."""
+    if packed.decodes(format):
+        return packed.decoder_type(format, matrix.width)
     row = WEIGHT_FORMATS[format.name]
     if row.joins_blocks:
         return f"{row.decoder}<{_cell_width(format, matrix.shape[-1]) // _CHUNK}>"
-    if isinstance(format, Packing):
-        packed = format.matrix(matrix)
-        decoder = row.act_order_decoder if packed.act_order else row.decoder
-        return f"{decoder}<{FLOAT_TYPES[packed.scale_format]}>"
     return f"{row.decoder}<{format.rotation}>" if format.rotation else row.decoder
 
 
-def has_gemv(format: Format) -> bool:
-    return WEIGHT_FORMATS[format.name].gemv and format.block == GEMV_BLOCK
+def has_gemv(format: Format, width: int) -> bool:
+    if packed.decodes(format):
+        return packed.has_gemv(format, width)
+    row = WEIGHT_FORMATS[format.name]
+    return row.gemv and (width % packed.GEMV_LANE_COLUMNS == 0 if row.joins_blocks else format.block == GEMV_BLOCK)
 
 
 def is_repacked(format: Format) -> bool:
     """Whether loading stages its codes. A plan for a format without a kernel assumes so."""
+    if packed.decodes(format):
+        return packed.is_repacked(format)
     return format.name not in WEIGHT_FORMATS or WEIGHT_FORMATS[format.name].repacked
 
 
-def blocks_to_cover(format: Format, rows: int, width: int) -> int:
-    """The thread blocks of `COVER_THREADS` in a kernel whose quads find their work with `place_of_quad`."""
-    warps = ceil_div(rows, ROW_GROUP) * ceil_div(width, _cell_width(format, width))
+def blocks_to_cover(format: Format, rows: int, width: int, by_chunks: bool = False) -> int:
+    """The thread blocks of `COVER_THREADS` in a kernel whose quads find their work with `place_of_quad`.
+
+    With `by_chunks` a quad takes one chunk, whatever the cells are, as it does of a band or of an unsorted matrix.
+    """
+    warps = ceil_div(rows, ROW_GROUP) * ceil_div(width, _CHUNK if by_chunks else _cell_width(format, width))
     return ceil_div(warps, COVER_THREADS // WARP_SIZE)

@@ -3,6 +3,7 @@
 #include "formats/gguf.cuh"
 #include "formats/gguf_fp4.cuh"
 #include "formats/gguf_iq.cuh"
+#include "formats/gguf_nibbles.cuh"
 #include "formats/gguf_ternary.cuh"
 #include "formats/packed.cuh"
 #include "formats/rotated.cuh"

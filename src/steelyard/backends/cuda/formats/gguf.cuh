@@ -28,50 +28,6 @@ struct Q8_0 : Quantized<Q8_0> {
     }
 };
 
-// Q4_0, Q4_1, Q5_0 and Q5_1. Stored: a half scale, (a half to add,) (32 fifth bits,) then 16 bytes with weights i
-// and i + 16 in byte i. The lanes of a quad share one word of fifth bits, as if each were a chunk.
-template <int HIGH, class Factors>
-struct Nibbles : Quantized<Nibbles<HIGH, Factors>> {
-    static constexpr int BLOCK = 32;
-    static constexpr int STRIDE = 128;
-    static constexpr int HEAD = sizeof(Factors);
-    static constexpr int STORED_BYTES = HEAD + 4 * HIGH + 16;
-    struct Raw {
-        u32 low, high;
-        Factors factors;
-    };
-
-    template <class C>
-    static DEVICE void fields(Raw& raw, C cell) {
-        cell.template field<4>(raw.low);
-        if (HIGH) cell.template field<1>(raw.high);
-        cell.template field<1>(raw.factors);
-    }
-    static DEVICE Raw from_stored(const u8* block) {
-        Raw raw = {0, 0, (Factors)stored_word(block)};
-        for (int i = 0; i < 32; i++) {
-            u32 code = block[HEAD + 4 * HIGH + i % 16] >> i / 16 * 4 & 15;
-            u32 others = 0;
-            if (HIGH) code |= (stored_word(block + HEAD) >> i & 1) << 4;
-            Codes<HIGH>::put(i / 8 == quad_lane() ? raw.low : others, raw.high, i / 8, i % 8, code);
-        }
-        return raw;
-    }
-    static DEVICE uint4 halves(const Raw& raw, int) {
-        u32 high = HIGH ? raw.high >> Codes<HIGH>::high_position(quad_lane(), 0) : 0;
-        u32 scale = broadcast_half(raw.factors, 0);
-        return make_words([&](int p) {
-            if (HEAD == 2) return hmul2(Codes<HIGH>::pair(raw.low, high, 0, p, 8 << HIGH), scale);
-            return hfms2(Codes<HIGH>::pair(raw.low, high, 0, p, 0), scale,
-                         broadcast_half(raw.factors, 1) ^ 0x8000 * BOTH);
-        });
-    }
-};
-using Q4_0 = Nibbles<0, u16>;
-using Q4_1 = Nibbles<0, u32>;
-using Q5_0 = Nibbles<1, u16>;
-using Q5_1 = Nibbles<1, u32>;
-
 // Q4_K and Q5_K. Stored: halves d and dmin, a 6-bit scale and minimum for each chunk in 12 bytes, (32 bytes
 // with chunk c's fifth bits in bit c,) then 4 runs of 32 bytes that each hold two chunks' nibbles.
 template <int HIGH>

@@ -15,7 +15,9 @@ DEVICE Matrix of_expert(const Matrix& all, int expert) {
     one.data += expert * all.stride;
     one.scales.data += expert * all.scales.stride;
     one.zeros.data += expert * all.zeros.stride;
+    one.offsets.data += expert * all.offsets.stride;
     one.groups.data += expert * all.groups.stride;
+    one.whole.data += expert * all.whole.stride;
     return one;
 }
 
@@ -53,6 +55,14 @@ struct Store {
     }
 };
 
+// first + index * size, in one instruction. The compiler would merge it with the sums around it, and take four.
+template <class Byte>
+DEVICE Byte* element_at(Byte* first, u32 index, u32 size) {
+    Byte* element;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(element) : "r"(index), "r"(size), "l"(first));
+    return element;
+}
+
 // Walks one cell's planes in order. Wider fields come first, which keeps every plane aligned.
 template <class Move>
 struct Cell {
@@ -68,7 +78,7 @@ struct Cell {
     // The cell holds COPIES values of the field, which the lanes of a quad share out.
     template <int COPIES, class Field>
     DEVICE void field(Field& value) {
-        Move()(value, plane + ((u64)index * COPIES + quad_lane() * COPIES / 4) * sizeof(Field));
+        Move()(value, element_at(plane + quad_lane() * COPIES / 4 * sizeof(Field), index, COPIES * sizeof(Field)));
         plane += (u64)count * COPIES * sizeof(Field);
     }
 };

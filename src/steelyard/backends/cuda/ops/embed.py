@@ -11,11 +11,11 @@ from steelyard.backends.cuda.formats import WEIGHT_FORMATS
 from steelyard.backends.cuda.launch import Call, Launch, Params, block_per_row
 from steelyard.backends.kernel import kernel
 from steelyard.backends.layout import RESULTS
-from steelyard.backends.matrices import SCALED_BLOCKS
+from steelyard.backends.matrices import PACKED_FORMATS
 from steelyard.backends.supports import ANY, Fields, Rows, Stored
 from steelyard.spec import ops
 
-_TABLE = Stored([name for name, format in WEIGHT_FORMATS.items() if format.embeds], SCALED_BLOCKS)
+_TABLE = Stored([name for name, format in WEIGHT_FORMATS.items() if format.embeds], PACKED_FORMATS)
 
 
 class EmbedParams(Params):

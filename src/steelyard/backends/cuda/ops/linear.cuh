@@ -41,14 +41,15 @@ SMALL_M_KERNEL linear_add_small_m(Operand x, const int* live_rows, int token_blo
 // The last blocks do not keep memory busy as they end, so `prefetchers` of them prefetch the next matmul's weights.
 template <class T, int TILES, int WARPS, class Out, Activation ACTIVATION, class Gate, class Up, class Next>
 SMALL_M_KERNEL gated_linear_small_m(Operand x, const int* live_rows, int token_blocks, Linear gate, Linear up,
-                                    Operand out, float limit, L2Prefetch next, int prefetchers) {
+                                    Operand out, float limit, const u32* order, L2Prefetch next, int prefetchers) {
     auto matmul = SmallMatmul<T, TILES, WARPS>::of_step(x, live_rows, token_blocks, gate.w.width);
     int row = min(16 * matmul.index + lane() % 16, gate.w.rows - 1);
     float bias = lane() < 16 ? load_value(gate.bias, row, 0) : load_value(up.bias, row, 0);
+    const int column = order ? order[row] >> 16 : row;  // see act_order.cuh
     matmul.template multiply_gate_up<Gate, Up>(gate.w, up.w, 0);
     const int from_last = gridDim.x - 1 - blockIdx.x;
     if (from_last < prefetchers) prefetch_weights<Next>(next, from_last, prefetchers);
-    matmul.template finish_gated<Out, ACTIVATION>(bias, gate.w.rows, out, limit);
+    matmul.template finish_gated<Out, ACTIVATION>(bias, gate.w.rows, column, out, limit);
 }
 
 // For cuBLAS: rows `first` onward, row-major in the operand type.

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from steelyard.backends.abi import I32, Float, Struct
 from steelyard.backends.cuda.buckets import SMALL_M_ROWS
-from steelyard.backends.cuda.common import hadamard, l2_prefetch, small_m, staged_operand
+from steelyard.backends.cuda.common import act_order, hadamard, l2_prefetch, small_m, staged_operand
 from steelyard.backends.cuda.common.accepts import ACTIVATION, LINEAR, OPERAND
 from steelyard.backends.cuda.common.structs import (
     ACTIVATIONS,
     ROW_GROUP,
     ConstHalfPtr,
     ConstIntPtr,
+    ConstWordPtr,
     FloatPtr,
     HalfPtr,
     L2Prefetch,
@@ -109,7 +110,7 @@ def large_m_scratch(program: Program, op: ops.Op) -> Iterator[Scratch]:
 
 
 def _dequantize(ctx: Context, x: Buffer, matrix: Weight, first: int, rows: int) -> Launch:
-    grid = (blocks_to_cover(ctx.program.formats[matrix], rows, matrix.shape[-1]),)
+    grid = (blocks_to_cover(ctx.program.formats[matrix], rows, matrix.width, by_chunks=ctx.is_unsorted(matrix)),)
     return Launch(
         DequantizeParams(w=ctx.matrix(matrix), first=first, rows=rows, out=ctx.address(CONVERTED)),
         template=(ctx.decoder_type(matrix), ctx.operand_type(x)),
@@ -235,6 +236,7 @@ class GatedLinearSmallMParams(Params):
     up: Linear
     out: Operand
     limit: Float
+    order: ConstWordPtr
     next: L2Prefetch
     prefetchers: I32
 
@@ -288,6 +290,7 @@ def _gated_small_m(ctx: Context, op: ops.GatedLinear, bucket: int) -> Launch:
         up=ctx.linear(op.up),
         out=ctx.operand(op.out),
         limit=linear_wgmma.gate_limit(op),
+        order=act_order.order_on_write(ctx, op.out, bucket),
         next=down.rows,
         prefetchers=min(row_blocks, _PREFETCHERS_PER_SM * ctx.num_sms),
     )
