@@ -72,10 +72,12 @@ def record_sampler(rig, head):
     return unsampled
 
 
-@pytest.mark.parametrize("vocabulary", [301, 128257])
-def test_the_device_samples_what_numpy_samples(fast_device, vocabulary):
+@pytest.mark.parametrize(("vocabulary", "distinct"), [(301, 301), (128257, 128257), (12000, 6)])
+def test_the_device_samples_what_numpy_samples(fast_device, vocabulary, distinct):
+    """With few distinct logits, more tokens tie for the best than CUDA's shortlist holds."""
     rig = Rig()
-    head = rig.weight([vocabulary, 32], "F32", stored(rig.rng.normal(0, 0.5, (vocabulary, 32)), "F32"))
+    values = np.resize(rig.rng.normal(0, 0.5, (distinct, 32)), (vocabulary, 32))
+    head = rig.weight([vocabulary, 32], "F32", stored(values, "F32"))
     logits = record_sampler(rig, Linear(head))
     with rig.open(fast_device, [logits], Limits(16, 16, 16, 16)) as backend:
         for number in range(1, 9):

@@ -2,11 +2,13 @@
 //
 // Nothing is sorted. A token's depth is its distance below the best logit as a 24-bit integer, and two rounds
 // of a 12-bit histogram find the depth at which top-k or top-p is reached. Sums are integers, so they repeat.
+// That depth is nearly always among the few hundred best tokens, which are searched first, in shared memory.
 #pragma once
 #include "common/primitives.cuh"
 
 constexpr int BINS = 4096;
 constexpr int DEEPEST = BINS * BINS - 1;
+constexpr int SHORTLIST = 1536;
 constexpr float NEGLIGIBLE_NATS = 64;
 
 struct Best {
@@ -40,24 +42,82 @@ struct Best {
     }
 };
 
-// One block has few threads to hide latency with, so each keeps many loads in flight.
-template <class Visit>
-DEVICE void each_logit(const float* logits, int count, Visit visit) {
-    constexpr int AT_ONCE = 16;
-    for (int first = threadIdx.x; first < count; first += AT_ONCE * SAMPLE_THREADS) {
-        float values[AT_ONCE];
+// All of a row's tokens, or a shortlist of them.
+struct Tokens {
+    const float* logits;
+    const int* ids;  // null where they are all there, in order
+    int count;
+
+    // One block has few threads to hide latency with, so each keeps many loads in flight.
+    template <class Visit>
+    DEVICE void each(Visit visit) const {
+        constexpr int AT_ONCE = 16;
+        if (ids) {
+            for (int i = threadIdx.x; i < count; i += SAMPLE_THREADS) visit(ids[i], logits[i]);
+            return;
+        }
+        for (int first = threadIdx.x; first < count; first += AT_ONCE * SAMPLE_THREADS) {
+            float values[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) values[i] = logits[min(first + i * SAMPLE_THREADS, count - 1)];
+            for (int i = 0; i < AT_ONCE; i++) values[i] = logits[min(first + i * SAMPLE_THREADS, count - 1)];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) {
-            if (first + i * SAMPLE_THREADS < count) visit(first + i * SAMPLE_THREADS, values[i]);
+            for (int i = 0; i < AT_ONCE; i++) {
+                if (first + i * SAMPLE_THREADS < count) visit(first + i * SAMPLE_THREADS, values[i]);
+            }
         }
     }
+};
+
+struct Shortlist {
+    Tokens tokens;  // every finite logit from `least` up, in any order; or none, if they were too many
+    float least;
+    float mass;  // of the whole row, relative to its best token
+};
+
+// Each run of 8 threads has a best logit. At least 128 tokens reach the least of those, and about 700 do.
+DEVICE Shortlist make_shortlist(const Tokens& all, float thread_best, float best, float inverse_temperature) {
+    __shared__ float logits[SHORTLIST];
+    __shared__ int ids[SHORTLIST];
+    __shared__ int count;
+    __shared__ float warp_least[32];
+    float least = -warp_max(-warp_max<8>(thread_best));
+    __syncthreads();
+    if (lane() == 0) warp_least[warp()] = least;
+    if (threadIdx.x == 0) count = 0;
+    __syncthreads();
+    least = -warp_max(-warp_least[lane()]);
+
+    float mass = 0;
+    all.each([&](int token, float logit) {
+        mass += __expf((logit - best) * inverse_temperature);
+        if (!(logit >= least && logit > NEGATIVE_INFINITY)) return;
+        const int at = atomicAdd(&count, 1);
+        if (at >= SHORTLIST) return;
+        logits[at] = logit;
+        ids[at] = token;
+    });
+    __syncthreads();
+    return {{logits, ids, count <= SHORTLIST ? count : 0}, least, block_sum(mass)};
+}
+
+// A sum of weights of at most 1. It is made of integers, so the order of a shortlist does not show in it.
+template <class Weight>
+DEVICE float mass_of(const Tokens& tokens, Weight weight_of) {
+    __shared__ u64 total;
+    if (threadIdx.x == 0) total = 0;
+    __syncthreads();
+    u64 sum = 0;
+    tokens.each([&](int, float logit) { sum += __float2ull_rn(weight_of(logit) * 0x1p32f); });
+#pragma unroll
+    for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(FULL_MASK, sum, step);
+    if (lane() == 0) atomicAdd(&total, sum);
+    __syncthreads();
+    return total * 0x1p-32f;
 }
 
 // The least depth at which the amounts of the tokens so far reach `target`; `limit` if they never do.
 template <class Depth, class Amount>
-DEVICE int depth_reaching(u32 target, int limit, const float* logits, int count, Depth depth_of, Amount amount_of) {
+DEVICE int depth_reaching(u32 target, int limit, const Tokens& tokens, Depth depth_of, Amount amount_of) {
     constexpr int EACH = BINS / SAMPLE_THREADS;
     __shared__ u32 bins[BINS];
     __shared__ u32 warp_totals[32];
@@ -69,7 +129,7 @@ DEVICE int depth_reaching(u32 target, int limit, const float* logits, int count,
         for (int i = threadIdx.x; i < BINS; i += SAMPLE_THREADS) bins[i] = 0;
         if (threadIdx.x == 0) found_bin = BINS;
         __syncthreads();
-        each_logit(logits, count, [&](int, float logit) {
+        tokens.each([&](int, float logit) {
             int depth = depth_of(logit);
             int bin = depth >> shift;
             if (depth <= limit && depth < DEEPEST && bin / BINS == prefix)
@@ -113,14 +173,15 @@ DEVICE float exponential_noise(u64 key, int token) {
     return -log1pf(-fminf(((u32)(bits >> 32) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f));
 }
 
-DEVICE int sample_token(const float* logits, int count, const OutputEntry& params) {
+DEVICE int sample_token(const Tokens& all, const OutputEntry& params) {
     Best best, worst;
     bool broken = false;
-    each_logit(logits, count, [&](int token, float logit) {
+    all.each([&](int token, float logit) {
         if (logit > best.score) best = {logit, token};
         worst.score = fmaxf(worst.score, -logit);
         broken |= isnan(logit);
     });
+    const float thread_best = best.score;
     best.across_block();
     if (__syncthreads_or(broken) || isinf(best.score)) return -1;
     if (params.forced >= 0) return params.forced;
@@ -133,23 +194,35 @@ DEVICE int sample_token(const float* logits, int count, const OutputEntry& param
     auto depth_of = [&](float logit) { return (int)fminf((best.score - logit) * depth_scale, DEEPEST); };
     auto log_weight = [&](float logit) { return (logit - best.score) * inverse_temperature; };
 
-    int limit = DEEPEST;
-    if (0 < params.top_k && params.top_k < count) {
-        limit = depth_reaching(params.top_k, limit, logits, count, depth_of, [](float) { return 1u; });
+    const bool has_top_k = 0 < params.top_k && params.top_k < all.count;
+    const float floor = logf(params.min_p);
+    Tokens tokens = all;  // or the shortlist, once it is known to hold every token that survives
+    Shortlist shortlist{};
+    if (has_top_k || params.top_p < 1 || params.min_p > 0) {
+        shortlist = make_shortlist(all, thread_best, best.score, inverse_temperature);
+        const bool suffices = has_top_k ? shortlist.tokens.count >= params.top_k : log_weight(shortlist.least) < floor;
+        if (shortlist.tokens.count && (suffices || isinf(shortlist.least))) tokens = shortlist.tokens;
     }
+
+    int limit = DEEPEST;
+    if (has_top_k) limit = depth_reaching(params.top_k, limit, tokens, depth_of, [](float) { return 1u; });
     if (params.top_p < 1) {
         constexpr float WHOLE = 0x1p31f;
-        float mass = 0;
-        each_logit(logits, count,
-                   [&](int, float logit) { mass += depth_of(logit) <= limit ? __expf(log_weight(logit)) : 0; });
-        const float unit = WHOLE / block_sum(mass);
+        auto weight = [&](float logit) { return depth_of(logit) <= limit ? __expf(log_weight(logit)) : 0; };
+        const float unit = WHOLE / (has_top_k ? mass_of(tokens, weight) : shortlist.mass);
+        const u32 target = max(1u, (u32)(params.top_p * WHOLE));
         auto share = [&](float logit) { return __float2uint_rn(__expf(log_weight(logit)) * unit); };
-        limit = depth_reaching(max(1u, (u32)(params.top_p * WHOLE)), limit, logits, count, depth_of, share);
+        const int in_shortlist = depth_reaching(target, limit, shortlist.tokens, depth_of, share);
+        if (in_shortlist < limit) {
+            tokens = shortlist.tokens;
+            limit = in_shortlist;
+        } else if (!tokens.ids) {
+            limit = depth_reaching(target, limit, all, depth_of, share);
+        }
     }
 
     Best sampled;
-    const float floor = logf(params.min_p);
-    each_logit(logits, count, [&](int token, float logit) {
+    tokens.each([&](int token, float logit) {
         if (depth_of(logit) <= limit && log_weight(logit) >= floor) {
             sampled.consider(log_weight(logit) - __logf(exponential_noise(params.key, token)), token);
         }
@@ -165,27 +238,25 @@ struct Normalizer {
 };
 
 // Writes the top tokens with their log-probabilities, and returns what turns any logit into one.
-DEVICE Normalizer write_top_logprobs(const float* logits, int count, int wanted, ResultEntry& result) {
-    Normalizer normalizer;
-    Best unlisted, last;  // `unlisted` is the best of this thread's tokens that has not been listed
-    each_logit(logits, count, [&](int token, float logit) { unlisted.consider(logit, token); });
-    for (int rank = 0; rank < max(wanted, 1); rank++) {
-        last = unlisted;
-        last.across_block();
-        if (rank == 0) {
-            float mass = 0;
-            each_logit(logits, count, [&](int, float logit) { mass += __expf(logit - last.score); });
-            normalizer = {last.score, logf(block_sum(mass))};
-        }
+DEVICE Normalizer write_top_logprobs(const Tokens& all, int wanted, ResultEntry& result) {
+    Best best;
+    all.each([&](int token, float logit) { best.consider(logit, token); });
+    const float thread_best = best.score;
+    best.across_block();
+    const Shortlist shortlist = make_shortlist(all, thread_best, best.score, 1);
+    const Normalizer normalizer{best.score, logf(shortlist.mass)};
+    const Tokens tokens = shortlist.tokens.count >= wanted ? shortlist.tokens : all;
+    for (int rank = 0; rank < wanted; rank++) {
         if (threadIdx.x == 0) {
-            result.top_tokens[rank] = last.token;
-            result.top_logprobs[rank] = normalizer(last.score);
+            result.top_tokens[rank] = best.token;
+            result.top_logprobs[rank] = normalizer(best.score);
         }
-        if (unlisted.token != last.token || rank + 1 >= wanted) continue;
-        unlisted = {};
-        each_logit(logits, count, [&](int token, float logit) {
-            if (logit < last.score || (logit == last.score && token > last.token)) unlisted.consider(logit, token);
+        const Best last = best;
+        best = {};
+        tokens.each([&](int token, float logit) {
+            if (logit < last.score || (logit == last.score && token > last.token)) best.consider(logit, token);
         });
+        best.across_block();
     }
     return normalizer;
 }
@@ -205,6 +276,19 @@ DEVICE void undo(float* logits, const int* pairs, int count) {
     for (int i = threadIdx.x; i < count; i += SAMPLE_THREADS) logits[pairs[2 * i]] = __int_as_float(pairs[2 * i + 1]);
 }
 
+// A warp loads 32 words of the mask at once, and then writes the tokens of each word together.
+DEVICE void apply_mask(float* logits, int count, const int* mask) {
+    for (int first = 32 * warp(); 32 * first < count; first += SAMPLE_THREADS) {
+        const int words = 32 * (first + lane()) < count ? mask[first + lane()] : 0;
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            const int token = 32 * (first + i) + lane();
+            const bool allowed = __shfl_sync(FULL_MASK, words, i) >> lane() & 1;
+            if (!allowed && token < count) logits[token] = NEGATIVE_INFINITY;
+        }
+    }
+}
+
 __global__ __launch_bounds__(SAMPLE_THREADS) void sample(StepView step, float* logits, int count,
                                                          ResultEntry* results) {
     pdl_wait();
@@ -212,8 +296,9 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(StepView step, float* l
     const OutputEntry params = step.outputs[blockIdx.x];
     ResultEntry& result = results[blockIdx.x];
     logits += (u64)blockIdx.x * count;
+    const Tokens all{logits, nullptr, count};
     Normalizer normalizer{};
-    if (params.logprobs >= 0) normalizer = write_top_logprobs(logits, count, params.logprobs, result);
+    if (params.logprobs >= 0) normalizer = write_top_logprobs(all, params.logprobs, result);
 
     int* penalties = step.words + params.penalties;
     int* biases = penalties + 2 * params.penalty_count;
@@ -221,12 +306,10 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(StepView step, float* l
     adjust(logits, penalties, params.penalty_count, params.repetition);
     adjust(logits, biases, params.bias_count, 1);
     if (params.mask) {
-        for (int token = threadIdx.x; token < count; token += SAMPLE_THREADS) {
-            if (!(step.words[params.mask + token / 32] >> token % 32 & 1)) logits[token] = NEGATIVE_INFINITY;
-        }
+        apply_mask(logits, count, step.words + params.mask);
         __syncthreads();
     }
-    int token = sample_token(logits, count, params);
+    int token = sample_token(all, params);
     if (params.logprobs >= 0 && token >= 0) {
         undo(logits, biases, params.bias_count);
         undo(logits, penalties, params.penalty_count);
