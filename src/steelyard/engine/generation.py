@@ -37,6 +37,11 @@ class Generation:
         """Whether `take` has an output to give, or an error to raise."""
         return self._num_taken < len(self._state.outputs) or (self.finished and not self._took_last)
 
+    @property
+    def num_queued(self) -> int:
+        """Number of outputs that `take` can give at once, but for the last of the reply."""
+        return len(self._state.outputs) - self._num_taken
+
     def take(self) -> RequestOutput | None:
         """The next output, if there is one yet. A request that failed raises its error after its other outputs."""
         finish_reason = self._request.finish_reason  # first: by the time that it is set, every output is queued

@@ -5,22 +5,27 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import groupby
+from typing import cast
 
 from aiohttp import web
 
 from steelyard.chat.choice import Choice
+from steelyard.chat.events import Event, Reasoning, Text
 from steelyard.engine.generation import Generation
+from steelyard.engine.outputs import OutputToken
 from steelyard.server import limits
 from steelyard.server.apis.writers import Json, Stream, Whole
 from steelyard.server.errors import ApiError, while_running
 from steelyard.server.quota import SLOT_BYTES, TOKEN_BYTES, Ticket
 from steelyard.server.record import RECORD, Record
-from steelyard.server.spool import Spool, blocks, json_pieces
+from steelyard.server.spool import BLOCK_BYTES, Spool, blocks, json_pieces
 from steelyard.server.stepper import Stepper, Watch
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _WHOLE_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _TURN_S = 0.002  # of the event loop, after which a reply lets the others go on
+_JOINED_OUTPUTS = 64  # at most, of a reply that has fallen behind
 
 
 class Exchange:
@@ -46,9 +51,12 @@ class Exchange:
         self._unstarted = deque(enumerate(choice for of_prompt in choices for choice in of_prompt))
         self._choices_a_prompt = len(choices[0])
         self._prompt_tokens = sum(of_prompt[0].generation.prompt_length for of_prompt in choices)
-        self._backlog = Spool(ticket)  # of a stream
+        self._frames: list[str] = []  # of a stream, since the last flush
+        self._backlog = Spool(ticket)  # what its client has not taken yet
         self._changed = asyncio.Event()
         self._turn_ends = 0.0
+        self._idle_stream: web.Request | None = None  # the request, while its stream has nothing to send
+        self._sent_at = 0.0
 
     async def respond(self, request: web.Request, response: web.StreamResponse, finished: Callable[[], None]) -> None:
         """`finished` is called when the model is needed no longer, which may be long before the client has read all."""
@@ -78,6 +86,7 @@ class Exchange:
                 await self._write(writer.start(self._prompt_tokens))
                 await self._run()
                 await self._write(writer.end())
+                await self._flush()
             except Exception as error:
                 return while_running(error)
             finally:
@@ -91,7 +100,7 @@ class Exchange:
             while self._backlog or not running.done():
                 if self._backlog:
                     await _send(response, self._backlog.take())
-                elif not await self._changes_soon():
+                elif await self._falls_silent(request):
                     await _send(response, writer.keep_alive().encode())
         finally:
             running.cancel()
@@ -99,30 +108,51 @@ class Exchange:
         self._record.outcome = "failed" if failure else "completed"
         if failure:
             # Not through the backlog: the failure may be that there is no memory for it.
-            await _send(response, "".join(writer.fail(failure)).encode())
+            await _send(response, "".join([*self._frames, *writer.fail(failure)]).encode())
 
-    async def _changes_soon(self) -> bool:
-        """Wait for the backlog to grow or the run to end. False if it is time for a keep-alive instead."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(limits.KEEP_ALIVE_S):
-                await self._changed.wait()
-        has_changed = self._changed.is_set()
-        self._changed.clear()
-        return has_changed
+    async def _falls_silent(self, request: web.Request) -> bool:
+        """Wait for a backlog or for the run's end. True if it is time for a keep-alive instead."""
+        self._idle_stream = request
+        self._sent_at = time.monotonic()
+        try:
+            while not self._changed.is_set():
+                patience = self._sent_at + limits.KEEP_ALIVE_S - time.monotonic()
+                if patience <= 0:
+                    return True
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(patience):
+                        await self._changed.wait()
+            self._changed.clear()
+            return False
+        finally:
+            self._idle_stream = None
 
     async def _write(self, frames: Iterable[str | None] | None) -> None:
         """Queue the frames that a writer gives. That of a whole reply gives none."""
         for frame in frames or ():
             if frame:
-                self._backlog.write(frame)
-                self._changed.set()
-            await self._share_loop()
-        await self._share_loop()
+                self._frames.append(frame)
+            if time.monotonic() > self._turn_ends:
+                await self._share_loop()
+
+    async def _flush(self) -> None:
+        """Send the queued frames. While the client keeps up, they need neither the backlog nor a switch of tasks."""
+        if not self._frames:
+            return
+        text = "".join(self._frames)
+        self._frames.clear()
+        request = self._idle_stream
+        if request and not self._backlog and len(text) <= BLOCK_BYTES and _has_room(request.transport):
+            self._sent_at = time.monotonic()
+            await request.writer.write(text.encode(), drain=False)  # type: ignore[call-arg]
+        else:
+            self._backlog.write(text)
+            self._changed.set()
 
     async def _share_loop(self) -> None:
-        if time.monotonic() > self._turn_ends:
-            await asyncio.sleep(0)
-            self._turn_ends = time.monotonic() + _TURN_S
+        await self._flush()
+        await asyncio.sleep(0)
+        self._turn_ends = time.monotonic() + _TURN_S
 
     async def _run(self) -> None:
         """Run every choice to its end, no more at once than the ticket has places."""
@@ -134,6 +164,7 @@ class Exchange:
                     index, choice = self._unstarted.popleft()
                     running[index] = choice
                     watch.submit(choice.generation)
+                await self._flush()
                 if has_started:
                     await watch.ready()
                 else:
@@ -146,7 +177,7 @@ class Exchange:
                     if choice.finish:
                         watch.release(running.pop(index).generation)
                         self._finish(index, choice)
-                self._ticket.set_sequences(len(running) + len(self._unstarted))
+                        self._ticket.set_sequences(len(running) + len(self._unstarted))
 
     async def _await_first_output(self, watch: Watch, generations: Sequence[Generation]) -> None:
         writer = self._writer
@@ -157,19 +188,28 @@ class Exchange:
         await self._write(writer.progress(generations[0]))
         has_output = False
         while not has_output:
+            await self._flush()
             await watch.ready()
             has_output = any(generation.ready for generation in generations)
             await self._write(writer.progress(generations[0]))
         watch.wakes_every_step = False
 
     async def _read(self, index: int, choice: Choice) -> None:
+        generation = choice.generation
+        num_tokens = choice.num_tokens
         try:
-            while not choice.finish and (output := choice.generation.take()):
-                self._ticket.take_memory(len(output.tokens) * TOKEN_BYTES)
-                self._record.tokens.completion += len(output.tokens)
-                await self._write(self._writer.add_tokens(index, choice.generation, output.tokens))
-                for event in await choice.read_async(output):
+            while not choice.finish and (output := generation.take()):
+                tokens = output.tokens
+                events = await choice.read_async(output)
+                if generation.num_queued and self._stepper.is_crowded:  # behind, so fewer frames help to catch up
+                    tokens, events = await _with_queued(choice, tokens, events)
+                self._record.tokens.completion += len(tokens)
+                await self._write(self._writer.add_tokens(index, generation, tokens))
+                for event in events:
                     await self._write(self._writer.add(index, event))
+                if time.monotonic() > self._turn_ends:
+                    await self._share_loop()
+            self._ticket.take_memory((choice.num_tokens - num_tokens) * TOKEN_BYTES)
         except Exception as error:
             raise while_running(error) from None
 
@@ -179,6 +219,30 @@ class Exchange:
         if index % self._choices_a_prompt == 0:
             self._record.tokens.prompt += generation.prompt_length
             self._record.tokens.cached += generation.num_cached_tokens
+
+
+async def _with_queued(
+    choice: Choice, tokens: list[OutputToken], events: list[Event]
+) -> tuple[list[OutputToken], list[Event]]:
+    """An output's tokens and events with those of the outputs behind it, and neighbouring texts joined."""
+    tokens = tokens.copy()
+    for _ in range(min(choice.generation.num_queued, _JOINED_OUTPUTS)):
+        output = None if choice.finish else choice.generation.take()
+        if output is None:
+            break
+        tokens += output.tokens
+        events += await choice.read_async(output)
+    joined: list[Event] = []
+    for kind, run in groupby(events, type):
+        if kind is Text or kind is Reasoning:
+            joined.append(kind("".join([cast(Text, event).text for event in run])))
+        else:
+            joined += run
+    return tokens, joined
+
+
+def _has_room(transport: asyncio.Transport | None) -> bool:
+    return transport is not None and not transport.is_closing() and not transport.get_write_buffer_size()
 
 
 def response_for(writer: Whole | Stream) -> web.StreamResponse:

@@ -6,10 +6,11 @@ that an ordinary request never waits behind megabytes of JSON, or behind a schem
 
 import asyncio
 import itertools
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 from steelyard.server.access import Client
@@ -18,6 +19,8 @@ from steelyard.server.errors import ApiError, while_preparing
 Result = TypeVar("Result")
 
 LARGE_BYTES = 64 << 10
+
+_BURST_S = 0.01  # of work, after which a thread lets the event loop resume the requests that it has parsed
 
 
 @dataclass(eq=False)
@@ -38,34 +41,50 @@ class _Lane:
     def __init__(self, name: str, threads: int) -> None:
         self._pool = ThreadPoolExecutor(threads, f"steelyard {name}")
         self._idle = threads
+        self._lock = threading.Lock()  # over `_waiting`
         self._waiting: list[_Job] = []
         self._turns = itertools.count(1)
         self._last_turn: dict[Client, int] = {}
 
     async def run(self, job: _Job) -> Any:
-        self._waiting.append(job)
-        self._start_next()
+        with self._lock:
+            self._waiting.append(job)
+        self._start_thread()
         try:
             return await job.outcome
         finally:
-            if job in self._waiting:  # its client has left
-                self._waiting.remove(job)
+            with self._lock:
+                if job in self._waiting:  # its client has left
+                    self._waiting.remove(job)
 
-    def _start_next(self) -> None:
-        if not (self._idle and self._waiting):
-            return
-        job = min(self._waiting, key=lambda job: (self._last_turn.get(job.client, 0), not job.is_resumed, job.size))
-        self._waiting.remove(job)
-        self._last_turn[job.client] = next(self._turns)
-        self._idle -= 1
-        attempt = asyncio.get_running_loop().run_in_executor(self._pool, _attempt, job.work)
-        attempt.add_done_callback(partial(self._finish, job.outcome))
+    def _start_thread(self) -> None:
+        if self._idle and self._waiting:
+            self._idle -= 1
+            asyncio.get_running_loop().run_in_executor(self._pool, self._work).add_done_callback(self._rest)
 
-    def _finish(self, outcome: asyncio.Future[Any], attempt: asyncio.Future[Any]) -> None:
+    def _rest(self, work: asyncio.Future[None]) -> None:
         self._idle += 1
-        if not outcome.cancelled():
-            outcome.set_result(attempt.result())
-        self._start_next()
+        self._start_thread()
+
+    def _work(self) -> None:
+        """Run a job, and more while they are quick. A busy event loop would hand out only one in every other turn."""
+        ends = time.thread_time() + _BURST_S
+        while time.thread_time() < ends and (job := self._take()):
+            job.outcome.get_loop().call_soon_threadsafe(_deliver, job.outcome, _attempt(job.work))
+
+    def _take(self) -> _Job | None:
+        with self._lock:
+            if not self._waiting:
+                return None
+            job = min(self._waiting, key=lambda job: (self._last_turn.get(job.client, 0), not job.is_resumed, job.size))
+            self._waiting.remove(job)
+            self._last_turn[job.client] = next(self._turns)
+            return job
+
+
+def _deliver(outcome: asyncio.Future[Any], result: object) -> None:
+    if not outcome.cancelled():
+        outcome.set_result(result)
 
 
 def _attempt(work: Callable[[], Result]) -> Result | ApiError:

@@ -6,14 +6,17 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 
 from steelyard.engine.core import EngineCore
 from steelyard.engine.generation import Generation
 from steelyard.server import limits
 from steelyard.server.errors import ApiError
 
+_CROWD = 32  # requests
 _RATE_WINDOW_S = 2.0
 _STUCK_AFTER_STEPS = 10  # times the longest step so far, where that is longer than the limit
+_IS_READY = attrgetter("ready")
 
 
 class Watch:
@@ -59,7 +62,7 @@ class Watch:
         self._event.set()
 
     def _has_outputs(self) -> bool:
-        return any(generation.ready for generation in self._running)
+        return any(map(_IS_READY, self._running))
 
 
 class Stepper:
@@ -90,6 +93,11 @@ class Stepper:
         finally:
             self._watches.remove(watch)
             watch.release_all()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether there are so many replies that writing them could hold up the steps."""
+        return len(self._watches) >= _CROWD
 
     @property
     def rate(self) -> float:
