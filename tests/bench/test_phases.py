@@ -23,3 +23,5 @@ def test_each_phase_times_exactly_its_tokens(depth, tiny_folder, monkeypatch):
         for phase, tokens in ((stopwatch.prefill, 20), (stopwatch.decode, 7)):
             assert phase(tokens) == [3 * tokens]
             assert sorted(positions[-3 * tokens :]) == sorted([*range(depth, depth + tokens)] * 3)
+        if not depth:  # more requests than run at once; the last token of each is never computed
+            assert stopwatch.mixed([5, 30, 9, 12], 4) == [5 + 30 + 9 + 12 + 4 * 3]

@@ -25,7 +25,7 @@ def edited(tmp_path, **sections):
 
 def test_version_1_opens_whole():
     record = records.read(VERSION_1)
-    assert asdict(record) == json.loads(VERSION_1.read_text()) | {"layout": None}
+    assert asdict(record) == json.loads(VERSION_1.read_text()) | {"layout": None, "mixed": None}
     assert (record.prefill.tok_s, record.prefill.ceiling_tok_s, record.current) == (200, 500, False)
 
 
@@ -34,8 +34,17 @@ def test_a_saved_record_is_what_was_printed_and_describes_todays_code(tiny_folde
     printed = steelyard("bench", tiny_folder, *flags, "--save", tmp_path / "r.json", "--json").json
     read = steelyard("bench", "--read", tmp_path / "r.json", "--json").json
     assert (read.pop("file"), read) == (str(tmp_path / "r.json"), printed)
-    assert (read["current"], len(read["decode"]["seconds"])) == (True, 2)
+    assert (read["current"], len(read["decode"]["seconds"]), read["format_version"]) == (True, 2, 1)
     assert "other code" in steelyard("bench", "--read", VERSION_1).stdout
+
+
+def test_only_a_record_of_the_mixed_load_needs_version_2(tiny_folder, tmp_path):
+    flags = "--prompt", "16", "--generate", "4", "--batch", "4", "--device", "cpu", "--threads", "1"
+    printed = steelyard("bench", tiny_folder, "--mixed", *flags, "--save", tmp_path / "r.json", "--json").json
+    record = records.read(tmp_path / "r.json")
+    assert record.summary() == printed and list(record.phases) == ["mixed"]
+    assert (record.format_version, record.mixed.requests, record.mixed.tokens) == (2, 6, 24)
+    assert 6 * 4 <= record.mixed.prompt_tokens <= 6 * 28 and record.mixed.tok_s < record.mixed.ceiling_tok_s
 
 
 def test_any_change_to_a_source_file_changes_the_digest(tmp_path, monkeypatch):
@@ -76,7 +85,7 @@ def test_a_streaming_bandwidth_is_no_hard_peak_for_a_model_that_fits_in_cache(tm
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"format_version": None}, "not a benchmark record"),
         ({"decode": {"seconds": []}}, "times above zero"),
         ({"decode": {"seconds": [float("nan")]}}, "decode: seconds"),

@@ -163,4 +163,8 @@ def test_the_load_generator_counts_what_the_server_did(server, monkeypatch):
     assert traffic["completion_tokens"] == 240 == server.scheduler.counts.generated_tokens - before - 3
     for spread in (traffic["first_token_s"], traffic["between_tokens_s"]):
         assert 0 <= spread["median"] <= spread["p99"] < traffic["seconds"]
+    before = server.scheduler.counts.generated_tokens
+    traffic = steelyard("bench", "--url", server.url, "--arrivals=90", *flags).json
+    assert traffic["arrivals"] == server.scheduler.counts.generated_tokens - before - 243 > 0
+    assert traffic["completion_tokens"] == 240 and traffic["arrival_s"]["median"] > 0
     assert "404" in steelyard("bench", "other", "--url", server.url, status=1).stderr

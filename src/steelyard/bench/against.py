@@ -60,7 +60,7 @@ class Arm:
     def _parse(self, printed: Any) -> Run:
         if self.llama:
             return Run({"prefill" if test["n_prompt"] else "decode": float(test["avg_ts"]) for test in printed}, None)
-        rates = {phase: float(printed[phase]["tok_s"]) for phase in PHASES if printed[phase]["tok_s"]}
+        rates = {phase: float(printed[phase]["tok_s"]) for phase in PHASES if printed.get(phase, {}).get("tok_s")}
         return Run(rates, printed.get("greedy_token_ids"), printed)
 
 
@@ -103,7 +103,7 @@ def other_arm(
         raise BadUsage(f"{saves[0]} does not belong in --against; the first arm's --save records both")
     if not (executable and "llama-bench" in Path(executable).name):
         return steelyard_arm(model, [*flags, *words], executable)
-    if batch > 1 or not Path(model).is_file():
+    if workload.mixed or batch > 1 or not Path(model).is_file():
         raise BadUsage("llama-bench times one sequence of a GGUF file here; give its path after llama-bench's own")
     sizes = {"-p": workload.prompt, "-n": workload.generate, "-d": workload.depth, "-r": workload.repeats}
     settings = {"-m": model, **sizes, "-t": threads, "-ngl": 999 if gpu else 0, "-o": "json"}

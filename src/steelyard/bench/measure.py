@@ -1,6 +1,8 @@
 """From a model and a workload to a record."""
 
 import hashlib
+import math
+import random
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +13,7 @@ from steelyard.auditor.meters import Meter
 from steelyard.backends import host_resources
 from steelyard.bench.ops import OpTime, time_ops
 from steelyard.bench.phases import Stopwatch
-from steelyard.bench.record import FORMAT_VERSION, Identity, Machine, Phase, Record, code_digest
+from steelyard.bench.record import FORMAT_VERSION, Identity, Machine, MixedPhase, Phase, Record, code_digest
 from steelyard.engine.load import Prepared
 from steelyard.engine.loaded import LoadedModel
 from steelyard.engine.sampling import GenerationConfig
@@ -33,18 +35,36 @@ class Workload:
     generate: int
     depth: int
     repeats: int
+    mixed: bool = False  # one phase of many requests, whose prompts have `prompt` tokens on average
 
     def __post_init__(self) -> None:
         if not (self.prompt or self.generate):
             raise BadUsage("--prompt and --generate are both 0, which leaves nothing to time")
+        if self.mixed and not (self.prompt and self.generate):
+            raise BadUsage("--mixed needs both a --prompt and a --generate above 0")
 
     @property
     def context(self) -> int:
+        if self.mixed:
+            return self.prompt + self._spread + self.generate
         return self.depth + max(self.prompt, self.generate) + 1  # the last sampled token needs a position too
 
     @property
     def runs(self) -> int:
-        return (1 + self.repeats) * (bool(self.prompt) + bool(self.generate))
+        return (1 + self.repeats) * (1 if self.mixed else bool(self.prompt) + bool(self.generate))
+
+    @property
+    def _spread(self) -> int:
+        return 3 * self.prompt // 4
+
+    def mixed_prompt_lengths(self, batch: int) -> list[int]:
+        """Half as many again as run at once, so that prompts keep arriving among replies. They are always the same."""
+        rng = random.Random(0)
+        return [self.prompt + rng.randint(-self._spread, self._spread) for _ in range(batch + -(-batch // 2))]
+
+    def mixed_cache_tokens(self, batch: int) -> int:
+        """Room for a whole batch of the mixed load, with an eighth of the prompts to spare."""
+        return batch * (self.prompt + self.prompt // 8 + self.generate)
 
 
 @dataclass(frozen=True)
@@ -60,8 +80,10 @@ class Benchmark:
         device = self.prepared.deployment.device
         plan = self.engine.plan
         stopwatch = Stopwatch(self.engine.core, plan.batch, self.config, workload.depth, workload.repeats, tick)
-        prefill = stopwatch.prefill(workload.prompt) if workload.prompt else []
-        decode = stopwatch.decode(workload.generate) if workload.generate else []
+        prefill = stopwatch.prefill(workload.prompt) if workload.prompt and not workload.mixed else []
+        decode = stopwatch.decode(workload.generate) if workload.generate and not workload.mixed else []
+        prompt_lengths = workload.mixed_prompt_lengths(plan.batch)
+        mixed = stopwatch.mixed(prompt_lengths, workload.generate) if workload.mixed else []
         greedy = stopwatch.greedy_tokens()
         identity = self._identity()
         measured = None
@@ -70,7 +92,7 @@ class Benchmark:
 
         def judged_by(peaks: Peaks) -> Record:
             return Record(
-                format_version=FORMAT_VERSION,
+                format_version=FORMAT_VERSION if mixed else 1,
                 date=date.today().isoformat(),
                 command=command,
                 code_sha256=code_digest(),
@@ -85,6 +107,7 @@ class Benchmark:
                 planned_bytes=sum(rank.total for rank in plan.ranks),
                 measured_bytes=measured,
                 layout=str(self.prepared.options.topology) if plan.cards > 1 else None,
+                mixed=self._mixed_phase(mixed, peaks, prompt_lengths) if mixed else None,
             )
 
         # A probe that ran while the machine was busy reads low, so a CPU's is run again before a record is refused.
@@ -138,6 +161,39 @@ class Benchmark:
             operations=passes * max(sum(work.operations.values()) for work in works),
             passes=passes,
             floor_s=passes * floor_s if floor_s else None,
+        )
+
+    def _mixed_phase(self, seconds: list[float], peaks: Peaks, prompt_lengths: list[int]) -> MixedPhase:
+        """Its least work is that of prompts of the mean length, which read no weights but those that replies read."""
+        generate = self.workload.generate
+        batch = self.engine.plan.batch
+        sequences = self.engine.core.limits.sequences  # of the fullest replica
+        rounds = len(prompt_lengths) / batch
+        steps = rounds * (generate - 1)  # a reply's first token comes with its prompt
+        prompt = sum(prompt_lengths) // len(prompt_lengths)
+        works = [
+            (
+                program.work(Load(rounds * sequences, prompt, 0)),
+                program.work(Load(sequences, 1, prompt + generate // 2)),
+            )
+            for program in self._programs
+        ]
+        floors = []
+        for prefill, step in works if peaks.bandwidth else ():
+            reading, replying = map(self._roofline(peaks).bound, (prefill, step))
+            if reading.compute_s is not None and replying.compute_s is not None:
+                floors.append(max(reading.compute_s + steps * replying.compute_s, steps * replying.bandwidth_s))
+        return MixedPhase(
+            tokens=len(prompt_lengths) * generate,
+            seconds=seconds,
+            read_bytes=steps * max(step.read for _, step in works),
+            operations=max(
+                sum(prefill.operations.values()) + steps * sum(step.operations.values()) for prefill, step in works
+            ),
+            passes=math.ceil(steps),
+            floor_s=max(floors, default=None),
+            requests=len(prompt_lengths),
+            prompt_tokens=sum(prompt_lengths),
         )
 
     def _machine(self, peaks: Peaks) -> Machine:

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from steelyard.engine.core import EngineCore
@@ -24,10 +24,15 @@ class Stopwatch:
     tick: Callable[[], None] = lambda: None
 
     def prefill(self, tokens: int) -> list[float]:
-        return [self._seconds(seed, read=tokens, generate=1) for seed in range(1 + self.repeats)][1:]
+        return [self._seconds(seed, [tokens] * self.batch, 1) for seed in range(1 + self.repeats)][1:]
 
     def decode(self, tokens: int) -> list[float]:
-        return [self._seconds(seed, read=1, generate=tokens) for seed in range(1 + self.repeats)][1:]
+        return [self._seconds(seed, [1] * self.batch, tokens) for seed in range(1 + self.repeats)][1:]
+
+    def mixed(self, prompt_lengths: Sequence[int], generate: int) -> list[float]:
+        """Requests that are all offered at once. A run is long, so a single request warms up."""
+        self._seconds(0, prompt_lengths[:1], generate)
+        return [self._seconds(1 + seed, prompt_lengths, generate) for seed in range(self.repeats)]
 
     def greedy_tokens(self) -> list[int]:
         """A short reply to a fixed prompt, by which two arms can be compared; shorter where the context is."""
@@ -40,12 +45,12 @@ class Stopwatch:
     def _tokens(self, rng: random.Random, count: int) -> list[int]:
         return rng.choices(range(self.core.program.vocabulary), k=count)
 
-    def _seconds(self, seed: int, read: int, generate: int) -> float:
+    def _seconds(self, seed: int, reads: Sequence[int], generate: int) -> float:
         """Cache `depth` random tokens of each sequence, then time the rest. No end-of-text token stops it."""
         core = self.core
         rng = random.Random(seed)
         config = self.config.with_options({"max_tokens": generate})
-        generations = [core.prepare(self._tokens(rng, self.depth + read), config) for _ in range(self.batch)]
+        generations = [core.prepare(self._tokens(rng, self.depth + read), config) for read in reads]
         for generation in generations:
             core.pause_at(generation, self.depth)
         core.reset_prefix_cache()

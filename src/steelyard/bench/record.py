@@ -20,9 +20,9 @@ from steelyard.errors import Refused, Unreadable
 from steelyard.output.files import write_file
 from steelyard.quantizer.plain_text import read_plain_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it added the mixed load. A record without one is written as version 1, which more releases read
 FLAG_BELOW = 0.95  # of the floor
-PHASES = ("prefill", "decode")
+PHASES = ("prefill", "decode", "mixed")
 
 _SKIPPED = {"tok_s": None, "ceiling_tok_s": None}  # how a summary shows a phase that was not run
 _LARGEST = 1e30
@@ -52,6 +52,20 @@ class Phase:
     @property
     def flagged(self) -> bool:
         return statistics.median(self.seconds) < FLAG_BELOW * (self.floor_s or 0)
+
+    def tokens_each(self, batch: int) -> int:
+        return self.tokens // batch
+
+
+@dataclass(frozen=True)
+class MixedPhase(Phase):
+    """Requests of many lengths, all offered at once. Its `tokens`, and so its rate, count only the replies."""
+
+    requests: int
+    prompt_tokens: int
+
+    def tokens_each(self, batch: int) -> int:
+        return self.tokens // self.requests
 
 
 @dataclass(frozen=True)
@@ -111,10 +125,11 @@ class Record:
     measured_bytes: int | None
     against: Against | None = None
     layout: str | None = None  # of several ranks, such as "TP 2, DP 2"
+    mixed: MixedPhase | None = None
 
     @property
     def phases(self) -> dict[str, Phase]:
-        return {name: phase for name, phase in (("prefill", self.prefill), ("decode", self.decode)) if phase}
+        return {name: phase for name in PHASES if (phase := getattr(self, name))}
 
     @property
     def current(self) -> bool:
@@ -190,12 +205,16 @@ def parse(values: dict[str, Any], path: object) -> Record:
     if version is None:
         raise Unreadable(f"{path} is not a benchmark record: it has no format_version")
     version = _typed(int, version, f"{path}: format_version")
-    if version != FORMAT_VERSION:
-        raise Unreadable(f"{path} has format version {version}, and this Steelyard reads version {FORMAT_VERSION}")
+    if not 1 <= version <= FORMAT_VERSION:
+        raise Unreadable(
+            f"{path} has format version {version}, and this Steelyard reads up to version {FORMAT_VERSION}"
+        )
     skipped = {name: None for name in PHASES if values.get(name) == _SKIPPED}
     record: Record = _typed(Record, values | skipped, str(path))
     if not record.phases or not all(p.tokens and p.seconds and min(p.seconds) > 0 for p in record.phases.values()):
         raise Unreadable(f"{path} needs a phase with tokens, and times above zero")
+    if record.mixed and not record.mixed.requests:
+        raise Unreadable(f"{path}: mixed has no requests")
     if record.against:
         for phase, a_rates in record.against.a_tok_s.items():
             b_rates = record.against.b_tok_s.get(phase, [])

@@ -27,15 +27,25 @@ if TYPE_CHECKING:
     from steelyard.planner.options import Options
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
-_FOR_A_SERVER = ("model", "api_key", "prompt", "generate", "depth", "repeats", "batch", *_FILTERS, "json")
+_SIZES = {"prompt": "512", "generate": "128"}
+_MIXED_SIZES = {"prompt": "1024", "generate": "256", "batch": 256}
+_FOR_A_SERVER = ("model", "api_key", "arrivals", "prompt", "generate", "depth", "repeats", "batch", *_FILTERS, "json")
 
 
 @click.command(epilog=flags.MODEL_HELP)
 @click.argument("model", required=False)
-@option("--prompt", default="512", metavar="N", help="Tokens a sequence to prefill; 0 skips it. Default: 512.")
-@option("--generate", default="128", metavar="N", help="Tokens a sequence to decode; 0 skips it. Default: 128.")
+@option("--prompt", metavar="N", help="Tokens a sequence to prefill; 0 skips it. Default: 512.")
+@option("--generate", metavar="N", help="Tokens a sequence to decode; 0 skips it. Default: 128.")
 @option("--depth", default="0", metavar="N", help="Tokens already cached when each phase starts. Default: 0.")
-@option("--repeats", type=click.IntRange(1, 1000), metavar="N", help="Timed runs. Default: 5, or 1 with --against.")
+@option(
+    "--repeats",
+    type=click.IntRange(1, 1000),
+    metavar="N",
+    help="Timed runs. Default: 5, or 1 with --against or --mixed.",
+)
+@option(
+    "--mixed", is_flag=True, help="Time many requests at once: by default 384, of about 1,024 tokens in and 256 out."
+)
 @option("--random-weights", is_flag=True, help="Time the config or headers with random weights; download none.")
 @option("--format", metavar="NAME", help="With --random-weights: as if quantized so, such as Q4_K_M.")
 @option("--ops", is_flag=True, help="List each op's time beside its own floor.")
@@ -46,6 +56,7 @@ _FOR_A_SERVER = ("model", "api_key", "prompt", "generate", "depth", "repeats", "
 @option("--read", type=Path, multiple=True, metavar="PATH", help="Show a saved record, or a folder's; run nothing.")
 @option("--markdown", is_flag=True, help="With --read: print one table.")
 @option("--url", help="Load a running server instead: --batch clients, each streaming --repeats requests.")
+@option("--arrivals", metavar="N", help="With --url: beside the clients, a prompt of N tokens arrives each second.")
 @option("--api-key", envvar="STEELYARD_API_KEY", metavar="KEY", help="With --url: the server's; or STEELYARD_API_KEY.")
 @flags.filters
 @flags.plan
@@ -62,6 +73,7 @@ def bench(
     ops: bool,
     url: str | None,
     api_key: str | None,
+    arrivals: str | None,
     **arguments: Any,
 ) -> None:
     """Time prefill and decode beside their ceilings.
@@ -78,7 +90,9 @@ def bench(
     _refuse_unused_flags(model, url, arguments["revision"])
     if read:
         return bench_text.show_saved(read, json, markdown)
-    arguments["repeats"] = arguments["repeats"] or (1 if against is not None else 5)
+    arguments["repeats"] = arguments["repeats"] or (1 if against is not None or arguments["mixed"] else 5)
+    defaults = _MIXED_SIZES if arguments["mixed"] else _SIZES
+    arguments |= {name: size for name, size in defaults.items() if arguments[name] is None}
     passed_on = _flags(arguments)
     random_weights = arguments.pop("random_weights")
     workload = Workload(
@@ -86,15 +100,19 @@ def bench(
         generate=parse_tokens(arguments.pop("generate"), "--generate", least=0),
         depth=parse_tokens(arguments.pop("depth"), "--depth", least=0),
         repeats=arguments.pop("repeats"),
+        mixed=arguments.pop("mixed"),
     )
     sampling = flags.take_sampling_options(arguments)
     options = Options.read(**arguments)
+    if workload.mixed and (ops or workload.depth):
+        raise BadUsage(f"{'--ops' if ops else '--depth'} does not go with --mixed")
     if ops and options.topology.ranks > 1:
         raise BadUsage("--ops times the ops of one rank; leave out --tp, --pp, --ep and --dp")
     if url is not None:
         from steelyard.bench.traffic import generate_traffic
 
-        traffic = generate_traffic(url, model, api_key, options.batch, workload, sampling)
+        arriving = 0 if arrivals is None else parse_tokens(arrivals, "--arrivals")
+        traffic = generate_traffic(url, model, api_key, options.batch, workload, sampling, arriving)
         return print_json(asdict(traffic)) if json else bench_text.print_traffic(traffic)
     if model is None:
         if not peaks:
@@ -139,6 +157,7 @@ def _refuse_unused_flags(model: str | None, url: str | None, revision: str | Non
     flags.refuse_beside("markdown", allowed=("read",))
     flags.refuse_beside("url", allowed=_FOR_A_SERVER)
     flags.refuse_without("url", "api_key")
+    flags.refuse_without("url", "arrivals")
     flags.refuse_without("against", "rounds")
     if model is None:
         flags.refuse_beside("peaks", allowed=("device", "threads", "json"))
@@ -195,6 +214,9 @@ def _time(
     if options.context is not None and options.context < workload.context:
         raise BadUsage(f"these phases need a --context of at least {workload.context}")
     options = replace(options, context=options.context or workload.context)
+    if workload.mixed and not options.cache_tokens:
+        cache_tokens = workload.mixed_cache_tokens(-(-options.batch // options.dp))
+        options = replace(options, cache_tokens=max(cache_tokens, options.context or 0))
     prepared = prepare(model, options, "plan", stand_in=random_reader if random_weights else None)
     prepared.text_processor.require("generate")
     meter = None

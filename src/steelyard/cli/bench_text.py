@@ -32,8 +32,12 @@ def print_record(record: Record) -> None:
     rows = [("", "tokens", "runs", "median", f"ceiling ({machine.peaks_basis})", "share")]
     for name, phase in record.phases.items():
         rates = show_rate(phase.tok_s), show_rate(phase.ceiling_tok_s), _share(phase)
-        rows.append((name, f"{phase.tokens // record.batch:,}", str(len(phase.seconds)), *rates))
+        rows.append((name, f"{phase.tokens_each(record.batch):,}", str(len(phase.seconds)), *rates))
     print_table(rows, "<>>>>>")
+    if mixed := record.mixed:
+        print(
+            f"\n  {mixed.requests:,} requests, with {mixed.prompt_tokens:,} tokens of prompts that the rate leaves out"
+        )
     measured = show_bytes(record.measured_bytes) if record.measured_bytes else "unknown"
     print(f"\n  memory: {measured} measured, {show_bytes(record.planned_bytes)} planned")
     if record.against:
@@ -115,7 +119,7 @@ def _rows(record: Record) -> list[list[str]]:
     return [
         [
             *(subject, formats, name),
-            *(f"{count:,}" for count in (phase.tokens // record.batch, record.batch, record.depth)),
+            *(f"{count:,}" for count in (phase.tokens_each(record.batch), record.batch, record.depth)),
             *(show_rate(rate).removesuffix(" tokens/s") for rate in (phase.tok_s, phase.ceiling_tok_s)),
             f"{_share(phase)} (flagged)" if phase.flagged else _share(phase),
             *compared.get(name, ("", "")),
@@ -134,6 +138,7 @@ def print_traffic(traffic: "Traffic") -> None:
     print(f"{traffic.model} at {traffic.url}: {traffic.requests:,} requests, {traffic.clients:,} at a time")
     print(f"{traffic.prompt_tokens:,} tokens in{cached}, {traffic.completion_tokens:,} out, {traffic.seconds:,.2f} s\n")
     rate = "throughput", show_rate(traffic.tok_s), f"decode ceiling {show_rate(traffic.ceiling_tok_s)}"
-    print_table(
-        [rate, spread("first token", traffic.first_token_s), spread("between tokens", traffic.between_tokens_s)], "<><"
-    )
+    rows = [rate, spread("first token", traffic.first_token_s), spread("between tokens", traffic.between_tokens_s)]
+    if traffic.arrivals:
+        rows.append(spread(f"{traffic.arrivals:,} arrivals answered", traffic.arrival_s))
+    print_table(rows, "<><")
