@@ -56,7 +56,6 @@ class AuditedWorker(Worker):
     @contextmanager
     def _loaded(self) -> Iterator[Loaded]:
         self.open()
-        shared_chunk = self.deployment.device.kernels.shared_chunk
         executor = _LockstepExecutor(self) if self.options.topology.has_exchanges else self.backend
-        with closing(EngineCore(executor, shared_chunk, self.admission.draft, self.backend)) as core:
+        with closing(EngineCore(executor, self.admission.shared_chunk, self.admission.draft, self.backend)) as core:
             yield Loaded(core, core)

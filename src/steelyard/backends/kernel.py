@@ -58,8 +58,11 @@ class KernelRegistry(ABC):
     package: str  # whose modules hold its kernels
     space: Space = Space.HOST  # where its weights and caches are
     chunk: int  # the rows of a full step
-    shared_chunk: int = 64  # the rows of prompts in a step that a reply is waiting on
-    serving_batch: int = 16  # beyond which more sequences add little
+    sparse_chunk: int = 0  # the same, if it is more, for a model whose experts each see few of the rows
+    shared_chunk: int = 64  # the rows of prompts in a step that a reply is waiting on, at least
+    shared_seconds: float = 0.0  # they are more if the device's rated peak would do them in this time
+    serving_batch: int = 16  # a server's, unless its plan chooses
+    largest_serving_batch: int = 0  # up to which a plan may choose; beyond it more sequences add little
     operand_bytes: int  # of one element of an operand buffer
 
     @property

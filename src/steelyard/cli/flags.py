@@ -44,7 +44,7 @@ plan = _together(
     option("--context", metavar="N", help="Tokens per sequence, such as 32k. Default: the model's, if it fits."),
     option("--yarn", type=float, metavar="FACTOR", help="Stretch the model's context so many times, with YaRN."),
     option("--yarn-context", metavar="N", help="The trained context that --yarn stretches. Default: the model's."),
-    option("--batch", type=int, metavar="N", help="Sequences at once. Default: 1; for serve, what suits the device."),
+    option("--batch", type=int, metavar="N", help="Sequences at once. Default: 1; for serve, what suits the plan."),
     option("--cache-tokens", metavar="N", help="Tokens of cache that the batch shares. Default: a context for each."),
     option("--kv-dtype", metavar="TYPE", help="The cache's type: f16 (default), bf16, f32, int8 or fp8."),
     option("--threads", type=int, metavar="N", help="CPU threads of a rank. Default: its share of the cores."),

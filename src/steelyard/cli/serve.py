@@ -104,21 +104,23 @@ def serve(
     access = Access(_keys(api_key, api_key_file), admin_key, allow_host, cors_origin, listens_on=host)
     tune_for_serving()
     device = find_device(options)
-    options = replace(options, batch=arguments["batch"] or device.kernels.serving_batch)
+    chooses_batch = arguments["batch"] is None
+    if chooses_batch:
+        options = replace(options, batch=device.kernels.serving_batch)
     with bind(host, port) as bound:
         address = bound.getsockname()[0]
         if not access.has_keys and not ipaddress.ip_address(address).is_loopback:
             print(f"warning: anyone who can reach {address} can use this server; set --api-key", file=sys.stderr)
         if models:
-            lineup = of_named(models, options, device, name, swap_to, load_with_progress)
+            lineup = of_named(models, options, device, name, swap_to, load_with_progress, chooses_batch)
         else:
-            lineup = _downloaded(options, device)
+            lineup = _downloaded(options, device, chooses_batch)
         release_freed_memory()
         _print_lineup(lineup)
         return asyncio.run(_until_signalled(lineup, Settings(access, max_queue, drain), bound))
 
 
-def _downloaded(options: "Options", device: "Device") -> "Lineup":
+def _downloaded(options: "Options", device: "Device", chooses_batch: bool) -> "Lineup":
     from steelyard.checkpoint.downloaded import downloaded_models
     from steelyard.server.lineup import of_downloaded
 
@@ -127,7 +129,7 @@ def _downloaded(options: "Options", device: "Device") -> "Lineup":
         raise BadUsage("no model is downloaded; name one, as in `steelyard serve HuggingFaceTB/SmolLM2-360M-Instruct`")
     print_notes(device.notes)
     with progress("Planning the downloaded models", len(downloads)) as advance:
-        lineup = of_downloaded(downloads, options, device, lambda: advance(1))
+        lineup = of_downloaded(downloads, options, device, lambda: advance(1), chooses_batch)
     print_notes(f"{model} is left out: {reason}" for model, reason in lineup.left_out.items())
     if not lineup.listed:
         raise Refused("none of the downloaded models can run with these settings")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from steelyard.backends.backend import Executor
-from steelyard.backends.registry import REGISTRIES
 from steelyard.checkpoint.join import Model, join
 from steelyard.engine.core import EngineCore
 from steelyard.engine.loaded import LoadedModel
@@ -60,8 +59,7 @@ class Prepared:
             local = open_backend(self.deployment, self.admission, 0, progress, self.stand_in)
             executor = local
         try:
-            shared_chunk = REGISTRIES[self.deployment.device.backend].shared_chunk
-            core = EngineCore(executor, shared_chunk, self.admission.draft, local, other_replicas)
+            core = EngineCore(executor, self.admission.shared_chunk, self.admission.draft, local, other_replicas)
             return LoadedModel(self.admission.plan, core, self.text_processor)
         except BaseException:
             executor.close()

@@ -49,7 +49,7 @@ def max_context(estimator: MemoryEstimator, limit: int, batch: int) -> int:
         return estimator.peak_bytes(context, batch)
 
     # Below one chunk of a prompt, the workspace grows with the context too.
-    return _largest(limit, total, estimator.budget, start=estimator.kernels.chunk, step=PAGE)
+    return _largest(limit, total, estimator.budget, start=estimator.chunk, step=PAGE)
 
 
 def max_sequences(estimator: MemoryEstimator, context: int) -> int:

@@ -15,6 +15,7 @@ from steelyard.spec.state import PAGE, Limits
 from steelyard.spec.work import Load, Work
 
 VERIFIED_ROWS = 64  # of one step, unless there are more sequences; beyond it rows are no longer cheap
+SPARSE_BELOW = 1 / 8  # of a chunk's rows for each expert; then reading it takes longer than multiplying by it
 LOGIT_ROWS = 16  # at least; more rows' logits are made this many at a time
 POOLED_TEXTS = 64  # that may share a step of a model that embeds or reranks, unless the batch is larger
 
@@ -57,11 +58,18 @@ class MemoryEstimator:
         """The estimator with a whole context of cache for each sequence."""
         return replace(self, cache_tokens=None)
 
+    @property
+    def chunk(self) -> int:
+        """The rows of a full step. Each step reads every expert, which pays only if each gets enough of the rows."""
+        kernels = self.kernels
+        is_sparse = any(stage.trace.active_share < SPARSE_BELOW for stage in self.stages)
+        return max(kernels.chunk, kernels.sparse_chunk) if is_sparse else kernels.chunk
+
     def limits(self, context: int, batch: int) -> Limits:
         sequences = -(-batch // self.topology.dp)
         if self.stages[-1].trace.pooled:
             return self._pooled_limits(context, max(sequences, POOLED_TEXTS))
-        rows = min(max(self.kernels.chunk, sequences), context * sequences)
+        rows = min(max(self.chunk, sequences), context * sequences)
         outputs = min(rows, max(sequences, LOGIT_ROWS))
         return Limits(context, sequences, rows, outputs, self.cache_tokens)
 

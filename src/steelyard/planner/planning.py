@@ -18,6 +18,7 @@ from steelyard.planner.reasons import Shortfall
 from steelyard.spec.program import ShardPosition
 from steelyard.spec.state import PAGE
 from steelyard.spec.weights import Across
+from steelyard.spec.work import Load
 from steelyard.units import show_bytes
 
 CEILING_PROMPT = 512
@@ -32,6 +33,17 @@ class Admission:
     estimator: MemoryEstimator | None = None
     stages: tuple[StagePlan, ...] = ()
     draft: Draft | None = None
+
+    @property
+    def shared_chunk(self) -> int:
+        """The rows that prompts may take of a step that replies are waiting on."""
+        kernels = self.device.kernels
+        peak = self.device.rated and self.device.rated.operations.get("bf16")
+        if not peak:
+            return kernels.shared_chunk
+        rows = kernels.shared_chunk
+        operations = sum(sum(stage.program.work(Load(1, rows, 0)).operations.values()) for stage in self.stages)
+        return rows * max(1, int(kernels.shared_seconds * peak / operations))
 
     def of_rank(self, rank: int) -> StagePlan:
         """A rank's stage, with a program that knows which shard of each axis the rank holds."""

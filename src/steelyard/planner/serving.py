@@ -1,4 +1,4 @@
-"""What a server adds to a deployment: its memory, and defaults for the context and the KV cache."""
+"""What a server adds to a deployment: its memory, and defaults for the batch, the context and the KV cache."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from steelyard.planner.deployment import Deployment
 from steelyard.planner.options import Options
 from steelyard.planner.planner import plan_without_advice
 
-_HOST_TOKENS_PER_SEQUENCE = 1024
+_TOKENS_PER_SEQUENCE = 1024  # of cache: a fair length
 _MODEST_CONTEXT = 32_768
 
 
@@ -16,6 +16,36 @@ def with_server_memory(deployment: Deployment) -> Deployment:
     if deployment.model is None:
         return deployment
     return replace(deployment, extra_host_bytes=server_bytes(deployment.model.trace.vocabulary))
+
+
+def serving_batch(deployment: Deployment, options: Options) -> int:
+    """The batch that `serve` takes by default for a model that has the device to itself: a power of two a replica.
+
+    Its own memory, such as recurrent state and windows, takes at most half of what one sequence would leave free.
+    It is above the device's usual batch only if the cache then holds a fair length for every sequence.
+    """
+    kernels = deployment.device.kernels
+    _, alone = plan_without_advice(deployment, replace(options, batch=1))
+    if not (kernels.largest_serving_batch and alone.plan.admitted and deployment.model) or deployment.model.recipe:
+        return options.batch
+    assert alone.estimator and alone.plan.context
+    context = options.context or min(alone.plan.context, _TOKENS_PER_SEQUENCE)
+    replicas = options.topology.dp
+    least = replace(alone.estimator, cache_tokens=options.cache_tokens or context)
+    halfway = (least.peak_bytes(context, 1) + least.budget) // 2
+
+    def suits(sequences: int) -> bool:
+        batch = sequences * replicas
+        if least.peak_bytes(context, batch) > halfway:
+            return False
+        wanted = sequences * min(context, _TOKENS_PER_SEQUENCE)
+        cache_tokens = options.cache_tokens or capacity.max_cache_tokens(least, wanted, context, batch)
+        return sequences <= kernels.serving_batch or cache_tokens >= wanted
+
+    sequences = kernels.largest_serving_batch
+    while sequences > 1 and not suits(sequences):
+        sequences //= 2
+    return sequences * replicas
 
 
 def serving_options(
@@ -51,7 +81,7 @@ def serving_options(
         return replace(options, context=context), notes
     if one_of_several:
         return replace(options, context=context, cache_tokens=options.cache_tokens or context), notes
-    tokens_per_sequence = min(context, _HOST_TOKENS_PER_SEQUENCE) if modest else context
+    tokens_per_sequence = min(context, _TOKENS_PER_SEQUENCE) if modest else context
     sequences = estimator.limits(context, options.batch).sequences  # of one replica, which has a cache of its own
     wanted = max(context, sequences * tokens_per_sequence)
     cache_tokens = max(context, capacity.max_cache_tokens(estimator, wanted, context, options.batch))

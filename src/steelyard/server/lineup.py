@@ -33,6 +33,7 @@ def of_named(
     name: str | None = None,
     swap_to: Sequence[str] = (),
     load: Load = Prepared.load,
+    chooses_batch: bool = False,
 ) -> Lineup:
     """One that is refused stops the server before any is downloaded. Those that fit together are loaded, in order."""
     models = list(dict.fromkeys(models))
@@ -43,7 +44,7 @@ def of_named(
         raise BadUsage(f"--name is for the first model, and {name} is another")
     of_the_others = replace(options, revision=None, chat_template=None)
     sources = {
-        names: Source(model, of_the_others if index else options, device, one_of_several=len(models) > 1)
+        names: Source(model, of_the_others if index else options, device, len(models) > 1, chooses_batch)
         for index, (names, model) in enumerate(zip(name_models(every, name), every, strict=True))
     }
     served = list(sources)[: len(models)]
@@ -71,11 +72,17 @@ def _admit(source: Source) -> Prepared:
         raise
 
 
-def of_downloaded(downloads: Sequence[Download], options: Options, device: Device, done: Callable[[], None]) -> Lineup:
+def of_downloaded(
+    downloads: Sequence[Download],
+    options: Options,
+    device: Device,
+    done: Callable[[], None],
+    chooses_batch: bool = False,
+) -> Lineup:
     """Those that cannot run are left out, and none is loaded until it is asked for. `done` is called after each."""
     lineup = Lineup()
     for download, names in zip(downloads, name_models([each.name for each in downloads]), strict=True):
-        source = Source(str(download.path), options, device, one_of_several=len(downloads) > 1)
+        source = Source(str(download.path), options, device, len(downloads) > 1, chooses_batch)
         try:
             lineup.listed.append(ListedModel(names, source, source.admit().download(), download.name))
         except BadUsage:

@@ -15,7 +15,7 @@ from steelyard.engine.load import Prepared, admit
 from steelyard.planner.deployment import deployment_for
 from steelyard.planner.devices import Device
 from steelyard.planner.options import Options
-from steelyard.planner.serving import serving_options, with_server_memory
+from steelyard.planner.serving import serving_batch, serving_options, with_server_memory
 from steelyard.server.names import Names
 from steelyard.spec.program import Task
 
@@ -28,11 +28,15 @@ class Source:
     options: Options
     device: Device  # with the memory that it had free before the first load
     one_of_several: bool = False
+    chooses_batch: bool = False  # the operator gave none, so that of `options` is only the device's usual one
 
     def admit(self) -> Prepared:
         """Raises `Refused` unless the model can run with the whole budget. It fetches no weights and allocates none."""
         deployment = with_server_memory(deployment_for(self.model, self.options, self._device_now()))
-        options, notes = serving_options(deployment, self.options, one_of_several=self.one_of_several)
+        options = self.options
+        if self.chooses_batch and not self.one_of_several:
+            options = replace(options, batch=serving_batch(deployment, options))
+        options, notes = serving_options(deployment, options, one_of_several=self.one_of_several)
         prepared = admit(deployment, options, "serve")
         prepared.admission.plan.notes.extend(notes)
         return prepared

@@ -49,7 +49,7 @@ class ModelManager:
 
     def _new_quotas(self) -> Quotas:
         context = max(model.context for model in self.listed)
-        return Quotas(self.first.source.options.batch, context, self.settings.max_queue, self.settings.access.clients)
+        return Quotas(self.first.plan["batch"], context, self.settings.max_queue, self.settings.access.clients)
 
     def _lose(self, error: Exception) -> None:
         if not self.lost.done():

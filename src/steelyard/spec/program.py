@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Literal, TypeVar
 
 from steelyard.spec.formats import Format
-from steelyard.spec.ops import Buffer, Embed, Exchange, Op, PagedAttention, PoolRows, Rows, Sample
+from steelyard.spec.ops import Buffer, Embed, Exchange, FusedMoe, Op, PagedAttention, PoolRows, Rows, Sample
 from steelyard.spec.rope import Rope
 from steelyard.spec.state import FixedState, Limits, PagedCache
 from steelyard.spec.weights import Across, Axis, Linear, Weight
@@ -180,6 +180,12 @@ class Trace:
                     start = index + 1
             segments[name].append((range(start, indices.stop), None))
         return segments
+
+    @cached_property
+    def active_share(self) -> float:
+        """The share of a step's rows that an expert gets, on average. It is 1 without experts."""
+        routed = (op for op in self.ops if isinstance(op, FusedMoe))
+        return min((op.top_k / (op.experts.size * op.experts.ranks) for op in routed), default=1.0)
 
     @cached_property
     def lifetimes(self) -> dict[Buffer, range]:

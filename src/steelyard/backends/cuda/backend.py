@@ -53,6 +53,7 @@ class _Lane:
         self.results = cleanup.enter_context(session.pinned(layout.regions[RESULTS].nbytes))
         self.table_address = self.table.ctypes.data
         self.results_address = self.results.ctypes.data
+        self.uploaded = session.event()
         self.done = session.event()
 
 
@@ -100,7 +101,7 @@ class CudaBackend(Backend):
             cublas = self._warm_cublas(ctx, gemms)
 
         def bind(call: Call) -> BoundCall:
-            return BoundCall(call, self._session.bind(call) if isinstance(call, Launch) else cublas.bind(call))
+            return self._session.bind(call) if isinstance(call, Launch) else cublas.bind(call)
 
         return [
             BoundOp(op.rows, {bucket: list(map(bind, calls)) for bucket, calls in buckets.items()})
@@ -138,10 +139,11 @@ class CudaBackend(Backend):
         rows, outputs = (shape.rows for shape in shapes)
         samples = step.pass_name in self.program.trace.samplers
         session.enter()
-        session.wait_for(lane.done)  # at once, unless its last step was abandoned
+        session.wait_for(lane.uploaded)
         try:
             words = self._sections.write(step, lane.table)
             session.upload(self._base + regions[STEP].offset, lane.table_address, WORD * words)
+            session.record(lane.uploaded)
             for ops, exchange in self.program.trace.segments[step.pass_name]:
                 self._segments[ops].launch(*shapes)
                 if exchange and (live := rows if exchange.rows is Rows.STEP else outputs):

@@ -1,7 +1,7 @@
 """The sizes of step that ops are lowered for, and the row counts at which kernels change.
 
 An op is lowered once for each bucket that its rows may fall in. A bucket is named by the most rows that it takes.
-Its launches serve every graph of that many rows or fewer, down to the bucket below: see `graphs.py`.
+Its launches serve every graph of that many rows or fewer, down to the bucket below: see `graph_shapes.py`.
 """
 
 from bisect import bisect_left

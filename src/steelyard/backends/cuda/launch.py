@@ -63,7 +63,6 @@ class Launch:
     template: tuple[str | int | Enum, ...] = ()  # a string is a C++ type
     shared_bytes: int = 0
     cluster: int = 1  # on Hopper, this many neighbours along the grid's first dimension form a cluster
-    ragged: bool = False  # its grid needs a step's exact counts, so a step that has it is launched without a graph
 
     @property
     def kernel(self) -> Instantiation:

@@ -6,11 +6,15 @@ from steelyard.backends.cuda import transpose, weights
 from steelyard.backends.cuda.buckets import buckets_up_to
 from steelyard.backends.cuda.common import act_order, hadamard
 from steelyard.backends.cuda.context import Context
+from steelyard.backends.cuda.graph_shapes import decode_shapes, mixed_shapes
 from steelyard.backends.cuda.launch import Call
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
 from steelyard.spec.formats import Format
 from steelyard.spec.ops import Op
 from steelyard.spec.program import Program, Space
+
+_FEW_GRAPHS = 10
+_GRAPH_BYTES_AN_OP = 6 << 10
 
 
 class CudaRegistry(KernelRegistry):
@@ -18,8 +22,11 @@ class CudaRegistry(KernelRegistry):
     package = "steelyard.backends.cuda.ops"
     space = Space.DEVICE
     chunk = 2048
+    sparse_chunk = 4096
     shared_chunk = 512
+    shared_seconds = 0.032
     serving_batch = 64
+    largest_serving_batch = 256
     operand_bytes = 2
 
     def lower(self, ctx: Context, op: Op) -> dict[int, list[Call]]:
@@ -36,8 +43,9 @@ class CudaRegistry(KernelRegistry):
         yield weights.MAGNITUDE
 
     def runtime_bytes(self, program: Program) -> int:
-        """The driver's context, cuBLAS's handle and code, our modules and the graphs: 600 MiB on an H100."""
-        return 660 * MIB
+        """The driver's context, cuBLAS's handle and code, our modules and a few graphs take 600 MiB on an H100."""
+        graphs = len(decode_shapes(program.limits)) + len(mixed_shapes(program.limits))
+        return 660 * MIB + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
 
     def arithmetic(self, format: Format) -> str:
         return "bf16"
