@@ -47,7 +47,7 @@ def test_staggered_requests_over_reused_slots_get_what_they_get_alone(device, ov
         assert free_pages(engine)
 
 
-def test_more_sequences_than_one_graph_takes(fast_device, tiny_folder):
+def test_seventy_sequences_that_end_at_different_times(fast_device, tiny_folder):
     with steelyard.load(tiny_folder, device=fast_device, context=48, batch=70) as engine:
         prompts = [tiny.tokens(3 + seed % 30, seed) for seed in range(70)]
         requests = [

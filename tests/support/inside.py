@@ -1,6 +1,7 @@
 """The ways in which tests reach past the engine's boundary, to watch it or to make it fail."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 from support.lagging import Lagging
 
@@ -59,8 +60,6 @@ def _force(generation, script):
     params_at, start = sampler.params_at, generation.prompt_length
 
     def forced(tokens, position):
-        params = params_at(tokens, position)
-        params.forced = script[min(position - start, len(script) - 1)]
-        return params
+        return replace(params_at(tokens, position), forced=script[min(position - start, len(script) - 1)])
 
     sampler.params_at = forced

@@ -20,6 +20,8 @@ class Lagging:
         self.results = [SampledToken(0, 0, 0)] * backend.program.limits.outputs
         self.lose_a_write = self.fail = False  # each holds for the next step that runs
         self.carried = 0
+        self.rows_failed = False  # this and `poisoned` are of the last rows, for a head that runs over them later
+        self.poisoned = set()
 
     def __getattr__(self, name):
         return getattr(self.backend, name)
@@ -44,12 +46,16 @@ class Lagging:
         return self.launch(step)()
 
     def _execute(self, step, landed):
-        if self.fail:
+        if step.spans:
+            self.rows_failed = False
+            self.poisoned = set()
+        if self.fail or self.rows_failed:
             self.fail = False
+            self.rows_failed = bool(step.spans)
             landed.append(DeviceFault())
             return
         spans = []
-        poisoned = set()
+        poisoned = self.poisoned
         row = 0
         for span in step.spans:
             if carry := span.carry:

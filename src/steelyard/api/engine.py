@@ -55,7 +55,7 @@ class Engine:
         """
         several = _is_list_of_prompts(prompt)
         builders = self._prepare(prompt if several else [prompt], options, n)
-        pieces = self._pieces(builders)
+        pieces = self._pieces(builders, streams=False)
         try:
             deque(pieces, maxlen=0)
         finally:
@@ -81,7 +81,9 @@ class Engine:
             while awaited := run.awaited():
                 await self._async_steps.until_ready(awaited)
                 for builder, output in run.outputs():
-                    yield self._piece(builder, output, await builder.choice.read_async(output))
+                    events = await builder.choice.read_async(output)
+                    self._add(builder, events)
+                    yield builder.piece(output, events)
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits after each token of a prompt, a row for each."""
@@ -174,22 +176,25 @@ class Engine:
                 builders.append(ReplyBuilder(self._loaded, choice, index, start, request.top_logprobs is not None))
         return builders
 
-    def _pieces(self, builders: list[ReplyBuilder]) -> Generator[Piece, None, None]:
+    def _pieces(self, builders: list[ReplyBuilder], streams: bool = True) -> Generator[Piece, None, None]:
+        """Run some replies to their ends. Unless it `streams`, no piece is made."""
         run = _Run(builders, self.core.max_running)
         try:
             with self.core.running(*run.generations):
                 while awaited := run.awaited():
                     self.core.wait(awaited[0], until=lambda: any(generation.ready for generation in awaited))
                     for builder, output in run.outputs():
-                        yield self._piece(builder, output, builder.choice.read(output))
+                        events = builder.choice.read(output)
+                        self._add(builder, events)
+                        if streams:
+                            yield builder.piece(output, events)
         finally:
             self.core.cancel(*run.generations)  # again, in case an interrupt came just as `running` began or ended
 
-    def _piece(self, builder: ReplyBuilder, output: RequestOutput, events: list[Event]) -> Piece:
-        piece = builder.piece(output, events)
-        if piece.reply:
+    def _add(self, builder: ReplyBuilder, events: list[Event]) -> None:
+        builder.add(events)
+        if builder.reply:
             self.core.cancel(builder.generation)  # a stop string may have ended the reply before the engine did
-        return piece
 
 
 class _Run:

@@ -58,19 +58,20 @@ class ReplyBuilder:
         self._index = index
         self._is_scored = is_scored
         self._start = start
-        self._token_ids: list[int] = []
         self._events: list[Event] = []
 
-    def piece(self, output: RequestOutput, events: list[Event]) -> Piece:
-        piece = Piece("".join(event.text for event in events if isinstance(event, Text)))
-        piece.token_ids = [token.id for token in output.tokens]
-        piece.events = events
-        piece.choice = self._index
-        self._token_ids += piece.token_ids
+    def add(self, events: list[Event]) -> None:
         self._events += events
         if self.choice.finish:
             self.reply = self._whole(self.choice.finish)
             self._events = []
+
+    def piece(self, output: RequestOutput, events: list[Event]) -> Piece:
+        """The piece for an output whose events have been added."""
+        piece = Piece("".join([event.text for event in events if isinstance(event, Text)]))
+        piece.token_ids = [token.id for token in output.tokens]
+        piece.events = events
+        piece.choice = self._index
         piece.finish_reason = self.reply.finish_reason if self.reply else None
         piece.reply = self.reply
         return piece
@@ -82,7 +83,7 @@ class ReplyBuilder:
         calls = _whole_calls(events)
         return Reply(
             text=text if self._loaded.text_processor.tokenizer else None,
-            token_ids=self._token_ids,
+            token_ids=self.generation.token_ids[: self.choice.num_tokens],
             prompt_token_ids=self.generation.prompt_token_ids,
             finish_reason=finish.reason,
             reasoning=reasoning,

@@ -51,7 +51,8 @@ class Exercise:
         self.core.reset_prefix_cache()  # pages may have been poisoned, and every step is meant to run
         with self.core.running(*generations):
             while not all(generation.finished for generation in generations):
-                before_step()
+                if not self.core.awaits_head:
+                    before_step()
                 self.core.step()
         for generation in generations:
             self.core.wait(generation)  # which raises its error, if it failed

@@ -37,7 +37,10 @@ class Executor(ABC):
         """Run a step of one pass. Returns each output's stamped token, or none if the pass does not sample."""
 
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
-        """Start a step, and return what waits for its results. A back end's last until two more are launched."""
+        """Start a step, and return what waits for its results. A back end's last until two more are launched.
+
+        Where steps overlap, one without outputs need not be waited for: if it fails, so does the head over its rows.
+        """
         results = self.run(step)
         return lambda: results
 

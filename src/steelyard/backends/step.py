@@ -104,4 +104,4 @@ class Step:
 
     @property
     def rows(self) -> int:
-        return sum(len(span.tokens) for span in self.spans)
+        return sum([len(span.tokens) for span in self.spans])

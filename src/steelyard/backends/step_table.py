@@ -10,12 +10,15 @@ Only the live part is written or uploaded. Whatever lies beyond the header's cou
 """
 
 import ctypes
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import count, repeat
+from struct import Struct as Format
 from typing import TYPE_CHECKING, Annotated, Any
 
 from steelyard.backends.abi import I32, U64, Float, Length, Struct
-from steelyard.backends.step import MAX_BIASES, MAX_TOP_LOGPROBS, Logprobs, Output, SampledToken, Step
+from steelyard.backends.step import MAX_BIASES, MAX_TOP_LOGPROBS, Logprobs, SampledToken, Step
 from steelyard.spec.program import Program
 from steelyard.spec.state import PAGE, pages_for
 
@@ -105,11 +108,15 @@ def _words(struct: type[Struct], count: int = 1) -> int:
     return count * ctypes.sizeof(struct) // WORD
 
 
-@cache
-def _dtype(struct: type[Struct]) -> "np.dtype[Any]":
-    import numpy as np
+def _packer(struct: type[Struct]) -> Callable[..., bytes]:
+    """A function from a struct's fields, in order, to its bytes. It takes a fifth of the time of making the struct."""
+    codes = "".join(kind.ctype._type_ for kind in struct.c_types.values())
+    return Format(f"{codes}{ctypes.sizeof(struct) - Format(codes).size}x").pack
 
-    return np.dtype(struct)
+
+_pack_span = _packer(SpanEntry)
+_pack_output = _packer(OutputEntry)
+_pack_row = _packer(RowEntry)
 
 
 class StepTable:
@@ -136,12 +143,7 @@ class StepTable:
         header = StepHeader(rows=step.rows, outputs=len(step.outputs), spans=len(step.spans), number=step.number)
         _put(table, 0, bytes(header) + bytes(self.span_kinds(step)))
         end = self._write_spans(step, table, heap=self.rows + _words(RowEntry, header.rows))
-        entries = []
-        for output in step.outputs:
-            entry, end = _output_entry(output, table, end)
-            entries.append(entry)
-        _put(table, self.outputs, b"".join(entries))
-        return end
+        return self._write_outputs(step, table, end)
 
     def span_kinds(self, step: Step) -> SpanKinds:
         lengths = [len(span.tokens) for span in step.spans]
@@ -158,72 +160,69 @@ class StepTable:
     def _write_spans(self, step: Step, table: "NDArray[np.int32]", heap: int) -> int:
         """Write the spans, their rows and their block tables, and return the word after those."""
         entries = []
-        tokens: list[int] = []
-        positions: list[int] = []
-        block_tables: list[int] = []
-        span_indices: list[int] = []
+        rows: list[bytes] = []
         pages: list[int] = []
         for index, span in enumerate(step.spans):
             block_table = heap + len(pages)
-            count = len(span.tokens)
-            entry = SpanEntry(
-                first_row=len(tokens),
-                rows=count,
-                window_table=block_table + len(span.block_table) - span.first_window_page,
-                source_slot=span.slots.source,
-                own_slot=span.slots.own,
-                snapshot_slot=span.slots.snapshot,
-                snapshot_rows=span.slots.snapshot_rows,
-                long_rope=span.long_rope,
-                second_type_from=span.second_type_from,
+            carry = span.carry
+            entries.append(
+                _pack_span(
+                    len(rows),
+                    len(span.tokens),
+                    carry.step if carry else 0,
+                    carry.owner if carry else 0,
+                    block_table + len(span.block_table) - span.first_window_page,
+                    *span.slots,
+                    span.long_rope,
+                    span.second_type_from,
+                    0,
+                )
             )
-            if span.carry:
-                entry.carried_step = span.carry.step
-                entry.carried_owner = span.carry.owner
-            entries.append(bytes(entry))
-            tokens += [-1 - span.carry.output] if span.carry else span.tokens
-            positions += range(span.start, span.start + count)
-            block_tables += [block_table] * count
-            span_indices += [index] * count
+            if carry:
+                rows.append(_pack_row(-1 - carry.output, span.start, block_table, index))
+            else:
+                rows += map(_pack_row, span.tokens, count(span.start), repeat(block_table), repeat(index))
             pages += span.block_table
             if self._rolls:
                 pages += span.window_table
         _put(table, self.spans, b"".join(entries))
-        rows = table[self.rows : heap].view(_dtype(RowEntry))
-        rows["token"] = tokens
-        rows["position"] = positions
-        rows["block_table"] = block_tables
-        rows["span"] = span_indices
-        table[heap : heap + len(pages)] = pages
-        return heap + len(pages)
+        _put(table, self.rows, b"".join(rows))
+        return _put(table, heap, array("i", pages).tobytes())
 
-
-def _output_entry(output: Output, table: "NDArray[np.int32]", end: int) -> tuple[bytes, int]:
-    """Append an output's penalties, biases and mask to the heap at `end`. Returns its entry, and the heap's new end."""
-    params = output.params
-    entry = OutputEntry(
-        row=output.row,
-        owner=output.owner,
-        temperature=params.temperature,
-        top_p=params.top_p,
-        min_p=params.min_p,
-        repetition=params.repetition,
-        top_k=params.top_k,
-        penalties=end,
-        penalty_count=len(params.penalized),
-        bias_count=len(params.bias),
-        key=params.key,
-        logprobs=-1 if params.logprobs is None else params.logprobs,
-        forced=-1 if params.forced is None else params.forced,
-    )
-    if params.penalized:
-        end = _put_pairs(table, end, params.penalized, params.penalties)
-    if params.bias:
-        end = _put_pairs(table, end, list(params.bias), [-bias for bias in params.bias.values()])
-    if params.mask is not None:
-        entry.mask = end
-        end = _put(table, end, params.mask)
-    return bytes(entry), end
+    def _write_outputs(self, step: Step, table: "NDArray[np.int32]", end: int) -> int:
+        """Write the outputs, with their penalties, biases and masks on the heap at `end`. Returns its new end."""
+        entries = []
+        for output in step.outputs:
+            params = output.params
+            penalties = end
+            mask = 0
+            if params.penalized:
+                end = _put_pairs(table, end, params.penalized, params.penalties)
+            if params.bias:
+                end = _put_pairs(table, end, list(params.bias), [-bias for bias in params.bias.values()])
+            if params.mask is not None:
+                mask = end
+                end = _put(table, end, params.mask)
+            entries.append(
+                _pack_output(
+                    output.row,
+                    output.owner,
+                    params.temperature,
+                    params.top_p,
+                    params.min_p,
+                    params.repetition,
+                    params.top_k,
+                    penalties,
+                    len(params.penalized),
+                    len(params.bias),
+                    params.key,
+                    mask,
+                    -1 if params.logprobs is None else params.logprobs,
+                    -1 if params.forced is None else params.forced,
+                )
+            )
+        _put(table, self.outputs, b"".join(entries))
+        return end
 
 
 def _put(table: "NDArray[np.int32]", start: int, data: bytes) -> int:
@@ -238,14 +237,24 @@ def _put_pairs(table: "NDArray[np.int32]", start: int, tokens: Sequence[int], am
     return start + len(pairs)
 
 
+@cache
+def _result_dtype() -> "np.dtype[Any]":
+    import numpy as np
+
+    return np.dtype(ResultEntry)
+
+
 def read_results(step: Step, results: "NDArray[np.uint8]") -> list[SampledToken]:
     """The sampled tokens in `results`, which holds a `ResultEntry` for each output."""
-    entries = (ResultEntry * len(step.outputs)).from_buffer(results.data)
-    sampled = []
-    for output, entry in zip(step.outputs, entries, strict=True):
-        logprobs = None
-        if (count := output.params.logprobs) is not None:
-            top = list(zip(entry.top_tokens[:count], entry.top_logprobs[:count], strict=True))
-            logprobs = Logprobs(entry.logprob, top)
-        sampled.append(SampledToken(entry.token, entry.step, entry.owner, logprobs))
-    return sampled
+    entries = results[: ctypes.sizeof(ResultEntry) * len(step.outputs)].view(_result_dtype())
+    columns = [entries[name].tolist() for name in ("token", "step", "owner")]
+    counts = [output.params.logprobs for output in step.outputs]
+    if counts.count(None) == len(counts):
+        return list(map(SampledToken, *columns))
+    most = max(wanted or 0 for wanted in counts)
+    tops = map(zip, entries["top_tokens"][:, :most].tolist(), entries["top_logprobs"][:, :most].tolist())
+    scores = [
+        None if wanted is None else Logprobs(logprob, list(top)[:wanted])
+        for wanted, logprob, top in zip(counts, entries["logprob"].tolist(), tops, strict=True)
+    ]
+    return list(map(SampledToken, *columns, scores))

@@ -73,6 +73,9 @@ class Choice:
 
     def _events(self, output: RequestOutput) -> list[Event]:
         self.num_tokens += len(output.tokens)
+        is_scored = bool(output.tokens) and output.tokens[0].logprobs is not None
+        if not (self._parser or self._has_stops or is_scored or output.finish_reason):
+            return _text(output.text)
         self._scores.add(output)
         events: list[Event] = []
         for event in self._parse(output):

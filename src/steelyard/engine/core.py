@@ -247,6 +247,11 @@ class EngineCore:
         assert self._local_backend
         return self._local_backend
 
+    @property
+    def awaits_head(self) -> bool:
+        """Whether a step's layers have been launched and its head has not, so that the workspace is in use."""
+        return any(loop.awaits_head for loop in self._loops)
+
     def make_resident(self) -> None:
         """Take all planned memory now, before any request, and not page by page in the middle of replies."""
         self._loops[0].executor.make_resident()

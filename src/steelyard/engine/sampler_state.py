@@ -37,9 +37,14 @@ class SamplerState:
         )
         self._penalties: _Penalties | None = None  # made at the first token, so that a waiting request holds none
         self.needs_history = self._has_penalties or matcher is not None or bool(bans and bans.needs_history)
+        params = config.sampling_params()
+        varies = params.temperature or self.needs_history or bans
+        self._fixed = None if varies else params  # those of every position
 
     def params_at(self, tokens: Sequence[int], position: int) -> SamplingParams:
         """The parameters for the token at `position`. With `needs_history`, `tokens` must be all those before it."""
+        if self._fixed:
+            return self._fixed
         params = self._config.sampling_params()
         if params.temperature:
             key = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=8).digest()

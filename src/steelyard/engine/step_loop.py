@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from steelyard.backends.backend import Executor
-from steelyard.backends.step import Output, SampledToken, Step
+from steelyard.backends.step import Output, SampledToken, SamplingParams, Step
 from steelyard.engine.head import Head
 from steelyard.engine.health import Health
 from steelyard.engine.pooling import pooled_outputs, read_pooled
@@ -21,13 +21,15 @@ from steelyard.spec.program import Program
 from steelyard.spec.rope import Rope
 from steelyard.spec.work import Load
 
+_UNWANTED = SamplingParams()  # for an output whose token nobody will take
+
 
 class _Launched(NamedTuple):
     """A step that the device has been given, and that is not yet committed."""
 
     batch: Batch
     states: list[RequestState]  # of the batch's entries, in order
-    wait: Callable[[], list[SampledToken]]
+    wait: Callable[[], list[SampledToken]] | None  # None until its head has been launched too
 
 
 class StepLoop:
@@ -74,6 +76,8 @@ class StepLoop:
         launches = 0
         while len(self._in_flight) < self._max_in_flight():
             self._poll_grammars()
+            if self.awaits_head:
+                self._in_flight[0] = self._launch_head(self._in_flight[0])
             schedule = self.scheduler.schedule(merged([launched.batch for launched in self._in_flight]))
             draft_tokens = self._draft(schedule)
             batch = self.scheduler.make_batch(schedule, draft_tokens)
@@ -100,6 +104,11 @@ class StepLoop:
     @property
     def has_steps_in_flight(self) -> bool:
         return bool(self._in_flight)
+
+    @property
+    def awaits_head(self) -> bool:
+        """Whether only the layers of the oldest step in flight have been launched."""
+        return bool(self._in_flight) and not self._in_flight[0].wait
 
     @property
     def can_commit(self) -> bool:
@@ -140,28 +149,58 @@ class StepLoop:
             return {}
 
     def _launch(self, batch: Batch) -> _Launched:
-        """Give a batch its sampling parameters, and start it on the device."""
+        """Start a batch on the device.
+
+        Penalties and masks depend on every earlier token. While one of those is still on the device, only the layers
+        are launched, and the device runs them while the host reads that token. `_launch_head` then does the rest.
+        """
         states = [self._states[request] for request in batch.entries]
+        spans = [entry.span for entry in batch.entries.values()]
         try:
-            spans = []
-            outputs = []
-            for state, entry in zip(states, batch.entries.values(), strict=True):
-                spans.append(entry.span)
-                if self._pools:
-                    outputs += pooled_outputs(state, entry)
-                for position in range(entry.draft_start, entry.draft_start + entry.num_outputs):
-                    params = state.sampler.params_at(state.request.tokens, position)
-                    outputs.append(Output(entry.row_at(position - 1), entry.owner, params))
             if self.speculator:
-                self.speculator.drafter.follow(batch)
-            return _Launched(batch, states, self.executor.launch(Step(batch.number, spans, outputs)))
+                self.speculator.drafter.follow(batch, crowded=not self.scheduler.may_draft)
+            if any(entry.span.carry for request, entry in batch.entries.items() if request.needs_history):
+                self.executor.launch(Step(batch.number, spans, []))
+                return _Launched(batch, states, None)
+            step = Step(batch.number, spans, self._outputs(batch, states))
+            return _Launched(batch, states, self.executor.launch(step))
         except Exception as error:
-            self._fail_batch(batch, error)
-            return _Launched(Batch(batch.number), [], list)
+            return self._failed_launch(batch, error)
+
+    def _launch_head(self, launched: _Launched) -> _Launched:
+        """Sample from the rows of a step that was launched ahead, now that the step before it is committed."""
+        batch = launched.batch
+        for request in self.scheduler.blocked:
+            entry = batch.entry_of(request)
+            if entry and entry.num_outputs:  # its grammar is late
+                self.scheduler.drop_rows(batch, request)
+        try:
+            step = Step(batch.number, [], self._outputs(batch, launched.states))
+            return launched._replace(wait=self.executor.launch(step))
+        except Exception as error:
+            return self._failed_launch(batch, error)
+
+    def _outputs(self, batch: Batch, states: list[RequestState]) -> list[Output]:
+        """The rows of a batch that get logits, with their sampling parameters."""
+        outputs = []
+        for state, entry in zip(states, batch.entries.values(), strict=True):
+            request = state.request
+            if self._pools:
+                outputs += pooled_outputs(state, entry)
+            for position in range(entry.draft_start, entry.draft_start + entry.num_outputs):
+                is_wanted = entry.owner == request.owner
+                params = state.sampler.params_at(request.tokens, position) if is_wanted else _UNWANTED
+                outputs.append(Output(entry.row_at(position - 1), entry.owner, params))
+        return outputs
+
+    def _failed_launch(self, batch: Batch, error: Exception) -> _Launched:
+        self._fail_batch(batch, error)
+        return _Launched(Batch(batch.number), [], list)
 
     def _verify(self, launched: _Launched) -> dict[Request, Verified]:
         """Wait for a step's tokens, and hand each request those that stand."""
         batch = launched.batch
+        assert launched.wait
         try:
             results = launched.wait()
             if self._pools:

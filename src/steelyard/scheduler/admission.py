@@ -1,11 +1,12 @@
 """Which waiting request starts next, given the slots and pages that are free or can fairly be freed."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from itertools import islice
 from typing import NamedTuple
 
 from steelyard.scheduler import fairness
-from steelyard.scheduler.fairness import FairQueue
+from steelyard.scheduler.fairness import Branch, FairQueue
 from steelyard.scheduler.kv_cache import KVCache
 from steelyard.scheduler.request import Request
 from steelyard.spec.state import pages_for
@@ -42,11 +43,12 @@ class Admission:
     def starts(self, running: Sequence[Request]) -> Iterator[Start]:
         """This step's starts, taken out of the queue. The caller carries each out before it asks for the next."""
         self._retry_in -= 1
-        if self._retry_in > 0:
+        if self._retry_in > 0 or not self.queue:
             return
+        held = fairness.slots_held(running)
         lookups = _LOOKUP_PAGES
         while lookups > 0 and self.queue:
-            start = self._choose(running)
+            start = self._choose(running, held)
             if not start:
                 self._retry_in = _RETRY_STEPS
                 return
@@ -58,18 +60,20 @@ class Admission:
             self._admitted += 1
             lookups -= pages_for(len(request.tokens))
             yield start
+            held.update(request.branches)
+            for victim in start.victims:
+                held.subtract(victim.branches)
 
     def has_pages_for(self, request: Request, cached: Set[int], running: Sequence[Request]) -> bool:
         """Whether a request could start without pre-empting anyone for pages. It would share the `cached` ones."""
         return self._pages_lacking(request, cached, running) <= 0
 
-    def _choose(self, running: Sequence[Request]) -> Start | None:
+    def _choose(self, running: Sequence[Request], held: Counter[Branch]) -> Start | None:
         """The most deserving request for which there is room, or for which room can fairly be made.
 
         One that lacks pages is overtaken only while that costs it nothing: until it would fit but for those that
         overtook it.
         """
-        held = fairness.slots_held(running)
         needs_slot = len(running) == self._slots
         for request in islice(self.queue.candidates(held), _CANDIDATES):
             giving_way = islice(fairness.giving_way(request, running, held), _VICTIMS)

@@ -8,6 +8,10 @@ from steelyard.backends.step import Carry, Slots, Span
 from steelyard.scheduler.request import Request
 from steelyard.spec.state import PAGE, pages_for
 
+NOBODY = -1  # the owner of rows that have been dropped
+
+_CARRIED = (0,)  # the tokens of a span whose one token is still on the device
+
 
 class DraftRoom(NamedTuple):
     """Room for draft tokens after a reply's last token: there are pages and context for `max_tokens` of them."""
@@ -61,13 +65,25 @@ class Batch:
         entry = self.entries.get(request)
         return entry if entry and entry.owner == request.owner else None
 
-    def add(self, request: Request, start: int, end: int, carry: Carry | None, draft_tokens: Sequence[int]) -> Span:
-        """Add a request's tokens from `start` to `end`, or the one that `carry` stands for, then its draft tokens."""
-        tokens = [0] if carry else [*request.tokens[start:end], *draft_tokens]
+    def add_carried(self, request: Request, position: int, carry: Carry) -> Span:
+        """Add a reply's next row, whose token is an output of the step before."""
+        end = position + 1
+        span = Span(_CARRIED, position, request.block_table[: position // PAGE + 1], carry)
+        span.long_rope = request.long_rope
+        owner = request.owner
+        output = Carry(self.num_outputs, self.number, owner)
+        self.entries[request] = Entry(owner, span, self.num_rows, end, end, output, 1)
+        self.num_rows += 1
+        self.num_outputs += 1
+        return span
+
+    def add(self, request: Request, start: int, end: int, draft_tokens: Sequence[int]) -> Span:
+        """Add a request's tokens from `start` to `end`, and then its draft tokens."""
+        tokens = [*request.tokens[start:end], *draft_tokens]
         num_draft_tokens = len(draft_tokens)
         last = end + num_draft_tokens
         block_table = request.block_table[: pages_for(last)]
-        span = Span(tokens, start, block_table, carry, num_draft_tokens=num_draft_tokens, long_rope=request.long_rope)
+        span = Span(tokens, start, block_table, num_draft_tokens=num_draft_tokens, long_rope=request.long_rope)
         span.second_type_from = request.second_type_from
         entry = Entry(request.owner, span, self.num_rows, end, last)
         if end >= len(request.tokens) and request.max_tokens:

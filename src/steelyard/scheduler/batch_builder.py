@@ -23,10 +23,11 @@ class BatchBuilder:
     def add_decodes(self, batch: Batch, schedule: Schedule, draft_tokens: Mapping[Request, Sequence[int]]) -> None:
         in_flight = schedule.in_flight
         for request, start, end in schedule.decodes:
-            if request.owner:  # unless its draft failed
-                earlier = in_flight.entry_of(request) if in_flight else None
-                carry = earlier.carry if earlier else None
-                self._add(batch, request, start, end, carry, draft_tokens.get(request, ()))
+            earlier = in_flight.entry_of(request) if in_flight else None
+            if earlier and earlier.carry:
+                self._add_carried(batch, request, start, earlier.carry)
+            elif request.owner:  # unless its draft failed
+                self._add(batch, request, start, end, draft_tokens.get(request, ()))
 
     def add_prefills(self, batch: Batch, schedule: Schedule, beside_replies: bool) -> None:
         """Add a chunk of each prompt in turn. With `beside_replies`, few enough rows that no reply is stalled."""
@@ -47,7 +48,7 @@ class BatchBuilder:
             if request.indivisible and end < runnable_end:
                 continue
             rows_before = batch.num_rows
-            self._add(batch, request, start, end, None, ())
+            self._add(batch, request, start, end, ())
             budget.spend(request, start, batch.num_rows - rows_before)
         self._prefill_turn += 1
 
@@ -64,9 +65,15 @@ class BatchBuilder:
                 return None
         return request.num_computed_tokens
 
-    def _add(
-        self, batch: Batch, request: Request, start: int, end: int, carry: Carry | None, draft_tokens: Sequence[int]
-    ) -> None:
+    def _add_carried(self, batch: Batch, request: Request, position: int, carry: Carry) -> None:
+        managers = self._cache.managers
+        if managers and self._cache.reach(request, position, position + 1) <= position:
+            return
+        span = batch.add_carried(request, position, carry)
+        for manager in managers:
+            manager.allocate(request, span)
+
+    def _add(self, batch: Batch, request: Request, start: int, end: int, draft_tokens: Sequence[int]) -> None:
         """Add as much of a span as the windows and the recurrent state have room for."""
         last = end + len(draft_tokens)
         reach = self._cache.reach(request, start, last)
@@ -78,6 +85,6 @@ class BatchBuilder:
                 return
             draft_tokens = draft_tokens[: max(0, reach - end)]
             end = min(end, reach)
-        span = batch.add(request, start, end, carry, draft_tokens)
+        span = batch.add(request, start, end, draft_tokens)
         for manager in self._cache.managers:
             manager.allocate(request, span)

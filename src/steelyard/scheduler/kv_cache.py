@@ -99,9 +99,11 @@ class KVCache:
         kept = end
         for manager in self.managers:
             kept = min(kept, manager.can_keep(span, end))
-        filled = range(request.num_computed_tokens // PAGE, kept // PAGE)
-        for index in filled:
-            self.pool.publish(request.block_table[index], request.digest(index))
+        first = request.num_computed_tokens // PAGE
+        filled = kept // PAGE > first
+        if filled:
+            for index, digest in enumerate(request.digests(first, kept // PAGE), first):
+                self.pool.publish(request.block_table[index], digest)
         for manager in self.managers:
             manager.commit(request, span, kept)
         request.num_computed_tokens = kept

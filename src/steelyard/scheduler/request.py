@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from steelyard.scheduler.pages import prefix_digests, root_digest
-from steelyard.spec.state import PAGE, pages_for
+from steelyard.spec.state import PAGE
 
 
 @dataclass(eq=False)
@@ -13,7 +13,7 @@ class Request:
 
     tokens: list[int]  # the prompt, then each token that the engine has verified
     max_tokens: int  # 0 only computes the prompt
-    needs_history: bool = False  # sampling reads every earlier token, so the last one cannot be in flight
+    needs_history: bool = False  # sampling reads every earlier token, so it has to wait for the step before
     masked: bool = False  # sampling may use masks, and a step has room for only one mask for each sequence
     reads_prompt_rows: bool = False  # the engine runs the head over each chunk of the prompt, before the next step
     indivisible: bool = False  # all of its prompt runs in one step, and none of it comes from the prefix cache
@@ -28,8 +28,10 @@ class Request:
 
     # Progress
     prompt_length: int = field(init=False)
+    last_position: int = field(init=False)  # that it may ever compute. The last token of a reply is not computed
     num_computed_tokens: int = field(init=False, default=0)  # leading tokens whose keys and values are committed
     blocked: bool = field(init=False, default=False)  # its last token may not run yet; see `Scheduler.block`
+    stops_overlap: bool = field(init=False, default=False)  # no step is launched while its last token is in flight
     preempted: bool = field(init=False, default=False)  # at least once
     cancelled: bool = field(init=False, default=False)  # set by `Scheduler.cancel`, from any thread
     finish_reason: str | None = field(init=False, default=None)
@@ -58,6 +60,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.last_position = self.prompt_length + (self.max_tokens or 1) - 2
 
     @property
     def samples_singly(self) -> bool:
@@ -72,11 +75,6 @@ class Request:
             end = min(end, self.pause_at)
         return end - self.num_computed_tokens
 
-    @property
-    def last_position(self) -> int:
-        """The last position that it may ever compute. The last token of a reply is not computed."""
-        return self.prompt_length + (self.max_tokens or 1) - 2
-
     def room_from(self, position: int) -> int:
         """Number of positions that it may compute from this one on: the one test of whether a token still fits."""
         end = self.last_position + 1
@@ -86,7 +84,7 @@ class Request:
             end = min(end, self.short_until)
         if self.blocked:
             end = min(end, len(self.tokens) - 1)
-        return max(0, end - position)
+        return end - position if end > position else 0
 
     @property
     def is_at_max_tokens(self) -> bool:
@@ -95,7 +93,7 @@ class Request:
     @property
     def may_grow(self) -> bool:
         """Whether it may come to need another page."""
-        return len(self.block_table) < pages_for(self.last_position + 1)
+        return len(self.block_table) * PAGE <= self.last_position
 
     @property
     def has_unread_rows(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from steelyard.scheduler import fairness
 from steelyard.scheduler.admission import Admission
-from steelyard.scheduler.batch import Batch, DraftRoom, Entry, Schedule, Verified, next_position
+from steelyard.scheduler.batch import NOBODY, Batch, DraftRoom, Entry, Schedule, Verified, next_position
 from steelyard.scheduler.batch_builder import BatchBuilder
 from steelyard.scheduler.counts import Counts
 from steelyard.scheduler.fairness import FairQueue
@@ -14,7 +14,9 @@ from steelyard.scheduler.micro_batches import cut_to_micro_batch
 from steelyard.scheduler.request import Request
 from steelyard.scheduler.routing import POPULAR, Prospect
 from steelyard.scheduler.stamps import Stamps
-from steelyard.spec.state import PAGE, Limits, pages_for
+from steelyard.spec.state import PAGE, Limits
+
+CROWD = 64  # running sequences. From so many on, a row costs about what its token is worth, so nothing is drafted
 
 
 class Scheduler:
@@ -65,6 +67,11 @@ class Scheduler:
         """The length of the queue. Any thread may read it."""
         return max(0, len(self.live) - len(self.running))
 
+    @property
+    def may_draft(self) -> bool:
+        """Whether there is a draft, and so few sequences are running that it can pay."""
+        return self._speculates and len(self.running) < CROWD
+
     # A step
 
     def schedule(self, in_flight: Batch | None = None) -> Schedule:
@@ -81,7 +88,7 @@ class Scheduler:
             self._preempt_lost(in_flight)
         self._admit()
         spare_rows = self._schedule_running(schedule)
-        if self._speculates and not in_flight:
+        if self.may_draft and not in_flight:
             self._make_room_for_drafts(schedule, spare_rows)
         if self._micro_batches > 1:
             cut_to_micro_batch(schedule, self._micro_batches, self._shared_chunk)
@@ -108,12 +115,11 @@ class Scheduler:
 
     def _can_run_ahead(self, in_flight: Batch) -> bool:
         """Whether the next step can be scheduled before the results of `in_flight` are on the host."""
-        carries = self._micro_batches == 1  # in a pipeline, a reply waits for its last token
         for request, entry in in_flight.entries.items():
-            needs_results = (carries and request.needs_history and entry.carry) or request.has_unread_rows
+            needs_results = request.stops_overlap or request.has_unread_rows
             if needs_results and entry.owner == request.owner:
                 return False
-        if self._speculates:
+        if self.may_draft:
             return not self._admission.queue and all(_needs_no_draft(each, in_flight) for each in self.running)
         return True
 
@@ -137,12 +143,13 @@ class Scheduler:
         preemptions = self.counts.preemptions
         for request in self.running.copy():
             start = next_position(request, schedule.in_flight)
-            end = max(len(request.tokens), start + 1)
+            length = len(request.tokens)
+            end = length if length > start else start + 1
             extra_rows = end - start - 1  # accepted draft tokens run again where recurrent state was rolled back
             if start < request.prompt_length or (extra_rows and extra_rows > min(spare_rows, self.limits.draft)):
                 schedule.prefills.append(request)
             elif request.room_from(end - 1):
-                if len(request.block_table) < pages_for(end):
+                if len(request.block_table) * PAGE < end:
                     self._grow(request, end)
                 if request.owner:
                     schedule.decodes.append((request, start, end))
@@ -201,6 +208,12 @@ class Scheduler:
         """Have a request sit out steps, keeping its slot, until the engine knows whether its last token ended it."""
         self.blocked[request] = None
         request.blocked = True
+
+    def drop_rows(self, batch: Batch, request: Request) -> None:
+        """Give up the row of a blocked request in a step that was launched ahead. It runs again once it may."""
+        batch.entries[request].owner = NOBODY
+        # Recurrent state has moved on and must be computed again, which is too dear to risk twice.
+        request.stops_overlap |= self.cache.is_lost(request, request.num_computed_tokens)
 
     def unblock(self, request: Request) -> None:
         """Let a blocked request go on, or finish if it has all its tokens."""

@@ -15,7 +15,8 @@ from steelyard.checkpoint.tokenizer.description import LETTER_OF_BYTE
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONGEST_CHARACTER = 4  # in UTF-8 bytes, and so in tokens
-_BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
+_BYTE_OF_LETTER = {ord(letter): byte for byte, letter in LETTER_OF_BYTE.items()}
+_LETTERS = frozenset(LETTER_OF_BYTE.values())
 
 
 class TokenBytes:
@@ -44,9 +45,9 @@ class TokenBytes:
         """The bytes of a visible token that follows the visible token `previous`, or opens the text."""
         token = self._backend.id_to_token(token_id) or ""
         if self._byte_level:
-            if token_id in self._added or not all(letter in _BYTE_OF_LETTER for letter in token):
+            if token_id in self._added or not _LETTERS.issuperset(token):
                 return token.encode()
-            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+            return token.translate(_BYTE_OF_LETTER).encode("latin-1")
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # SentencePiece drops the space that opens a text, so a later token is decoded behind its neighbour.

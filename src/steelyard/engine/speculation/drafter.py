@@ -39,5 +39,8 @@ class Drafter(ABC):
     def draft(self, proposals: Sequence[Proposal], worth_a_pass: WorthAPass) -> None:
         """Fill in the proposals' draft tokens, asking `worth_a_pass` before each pass that costs anything."""
 
-    def follow(self, batch: Batch) -> None:  # noqa: B027 (most keep nothing)
-        """Bring the drafter's own cache up to date with a batch that the target is about to run."""
+    def follow(self, batch: Batch, crowded: bool) -> None:  # noqa: B027 (most keep nothing)
+        """Bring the drafter's own cache up to date with a batch that the target is about to run.
+
+        While the batch is too `crowded` for drafts, whatever can be left for later is.
+        """

@@ -1,6 +1,6 @@
 """The drafter for a small model. `models/drafts/small_model.py` describes its pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from steelyard.backends.backend import Executor
@@ -16,12 +16,14 @@ class SmallModelDrafter(ModelDrafter):
     """A smaller model that drafts a token in each pass.
 
     It runs only when it is asked to draft, and before a page is completed, since others may then share that page.
+    Pages that are completed in a crowd are skipped, until a sequence that has them runs outside one.
     A `recurrent` one cannot catch up late, so it runs every step beside the target, through the same slots.
     """
 
     def __init__(self, executor: Executor, next_stamp: Callable[[], int], recurrent: bool) -> None:
         super().__init__(executor, next_stamp)
         self._recurrent = recurrent
+        self._skipped_pages: set[int] = set()
 
     def _first_missing(self, request: Request, end: int) -> int:
         """The position that the draft must run from, for its last row to be the one before `end`."""
@@ -47,6 +49,7 @@ class SmallModelDrafter(ModelDrafter):
         return Work(span, [self._params_at(proposal, end)])
 
     def draft(self, proposals: Sequence[Proposal], worth_a_pass: WorthAPass) -> None:
+        self._fill_skipped_pages([proposal.request for proposal in proposals])
         while proposals:
             chosen = worth_a_pass([each for each in proposals if len(each.draft_tokens) < each.max_tokens], 1)
             work = [self._next_pass(proposal) for proposal in chosen]
@@ -56,22 +59,42 @@ class SmallModelDrafter(ModelDrafter):
                 if self._add_token(proposal, sampled, params[0]):
                     proposals.append(proposal)
 
-    def follow(self, batch: Batch) -> None:
+    def follow(self, batch: Batch, crowded: bool) -> None:
         if self._recurrent:
             self._run([Work(replace(entry.span, window_table=())) for entry in batch.entries.values()])
             return
-        work = []
+        completing = {
+            request: entry for request, entry in batch.entries.items() if entry.end // PAGE > entry.span.start // PAGE
+        }
+        if not crowded:
+            self._fill_skipped_pages(completing)
+        work: list[Work] = []
         ends = {}
-        for request, entry in batch.entries.items():
-            completes_a_page = entry.end // PAGE > request.num_computed_tokens // PAGE
-            if completes_a_page and request.num_draft_computed_tokens < entry.end:
-                span = entry.span
+        for request, entry in completing.items():
+            span = entry.span
+            pages = span.block_table[span.start // PAGE : entry.end // PAGE]
+            if crowded or span.carry:
+                self._skipped_pages.update(pages)
+                continue
+            self._skipped_pages.difference_update(pages)
+            if request.num_draft_computed_tokens < entry.end:
                 start = self._first_missing(request, entry.end)
                 tokens = [*request.tokens[start : span.start], *span.tokens[max(0, start - span.start) :]]
-                for first in range(0, len(tokens), self._limits.rows):
-                    chunk = tokens[first : first + self._limits.rows]
-                    work.append(Work(self._span(request, start + first, chunk, span.slots)))
+                work += self._chunks(request, start, tokens)
                 ends[request] = entry.end
         self._run(work)
         for request, end in ends.items():
             request.num_draft_computed_tokens = end
+
+    def _fill_skipped_pages(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            pages = request.block_table[: request.num_computed_tokens // PAGE]
+            if not self._skipped_pages.isdisjoint(pages):
+                start = PAGE * next(index for index, page in enumerate(pages) if page in self._skipped_pages)
+                self._run(self._chunks(request, start, request.tokens[start : PAGE * len(pages)]))
+                self._skipped_pages.difference_update(pages)
+
+    def _chunks(self, request: Request, start: int, tokens: Sequence[int]) -> list[Work]:
+        rows = self._limits.rows
+        firsts = range(0, len(tokens), rows)
+        return [Work(self._span(request, start + first, tokens[first : first + rows], Slots())) for first in firsts]
