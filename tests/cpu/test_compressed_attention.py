@@ -2,20 +2,18 @@
 
 import numpy as np
 import pytest
-from cpu.test_sparse_attention import LIMITS, TOKENS, ragged_steps
+from cpu.test_sparse_attention import LIMITS, ragged_steps
 
 from steelyard.backends.step import Slots, Span, Step
 from steelyard.spec import ops
-from steelyard.spec.formats import BF16, CACHE_INT8, DTYPES, F16, F32, FP8
-from steelyard.spec.rope import Rope, plain_frequencies
-from steelyard.spec.state import FixedState, Limits, PagedCache
+from steelyard.spec.formats import BF16, CACHE_INT8, DTYPES, F16, FP8
+from steelyard.spec.state import Limits
 from steelyard.spec.weights import Axis, Linear, Weight
 from support import twins
+from support.entries import ROPE, TOKENS, record_compressed_attention, record_compressor, record_streams
 from support.rig import Rig
 from support.twins import assert_close, assert_twins, buffer, read_steps, step_of, twin_results
-from support.weights import stored
 
-ROPE = Rope(plain_frequencies(8, 1e3), magnitude=1.1, interleaved=True)
 STATE_LIMITS = Limits(context=320, sequences=2, rows=200, outputs=1)
 
 
@@ -38,36 +36,13 @@ def forking_steps(rng):
     return steps
 
 
-def record_compressor(rig, size, ratio, overlaps):
-    wide = 2 * size if overlaps else size
-    runs = Axis("both", 2), Axis("run", ratio)
-    pending = FixedState("pending", (*runs, Axis("wide", wide)), F32)
-    overlap = FixedState("overlap", (*runs, Axis("entry", size)), F32) if overlaps else None
-    cache = PagedCache("past", Axis("entry", 1, size), planes=1, ratio=ratio)
-    bias = rig.weight([ratio, wide], "BF16", stored(rig.rng.normal(0, 1, (ratio, wide)), "BF16"))
-    kv, gate = rig.noise(wide, TOKENS), rig.noise(wide, TOKENS, spread=2)
-    rig.record.add(ops.Compress(kv, gate, bias, rig.norm(size), ROPE, pending, overlap, cache))
-    return cache
-
-
-def record_attention(rig, heads, size, past=None, chosen=None):
-    heads = Axis("heads", heads, size)
-    window = PagedCache("window", Axis("entry", 1, size), 9, planes=1, may_roll=False)
-    q = rig.noise(heads, TOKENS)
-    rig.record.add(ops.RopeAndCacheWindow(rig.noise(window.heads, TOKENS), rig.norm(size), ROPE, window, q))
-    out = buffer(heads)
-    sinks = rig.vector(heads.parts, mean=2.0)
-    rig.record.add(ops.PagedCompressedAttention(q, window, past, chosen, sinks, ROPE, size**-0.5, out))
-    return out
-
-
 @pytest.mark.parametrize(
     ("heads", "size", "ratio", "overlaps", "cache_format"),
     [(2, 512, 4, True, F16), (35, 75, 1, True, BF16), (3, 40, 128, False, CACHE_INT8), (1, 70, 3, True, FP8)],
 )
 def test_attention_to_a_past_that_is_compressed_across_steps(level, heads, size, ratio, overlaps, cache_format):
     rig = Rig()
-    out = record_attention(rig, heads, size, record_compressor(rig, size, ratio, overlaps))
+    out = record_compressed_attention(rig, heads, size, record_compressor(rig, size, ratio, overlaps))
     assert_close(rig, [out], forking_steps(rig.rng), STATE_LIMITS, 0.005, cache_format)
 
 
@@ -75,22 +50,13 @@ def test_attention_to_a_window_alone_and_the_queries_of_an_indexer(level):
     rig = Rig()
     q = rig.noise(Axis("heads", 3, 21), TOKENS)
     rig.record.add(ops.RopeIndexQueries(ROPE, q))
-    assert_close(rig, [record_attention(rig, 5, 24), q], ragged_steps(rig, 70), LIMITS, 0.001)
+    assert_close(rig, [record_compressed_attention(rig, 5, 24), q], ragged_steps(rig, 70), LIMITS, 0.001)
 
 
 @pytest.mark.parametrize(("count", "iterations"), [(1, 1), (4, 20), (16, 2)])
 def test_streams_are_read_and_written(level, count, iterations):
     rig = Rig()
-    axis = Axis("streams", count, 27)
-    expanded = buffer(axis)
-    rig.record.add(ops.ExpandStreams(rig.noise(27), expanded))
-    streams = rig.noise(axis, spread=5)
-    width = count * (2 + count)
-    mixer = ops.Mixer(rig.linear(width, axis.size, "F32"), rig.vector(width), rig.vector(3, "F16", 1.0), 0.5, 0.01)
-    logits, read = buffer(width), buffer(27)
-    rig.record.add(ops.ReadStreams(streams, mixer, logits, read))
-    rig.record.add(ops.WriteStreams(rig.noise(27), logits, iterations, mixer.eps, streams))
-    assert_close(rig, [expanded, read, streams], [step_of(7)], twins.LIMITS, 1e-4)
+    assert_close(rig, record_streams(rig, count, 27, iterations), [step_of(7)], twins.LIMITS, 1e-4)
 
 
 @pytest.mark.parametrize(

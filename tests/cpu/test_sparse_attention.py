@@ -4,15 +4,12 @@ import numpy as np
 import pytest
 
 from steelyard.backends.step import Span, Step
-from steelyard.spec import ops
 from steelyard.spec.formats import BF16, CACHE_INT8, F16, FP8
-from steelyard.spec.rope import Rope, plain_frequencies
-from steelyard.spec.state import Limits, PagedCache
-from steelyard.spec.weights import Axis, LayerNorm, Linear
+from steelyard.spec.state import Limits
+from support.entries import TOKENS, record_indexer, record_latent_attention
 from support.rig import Rig
-from support.twins import assert_close, buffer, read_steps, twin_results
+from support.twins import assert_close, read_steps, twin_results
 
-TOKENS = 40
 LIMITS = Limits(context=544, sequences=2, rows=530, outputs=1)
 
 
@@ -26,31 +23,6 @@ def ragged_steps(rig, length):
         spans = [Span(rig.rng.integers(0, TOKENS, rows).tolist(), start, table) for (start, rows), table in placed]
         steps.append(Step(number, spans, []))
     return steps
-
-
-def record_indexer(rig, heads, size, top_k):
-    """Its RoPE does not turn, so equal tokens have equal scores, and rounding cannot reorder the others."""
-    q = rig.noise(Axis("heads", heads, size), TOKENS)
-    cache = PagedCache("index", Axis("key", 1, size), planes=1)
-    norm = LayerNorm(rig.vector(size, "BF16", mean=1.0), rig.vector(size, "F16"), 1e-6)
-    rig.record.add(ops.RopeAndCacheIndexKey(rig.noise(cache.heads, TOKENS), norm, Rope([0.0] * 2), cache, q))
-    chosen = buffer(top_k)
-    rig.record.add(ops.IndexerTopK(q, rig.noise(heads, TOKENS), cache, chosen))
-    return chosen
-
-
-def record_latent_attention(rig, heads, latents, chosen):
-    """`latents` has each token's entry, which ends in 8 channels of RoPE."""
-    latent = latents.shape[1] - 8
-    heads = Axis("heads", heads, 16)
-    cache = PagedCache("cache", Axis("entry", 1, latent + 8), planes=1)
-    q = rig.noise(heads, TOKENS, spread=2)
-    rope = Rope(plain_frequencies(8, 1e4))
-    rig.record.add(ops.RopeAndCacheLatent(rig.input(latents, cache.heads), rig.norm(latent), rope, cache, q))
-    kv_b = (Linear(rig.matrix([heads.size, latent], "F32")),)
-    out = buffer(heads.widened(8))
-    rig.record.add(ops.PagedLatentAttention(q, cache, kv_b, 0.25, chosen, buffer(heads.widened(latent)), out))
-    return out
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,39 @@ def tiny_model(name, **changes):
     return model
 
 
+class _NearTies(torch.overrides.TorchFunctionMode):
+    """Notes the rows in which an indexer's last choice leads the next by under a hundredth of its scores' RMS."""
+
+    def __init__(self, top_k):
+        super().__init__()
+        self.top_k = top_k
+        self.rows = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.topk and args[0].shape[-2] == args[0].shape[-1] and args[1] == self.top_k:
+            for row, scores in enumerate(args[0][0][self.top_k :], self.top_k):
+                seen = scores[: row + 1].sort(descending=True).values
+                if seen[self.top_k - 1] - seen[self.top_k] < 0.01 * seen.square().mean().sqrt():
+                    self.rows.append(row)
+        return function(*args, **kwargs or {})
+
+
+def without_near_ties(model, ids):
+    """A prompt like `ids` in which no choice of a V3.2's indexers is near a tie.
+
+    16 bits anywhere may tip such a tie, and where a random model chooses 6 entries, each one changes a row wholly.
+    """
+    ids = list(ids)
+    for _ in range(len(ids)):
+        with _NearTies(model.config.index_topk) as ties:
+            tiny.logits(model, ids)
+        if not ties.rows:
+            return ids
+        for row in set(ties.rows):
+            ids[row] = (ids[row] + 1) % model.config.vocab_size
+    raise AssertionError("ties are too many to avoid")
+
+
 def release_v4(tensors):
     """Rename the tensors that `save_pretrained` wrote for DeepSeek-V4 to those of DeepSeek's own checkpoints."""
     changes = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", ".attn.norm": ".attn.kv_norm"}

@@ -2,6 +2,7 @@
 
 import pytest
 from models.cpu_only_cases import MODULES, saved
+from models.deepseek_cases import without_near_ties
 
 import steelyard
 from steelyard.backends.cpu.registry import CpuRegistry
@@ -51,6 +52,15 @@ def test_an_indexer_with_an_8_bit_cache(case, tmp_path):
     dense = MODULES[case].tiny_model(case, index_topk=len(IDS))
     dense.save_pretrained(tmp_path)
     assert tiny.mean_kl(tiny.logits(dense, IDS), logits_on_cpu(tmp_path, kv_dtype="int8")) <= QUANTIZED_BOUND
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("lasting_ranks")
+def test_an_indexer_on_two_ranks_where_no_tie_is_near(tmp_path):
+    model = saved("v32", tmp_path)
+    ids = without_near_ties(model, IDS)
+    with steelyard.load(tmp_path, device="cpu", context=256, tp=2) as engine:
+        assert tiny.mean_kl(tiny.logits(model, ids), engine.logits(ids)) <= BOUNDS["cpu"]
 
 
 @pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])

@@ -274,6 +274,7 @@ def test_a_plan_reads_the_visible_devices_as_cuda_does(spelling):
 def test_a_model_that_only_the_cpu_runs_is_sent_there(machine, streams, runs_on_cpu, tmp_path):
     machine(LARGE)
     config = {"model_type": "deepseek_v4", "dtype": "bfloat16", "num_hidden_layers": 4, "hc_mult": streams}
+    config["moe_intermediate_size"] = 2052  # a GPU takes multiples of 8
     (tmp_path / "config.json").write_text(json.dumps(config))
     plan = steelyard.plan(tmp_path, context=64)
     assert any("the cuda back end has no kernel" in reason for reason in plan.reasons)

@@ -21,6 +21,7 @@ from steelyard.spec.program import Program, ShardPosition
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import FixedState, Limits, PagedCache
 from steelyard.spec.weights import Axis, LayerNorm
+from support import entries
 from support.recurrences import record_mamba
 from support.rig import Rig
 from support.twins import random_scores, record_attention, record_experts
@@ -68,6 +69,16 @@ def _record_small_ops(rig):
     rec.add(ops.PoolRows(x, "mean", Buffer("pooled", x.axis, Rows.OUTPUT)))
 
 
+def _record_entries(rig, format):
+    """Latent, sparse and compressed attention, and hyper-connections."""
+    chosen = entries.record_indexer(rig, 2, 16, 4)
+    entries.record_latent_attention(rig, 32, np.zeros((1, 520)), chosen)
+    attended = entries.record_compressed_attention(rig, 2, 32, entries.record_compressor(rig, 32, 4, True))
+    entries.record_groups(rig, attended, 2, 8, "F16")
+    rig.record.add(ops.RopeIndexQueries(entries.ROPE, rig.noise(Axis("heads", 2, 16))))
+    entries.record_streams(rig, 2, 128, 2, format)
+
+
 def every_op(format="Q4_0", cache_format=F16):
     """A program, for the second of two ranks, with each op that launches something."""
     rig = Rig()
@@ -83,6 +94,7 @@ def every_op(format="Q4_0", cache_format=F16):
     gated = rec.gated_linear(normed, rig.linear(256, 256, format), rig.linear(256, 256, format))
     rec.linear_add(residual, gated, rig.linear(256, 256, format))
     _record_small_ops(rig)
+    _record_entries(rig, format)
     rec.add(ops.Capture(residual, 1, Buffer("captured", Axis("layers", 2, 256), Rows.STEP, operand=True)))
     (logits,) = rec.project(rec.normalize(residual, rig.norm(256), Rows.OUTPUT), rig.linear(64, 256, format))
     rec.add(ops.SoftCap(30.0, logits))

@@ -57,6 +57,18 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.SelectiveScan: "x b c dt decay skip state out",
     ops.AddPositions: "positions token_types padding x",
     ops.PoolRows: "x pooling out",
+    ops.RopeAndCacheLatent: "kv norm rope cache q",
+    ops.PagedLatentAttention: "q cache kv_b scale topk_indices absorbed out",
+    ops.RopeAndCacheIndexKey: "k norm rope cache q",
+    ops.RopeIndexQueries: "rope q",
+    ops.IndexerTopK: "q head_weights cache topk_indices",
+    ops.RopeAndCacheWindow: "kv norm rope window q",
+    ops.Compress: "kv gate position_bias norm rope pending overlap cache",
+    ops.PagedCompressedAttention: "q window compressed topk_indices sinks rope scale out",
+    ops.ProjectGroups: "x linear out",
+    ops.ExpandStreams: "x streams",
+    ops.ReadStreams: "streams mixer logits out",
+    ops.WriteStreams: "update logits sinkhorn_iters eps streams",
     ops.Sample: "logits",
     ops.ClearUnlessLeader: "x ranks",
     ops.AllReduce: "x ranks",
@@ -70,6 +82,7 @@ KNOWN_FIELDS: dict[type, str] = {
     Rope: "frequencies magnitude interleaved divisors unturned long",
     LongRope: "trained_context frequencies divisors",
     ops.Router: "linear top_k scoring renormalize scale correction groups by_token temperature gains group_top_k",
+    ops.Mixer: "linear base scale norm_eps eps",
     ops.Convolution: "taps activation history bias",
     ops.Decay: "rate bias exponentiated least_step",
 }
@@ -205,6 +218,43 @@ class ActivationBounds:
                 bound[op.out] = self.states[op.state]
             case ops.NormalizeThenGate():
                 bound[op.out] = self._normed(op.norm) * bound[op.gate]
+            case _:
+                self._follow_entries(op)
+
+    def _follow_entries(self, op: ops.Op) -> None:
+        """The ops around attention to entries that all heads share."""
+        bound = self.buffers
+        match op:
+            case ops.RopeAndCacheLatent():
+                latent = self._normed(op.norm)
+                self._widen(op.cache, AttentionBounds(0, max(latent, self._turned(op.kv, None, op.rope)), latent))
+                bound[op.q] = self._turned(op.q, None, op.rope)
+            case ops.PagedLatentAttention():
+                written = self.caches.get(op.cache, AttentionBounds())
+                absorbed = op.key_size * self.magnitude(op.q, op.matrices[0]).peak * bound[op.q]
+                self._widen(op.cache, written._replace(queries=max(absorbed, bound[op.q])))
+                # The bound on a normed latent's channels holds for its length too, and for that of a mean of them.
+                bound[op.out] = written.values * self.magnitude(op.absorbed, op.matrices[-1]).row_norm
+            case ops.RopeAndCacheIndexKey():
+                normed = math.sqrt(op.k.width) * self._peak(op.norm.scale) + self._peak(op.norm.bias)
+                self._widen(op.cache, AttentionBounds(0, _turning(op.rope) * normed, 0))
+                bound[op.q] = self._turned(op.q, None, op.rope)
+            case ops.RopeIndexQueries():
+                bound[op.q] = self._turned(op.q, None, op.rope)
+            case ops.IndexerTopK():
+                self._widen(op.cache, self.caches.get(op.cache, AttentionBounds())._replace(queries=bound[op.q]))
+            case ops.RopeAndCacheWindow():
+                self._widen(op.window, AttentionBounds(0, self._turned(op.kv, op.norm, op.rope), 0))
+                bound[op.q] = _turning(op.rope) * math.sqrt(op.window.head_size)
+            case ops.Compress():
+                self._widen(op.cache, AttentionBounds(0, self._turned(op.kv, op.norm, op.rope), 0))
+            case ops.PagedCompressedAttention():  # one copy of the queries multiplies both caches, so they share bounds
+                entries = max(self.caches.get(cache, AttentionBounds()).keys for cache in op.find(PagedCache))
+                self.caches |= dict.fromkeys(op.find(PagedCache), AttentionBounds(bound[op.q], entries, entries))
+                bound[op.out] = _turning(op.rope) * entries
+            case ops.ProjectGroups():
+                length = math.sqrt(op.linear.inputs.size) * bound[op.x]
+                bound[op.out] = length * self.magnitude(op.x, op.linear.matrix).row_norm
             case _:  # the other known ops change no bound but that of their last buffer
                 bound[op.buffers[-1]] = math.inf
 
@@ -233,9 +283,8 @@ class ActivationBounds:
         self.buffers[op.out] = abs(op.scale) * factor * _activated(op.activation or "identity", x) * other
 
     def _turned(self, x: Buffer, norm: RmsNorm | None, rope: Rope | None) -> float:
-        """A bound on rope(norm(x)). A pair may turn wholly onto one of its channels."""
-        turned = math.sqrt(2) * max(rope.magnitude, 1) if rope else 1
-        return turned * (self._normed(norm) if norm else self.buffers[x])
+        """A bound on rope(norm(x))."""
+        return _turning(rope) * (self._normed(norm) if norm else self.buffers[x])
 
     def _follow_rope(self, op: ops.RopeAndCache) -> None:
         unit = math.sqrt(op.cache.head_size)  # after a norm that has no scale
@@ -248,6 +297,11 @@ class ActivationBounds:
     def _widen(self, cache: PagedCache, found: AttentionBounds) -> None:
         """A draft writes its cache from two inputs, and several layers may read one cache."""
         self.caches[cache] = AttentionBounds(*map(max, found, self.caches.get(cache, found)))
+
+
+def _turning(rope: Rope | None) -> float:
+    """The most by which RoPE raises a bound: a pair may turn wholly onto one of its channels."""
+    return math.sqrt(2) * max(rope.magnitude, 1) if rope else 1
 
 
 def _unknown_parts(op: ops.Op) -> Iterator[str]:

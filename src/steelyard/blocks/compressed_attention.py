@@ -65,11 +65,10 @@ class CompressedAttention:
 
     def mix(self, rec: Recorder, x: Buffer, out: Buffer) -> None:
         """out += attention(x)"""
-        q_latent = self.q_latent.project(rec, x)
+        q_latent, kv = self.q_latent.project(rec, x, self.kv)
         compressed = self.compressor.store(rec, x, self.rope) if self.compressor else None
         topk = self.indexer.select(rec, x, q_latent, self.rope) if self.indexer else None
         (q,) = rec.project(q_latent, self.q)
-        (kv,) = rec.project(x, self.kv)
         rec.add(ops.RopeAndCacheWindow(kv, self.kv_norm, self.rope, self.window, q))
         attended = Buffer("attended", q.axis, x.rows, operand=True)
         scale = q.axis.width**-0.5

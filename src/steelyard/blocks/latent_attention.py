@@ -17,9 +17,10 @@ class QueryLatent:
     down: Linear
     norm: RmsNorm
 
-    def project(self, rec: Recorder, x: Buffer) -> Buffer:
-        (latent,) = rec.project(x, self.down)
-        return rec.normalize(latent, self.norm)
+    def project(self, rec: Recorder, x: Buffer, kv: Linear) -> tuple[Buffer, Buffer]:
+        """The latent, and kv(x), which one matmul makes with it."""
+        latent, projected = rec.project(x, self.down, kv)
+        return rec.normalize(latent, self.norm), projected
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,17 @@ class LatentAttention:
     rope: Rope
     cache: PagedCache
     scale: float
-    indexer: Indexer | None = None
+    indexer: Indexer | None = None  # which reads the query latent
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
         x = rec.normalize(residual, self.norm)
-        q_input = self.q_latent.project(rec, x) if self.q_latent else x
-        topk_indices = self.indexer.select(rec, x, q_input) if self.indexer else None
-        (q,) = rec.project(q_input, self.q)
-        (kv,) = rec.project(x, self.kv)
+        topk_indices = None
+        if self.q_latent:
+            q_latent, kv = self.q_latent.project(rec, x, self.kv)
+            topk_indices = self.indexer.select(rec, x, q_latent) if self.indexer else None
+            (q,) = rec.project(q_latent, self.q)
+        else:
+            q, kv = rec.project(x, self.q, self.kv)
         rec.add(ops.RopeAndCacheLatent(kv, self.kv_norm, self.rope, self.cache, q))
         absorbed = Buffer("absorbed", q.axis.widened(self.kv_norm.scale.elements), x.rows, operand=True)
         attended = Buffer("attended", self.o.inputs, x.rows, operand=True)

@@ -28,6 +28,7 @@ DEFAULTS = {
     "moe_intermediate_size": 1407,
     "eos_token_id": 2,
 }
+LITE = {"num_experts_per_tok": 6, "moe_intermediate_size": 1408}  # the defaults are those of no released model
 
 
 def router(parts: Parts, name: str, experts: int) -> Router:
@@ -54,4 +55,4 @@ def describe(config: Config) -> Decoder:
     return parts.decoder(layer)
 
 
-DEEPSEEK_V2 = Family("deepseek_v2", describe, DEFAULTS, DEEPSEEK2, example={"num_experts_per_tok": 6})
+DEEPSEEK_V2 = Family("deepseek_v2", describe, DEFAULTS, DEEPSEEK2, example=LITE)

@@ -69,6 +69,11 @@ def choose_precision(program: Program, bounds: "ActivationBounds") -> Precision:
         if cache.held_in(program.cache_format) == F16:
             fits = all(_fits(bound, _SMALLEST_BOUND) for bound in bounds.caches.get(cache, [math.inf]))
             precision.caches[cache] = F16 if fits else BF16
+        for op in program.trace.ops:
+            if isinstance(op, ops.PagedLatentAttention):  # `kv_b` is rounded to the cache's type
+                peaks = (bounds.magnitude(op.q, matrix).peak for matrix in op.matrices)
+                if not all(_fits(peak, _SMALLEST_PEAK) for peak in peaks):
+                    precision.caches[op.cache] = BF16
     for state, bound in bounds.states.items():
         precision.state_scales[state] = _scale_to_fit(bound)
     return precision

@@ -96,3 +96,7 @@ class ProjectGroups(Op):
     x: Buffer
     linear: Linear
     out: Buffer
+
+    @property
+    def group_outputs(self) -> int:
+        return self.linear.outputs.width

@@ -38,6 +38,10 @@ class ReadStreams(Op):
     logits: Buffer
     out: Buffer
 
+    @property
+    def stream_count(self) -> int:
+        return self.streams.axis.parts
+
 
 @dataclass(frozen=True, eq=False)
 class WriteStreams(Op):

@@ -51,6 +51,10 @@ class PagedLatentAttention(Op):
         return self.q.axis.width - (self.cache.head_size - self.absorbed.axis.width)
 
     @property
+    def value_size(self) -> int:
+        return self.out.axis.width
+
+    @property
     def products(self) -> dict[Buffer, tuple[Weight, ...]]:
         """Nothing, since `kv_b` multiplies cached latents and no buffer."""
         return {}
@@ -97,6 +101,10 @@ class IndexerTopK(Op):
     head_weights: Buffer
     cache: PagedCache
     topk_indices: Buffer
+
+    @property
+    def heads(self) -> int:
+        return self.head_weights.width
 
     def count(self, work: Work, program: "Program", load: Load) -> None:
         """A row scores every key, unless it sees so few that it takes them all."""

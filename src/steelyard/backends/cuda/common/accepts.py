@@ -5,7 +5,7 @@ from steelyard.backends.cuda.formats import CACHE_TYPES, FLOAT_TYPES, WEIGHT_FOR
 from steelyard.backends.matrices import PACKED_FORMATS
 from steelyard.backends.supports import ANY, Cache, Fields, Maybe, OneOf, Range, Rows, Stored
 from steelyard.spec import ops
-from steelyard.spec.formats import F32
+from steelyard.spec.formats import F32, rotated
 
 MAX_HEAD_SIZE = 256
 _MAX_CACHED_HEAD_SIZE = 512
@@ -22,6 +22,8 @@ ACTIVATION = OneOf(*ACTIVATIONS)
 VECTOR = Stored(FLOAT_TYPES)
 NORM = Fields(scale=VECTOR, eps=ANY, offset=ANY)
 MATRIX = Stored(WEIGHT_FORMATS, PACKED_FORMATS, width=VECTORIZED)
+# The formats whose decoders give a row's own values. A rotated one would give rotated values.
+DECODABLE = Stored(MATRIX.formats - rotated.BITS.keys(), MATRIX.packed, width=VECTORIZED)
 LINEAR = Fields(matrix=MATRIX, bias=Maybe(VECTOR))
 KV_CACHE = Cache(CACHE_TYPES, head_size=Range(most=_MAX_CACHED_HEAD_SIZE, step=8), window=ANY)
 FP32_STATE = Fields(name=ANY, axes=ANY, format=OneOf(F32))

@@ -1,17 +1,12 @@
 // What the kernels of paged attention share: scores, what a query sees, and how a block finds its work.
 #pragma once
+#include "common/fragments.cuh"
 #include "common/kv_cache.cuh"
 
 // The largest score before any is seen. It is finite, since a mask may hide all of the first ones.
 constexpr float NO_SCORE = -1e30f;
 
 DEVICE int divide_up(int count, int size) { return (count + size - 1) / size; }
-
-DEVICE float fast_exp2(float x) {
-    float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
-}
 
 // A query's product with a key, after any soft cap. Times `attention.outer`, it is a score in base 2.
 template <bool CAPPED>

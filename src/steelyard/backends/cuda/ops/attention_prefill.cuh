@@ -2,29 +2,6 @@
 #pragma once
 #include "common/attention.cuh"
 
-DEVICE uint4 ldmatrix(const u16* row) {
-    uint4 f;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-    return f;
-}
-
-DEVICE uint4 ldmatrix_transposed(const u16* row) {
-    uint4 f;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-    return f;
-}
-
-DEVICE void cp_async_wait_all() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-}
-
 // A block takes one of the `PrefillTiles`, and each of its warps 16 * TILES queries. Of a head that is too wide for one
 // warp's registers, PARTS warps score the same queries and each sums a part of the channels. The block walks the keys
 // KEYS at a time, copying values while it scores, and the next keys while it sums.

@@ -1,0 +1,97 @@
+"""The families with latent or compressed attention on a GPU, against `transformers`."""
+
+import numpy as np
+import pytest
+from models import deepseek_cases
+
+import steelyard
+from steelyard.backends.cuda.registry import CudaRegistry
+from steelyard.engine.speculation.speculator import Speculator
+from support import command, tiny
+from support.oracle import BOUNDS, QUANTIZED_BOUND
+
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:backends/bounds.py")]
+
+IDS = tiny.tokens(170, vocabulary=100)
+# The bias makes replies repeat themselves, so that drafts are accepted.
+GREEDY = {"max_tokens": 40, "temperature": 0, "logprobs": True, "logit_bias": dict.fromkeys(range(3), 12)}
+KINDS_OF_CACHE = ["v3", "v32-biases", "v4", "v4-odd-ratios"]
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    """So that a short sequence takes a large step and a small one, and windows roll."""
+    monkeypatch.setattr(CudaRegistry, "chunk", 128)
+
+
+def saved(case, folder, **changes):
+    model = deepseek_cases.tiny_model(case, **changes)
+    model.save_pretrained(folder)
+    return model
+
+
+def assert_replies(model, prompts, replies):
+    """Each token's log-probability is that of `transformers`, but where a near tie has tipped."""
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = tiny.logits(model, prompt + reply.token_ids)[len(prompt) - 1 : -1]
+        expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        found = [token.chosen.logprob for token in reply.logprobs]
+        errors = np.abs(expected[np.arange(len(logits)), reply.token_ids] - found)
+        assert np.quantile(errors, 0.9) < 0.03
+
+
+@pytest.mark.parametrize("case", deepseek_cases.CASES)
+def test_logits_are_those_of_transformers(case, tmp_path):
+    model = saved(case, tmp_path)
+    ids = deepseek_cases.without_near_ties(model, IDS) if case == "v32" else IDS
+    with steelyard.load(tmp_path, device="cuda", context=256) as engine:
+        assert tiny.mean_kl(tiny.logits(model, ids), engine.logits(ids)) <= BOUNDS["cuda"]
+
+
+@pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
+@pytest.mark.parametrize("case", ["v2-lite", "v32", "v4"])
+def test_an_8_bit_cache(case, kv_dtype, tmp_path):
+    """Every expert and every entry is chosen, so that there is no tie to tip."""
+    model = saved(case, tmp_path, num_experts_per_tok=12, n_group=1, topk_group=1, index_topk=len(IDS))
+    with steelyard.load(tmp_path, device="cuda", context=256, kv_dtype=kv_dtype) as engine:
+        assert tiny.mean_kl(tiny.logits(model, IDS), engine.logits(IDS)) <= QUANTIZED_BOUND
+
+
+@pytest.mark.parametrize("case", KINDS_OF_CACHE)
+def test_a_batch_with_the_prefix_cache_and_a_draft(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(Speculator, "verifies_all", True)
+    model = saved(case, tmp_path)
+    prompts = [IDS[:140], IDS[:12] * 6, IDS[100:140]]
+    with steelyard.load(tmp_path, device="cuda", context=256, batch=3, draft="ngram") as engine:
+        for _ in range(2):
+            assert_replies(model, prompts, engine.generate(prompts, **GREEDY))
+        assert engine.core.stats().draft.accepted
+        assert engine.core.stats().reused_tokens
+
+
+@pytest.mark.parametrize("case", KINDS_OF_CACHE)
+def test_preemption(case, tmp_path):
+    model = saved(case, tmp_path)
+    prompts = [tiny.tokens(length, seed=length, vocabulary=100) for length in (110, 58, 33)]
+    with steelyard.load(tmp_path, device="cuda", context=192, batch=3, cache_tokens=256) as engine:
+        assert_replies(model, prompts, engine.generate(prompts, **GREEDY))
+        assert engine.core.stats().preemptions
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("lasting_ranks")
+@pytest.mark.filterwarnings("ignore:.*share each GPU")
+@pytest.mark.parametrize(("case", "layout"), [("v32-biases", {"tp": 2}), ("v4", {"tp": 2}), ("v4", {"pp": 2})], ids=str)
+def test_ranks(case, layout, tmp_path):
+    model = saved(case, tmp_path)
+    with steelyard.load(tmp_path, device="cuda", context=256, **layout) as engine:
+        assert tiny.mean_kl(tiny.logits(model, IDS), engine.logits(IDS)) <= BOUNDS["cuda"]
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+@pytest.mark.parametrize("case", ["v32", "v4"])
+def test_the_audit_is_clean(case, tmp_path):
+    saved(case, tmp_path)
+    audit = command.steelyard("audit", tmp_path, "--device", "cuda", "--context", "600", "--batch", "2", "--json")
+    assert audit.json["ok"]
