@@ -28,16 +28,20 @@ __global__ __launch_bounds__(ENTRY_THREADS, Tile::QUERIES == 16 ? 2 : 1) void at
 
     pdl_launch_dependents();
     const Tile tile(step, op, KEYS);
-    if (!tile.rows) return pdl_wait();
+    if (!tile.rows) return;  // at once, to make room for the next kernels; the first block always waits
     const int key = threadIdx.x / 8;
     auto place_in = [&](int stage) {
         return [&, stage](int slab) { return &shared.entries[stage][key][64 * slab + threadIdx.x % 8 * 8]; };
     };
     Entry next = {};
-    if (!op.chosen) {
-        next = tile.entry(tile.begin + key);
+    auto prefetch_next = [&] {
         const int offset = threadIdx.x % 8 * 128;
         if (next.codes && offset < Tile::WIDTH * Tile::Past::CODE_BYTES) prefetch_l2(next.codes + offset);
+        if (next.codes && Tile::Past::Pages::SCALED && offset > Tile::WIDTH) prefetch_l2(next.scales);
+    };
+    if (!op.chosen) {
+        next = tile.entry(tile.begin + key);
+        prefetch_next();
     }
     pdl_wait();
     if (op.chosen) next = tile.entry(tile.begin + key);
@@ -99,6 +103,7 @@ __global__ __launch_bounds__(ENTRY_THREADS, Tile::QUERIES == 16 ? 2 : 1) void at
             float* to = &shared.scores[warp() % 4][i / 2 * 8 + quad()][first_key + i % 2 * 8 + 2 * quad_lane()];
             *(float2*)to = {pair[0], pair[1]};
         }
+        if (Tile::Past::QUANTIZED) prefetch_next();  // one tile in 8 bits is too little to keep memory busy
         __syncthreads();
 
 #pragma unroll
@@ -164,61 +169,82 @@ __global__ __launch_bounds__(ENTRY_THREADS, Tile::QUERIES == 16 ? 2 : 1) void at
     }
 }
 
-// The mean of a row's splits, by their weights. The grid is (share of the heads, share of the rows). Each thread takes
-// eight channels of some of the splits.
+// The mean of a row's splits, by their weights. The grid is (share of the heads, share of the rows). A team of threads
+// takes some of the splits, eight channels to a thread.
 template <class Out, class T, int VALUES, int QUERIES, int TILE_HEADS>
 __global__ __launch_bounds__(ENTRY_THREADS) void merge_entry_splits(StepView step, EntryAttention op) {
-    constexpr int PIECES = VALUES / 8;
-    constexpr int TEAMS = ENTRY_THREADS / PIECES < 8 ? ENTRY_THREADS / PIECES : 8;
+    constexpr int TEAMS = ENTRY_THREADS / (VALUES / 8) < 8 ? ENTRY_THREADS / (VALUES / 8) : 8;
+    constexpr int AT_ONCE = 8;
     __shared__ __align__(16) float sums[TEAMS][VALUES];
+    __shared__ float2 softmaxes[TEAMS];  // a team's largest logarithm, and its weights' sum
     pdl_launch_dependents();
     const int rows = num_rows(step);
+    const int team = threadIdx.x / (VALUES / 8);
+    const int channel = threadIdx.x % (VALUES / 8) * 8;
     pdl_wait();
-    const int team = threadIdx.x / PIECES;
-    const int channel = threadIdx.x % PIECES * 8;
+
+    auto sum_share = [&](int first, int count, int stride) {
+        float largest = NO_ENTRY_SCORE;
+        float total = 0;
+        Vec8 sum = {};
+        for (int start = team; start < count; start += AT_ONCE * TEAMS) {
+            float logs[AT_ONCE];
+            uint4 parts[AT_ONCE];
+            float top = largest;
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const int split = start + i * TEAMS;
+                const u64 index = first + split * stride;
+                logs[i] = split < count ? op.log_weights[index] : NEGATIVE_INFINITY;
+                parts[i] = split < count ? *(const uint4*)(op.partials + index * VALUES + channel) : uint4{};
+                top = fmaxf(top, logs[i]);
+            }
+            const float shrink = fast_exp2(largest - top);
+            largest = top;
+            total *= shrink;
+            sum = sum.times(shrink);
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const float share = fast_exp2(logs[i] - top);
+                const Vec8 part = Vec8::unpack<T>(parts[i]);
+                total += share;
+#pragma unroll
+                for (int j = 0; j < 8; j++) sum.at[j] += share * part.at[j];
+            }
+        }
+        sum.store(&sums[team][channel]);
+        if (!channel) softmaxes[team] = {largest, total};
+    };
+    auto write_mean = [&](u16* out) {
+        float largest = NO_ENTRY_SCORE;
+#pragma unroll
+        for (const float2& softmax : softmaxes) largest = fmaxf(largest, softmax.x);
+        for (int i = 2 * threadIdx.x; i < VALUES; i += 2 * ENTRY_THREADS) {
+            float total = 0;
+            float2 pair = {};
+#pragma unroll
+            for (int from = 0; from < TEAMS; from++) {
+                const float share = fast_exp2(softmaxes[from].x - largest);
+                total += share * softmaxes[from].y;
+                pair = {pair.x + share * sums[from][i], pair.y + share * sums[from][i + 1]};
+            }
+            *(u32*)(out + i) = Out::pack(__fdividef(pair.x, total), __fdividef(pair.y, total));
+        }
+    };
+
     // In a large step most rows are whole, so each lane looks at one of the block's rows.
     const int own_row = blockIdx.y + lane() * gridDim.y;
     const RowSplits own = own_row < rows ? ((const RowSplits*)op.row_splits)[own_row] : RowSplits{};
     for (u32 left = __ballot_sync(FULL_MASK, own.count > 1); left; left &= left - 1) {
         const int from = __ffs(left) - 1;
-        const int row = blockIdx.y + from * gridDim.y;
-        const RowSplits splits = {__shfl_sync(FULL_MASK, own.count, from), __shfl_sync(FULL_MASK, own.first, from),
-                                  __shfl_sync(FULL_MASK, own.stride, from)};
+        const u64 row = blockIdx.y + from * gridDim.y;
+        const int count = __shfl_sync(FULL_MASK, own.count, from);
+        const int first = __shfl_sync(FULL_MASK, own.first, from);
+        const int stride = __shfl_sync(FULL_MASK, own.stride, from);
         for (int head = blockIdx.x; head < op.heads; head += gridDim.x) {
-            const int first = splits.first + head / TILE_HEADS * QUERIES + head % TILE_HEADS;
-            float logs[MAX_ENTRY_SPLITS / 32];
-            float largest = NEGATIVE_INFINITY;
-#pragma unroll
-            for (int i = 0; i < MAX_ENTRY_SPLITS / 32; i++) {
-                const int split = 32 * i + lane();
-                logs[i] = split < splits.count ? op.log_weights[first + split * splits.stride] : NEGATIVE_INFINITY;
-                largest = fmaxf(largest, logs[i]);
-            }
-            largest = warp_max(largest);
-            float total = 0;
-#pragma unroll
-            for (int i = 0; i < MAX_ENTRY_SPLITS / 32; i++) total += fast_exp2(logs[i] - largest);
-            total = warp_sum(total);
-
-            if (team < TEAMS) {
-                Vec8 sum = {};
-#pragma unroll 8
-                for (int split = team; split < splits.count; split += TEAMS) {
-                    const int index = first + split * splits.stride;
-                    const float share = fast_exp2(op.log_weights[index] - largest);
-                    const Vec8 part = Vec8::unpack<T>(*(const uint4*)(op.partials + (u64)index * VALUES + channel));
-#pragma unroll
-                    for (int i = 0; i < 8; i++) sum.at[i] += share * part.at[i];
-                }
-                sum.store(&sums[team][channel]);
-            }
+            if (team < TEAMS) sum_share(first + head / TILE_HEADS * QUERIES + head % TILE_HEADS, count, stride);
             __syncthreads();
-            for (int i = 2 * threadIdx.x; i < VALUES; i += 2 * ENTRY_THREADS) {
-                float2 pair = {};
-#pragma unroll
-                for (const auto& part : sums) pair = {pair.x + part[i], pair.y + part[i + 1]};
-                *(u32*)(op.out + ((u64)row * op.heads + head) * VALUES + i) = Out::pack(pair.x / total, pair.y / total);
-            }
+            write_mean(op.out + (row * op.heads + head) * VALUES);
             __syncthreads();
         }
     }

@@ -10,6 +10,9 @@
 #include "common/entry_cache.cuh"
 #include "common/fragments.cuh"
 
+// The largest score before any is seen. It is finite, since a row may see nothing of a split.
+constexpr float NO_ENTRY_SCORE = -1e30f;
+
 // Where the partial results of a row's first head are, if it has more than one.
 struct alignas(ROW_SPLITS_BYTES) RowSplits {
     int count, first, stride;
@@ -27,7 +30,6 @@ struct EntryTile {
     static constexpr int VALUES = VALUES_;
     static constexpr int QUERIES = QUERIES_;
     static constexpr int ROWS = QUERIES / TILE_HEADS;
-    static constexpr float NO_SCORE = -1e30f;  // finite, since a row may see nothing of a split
 
     const StepView& step;
     const EntryAttention& op;
@@ -121,8 +123,8 @@ struct EntryTile {
     // The softmax, in base 2, starts from a head's sink: its largest score, and the sum of its weights.
     DEVICE float2 first_softmax(int query) const {
         constexpr float LOG2_E = 1.44269504f;
-        if (!op.sinks.data || split || !is_live(query)) return {NO_SCORE, 0};
-        return {fmaxf(load_value(op.sinks, head_of(query), 0) * LOG2_E, NO_SCORE), 1};
+        if (!op.sinks.data || split || !is_live(query)) return {NO_ENTRY_SCORE, 0};
+        return {fmaxf(load_value(op.sinks, head_of(query), 0) * LOG2_E, NO_ENTRY_SCORE), 1};
     }
 
     // One thread for each query ends its softmax. Returns the factor for its sums.

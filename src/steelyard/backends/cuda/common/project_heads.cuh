@@ -15,7 +15,7 @@ struct Panel {
     static_assert(PANEL_COLUMNS % F::BLOCK == 0 && PANEL_ROWS == HEAD_THREADS / 4);
     Matrix w;
     int first_row, rows, skew;
-    typename F::Raw raw[BLOCKS];
+    using Raw = typename F::Raw[BLOCKS];
 
     DEVICE Panel(const HeadMatrices& all, int head)
         : w(of_expert(all.w, all.stacked ? head : 0)),
@@ -25,7 +25,7 @@ struct Panel {
 
     DEVICE bool has(int row, int column) const { return (u32)(row - skew) < (u32)rows && column < w.width; }
 
-    DEVICE void load(int2 corner) {
+    DEVICE void load(int2 corner, Raw& raw) const {
         const int row = corner.y + threadIdx.x / 4;
 #pragma unroll
         for (int block = 0; block < BLOCKS; block++) {
@@ -37,7 +37,7 @@ struct Panel {
 
     // What lies outside the head's matrix becomes zero.
     template <class T>
-    DEVICE void decode(int2 corner, u16* to) const {
+    DEVICE void decode(int2 corner, const Raw& raw, u16* to) const {
 #pragma unroll
         for (int chunk = 0; chunk < PANEL_COLUMNS / 32; chunk++) {
             const int column = 32 * chunk + 8 * quad_lane();
@@ -48,12 +48,14 @@ struct Panel {
     }
 };
 
-// x is float32 or T. With SUMS_ROWS the sum runs down the matrix's rows, and its columns are the outputs.
-template <class T, class Out, class F, class X, bool SUMS_ROWS, int TOKENS>
+// x is float32 or T. With SUMS_ROWS the sum runs down the matrix's rows, and its columns are the outputs. A block
+// holds PANELS at a time, of which the first are decoded before the previous kernel has ended.
+template <class T, class Out, class F, class X, bool SUMS_ROWS, int TOKENS, int PANELS>
 __global__ __launch_bounds__(HEAD_THREADS, 2) void project_heads(StepView step, HeadMatrices matrices, const void* x,
                                                                  int x_pitch, u16* out) {
     constexpr int OUTPUTS = SUMS_ROWS ? PANEL_COLUMNS : PANEL_ROWS;
-    constexpr int TERMS = SUMS_ROWS ? PANEL_ROWS : PANEL_COLUMNS;
+    constexpr int PANEL_TERMS = SUMS_ROWS ? PANEL_ROWS : PANEL_COLUMNS;
+    constexpr int TERMS = PANELS * PANEL_TERMS;
     constexpr int X_PITCH = TERMS + 8;
     constexpr int PITCH = Panel<F>::PITCH;
     constexpr int TOKEN_TILES = TOKENS > 16 ? 2 : 1;  // a warp's, of 16 tokens
@@ -61,13 +63,13 @@ __global__ __launch_bounds__(HEAD_THREADS, 2) void project_heads(StepView step, 
     constexpr int OUTPUT_TILES = OUTPUTS / WARPS_ACROSS / 8;  // a warp's, of 8 outputs
     extern __shared__ __align__(16) u16 shared[];
     u16* weights = shared;
-    u16* inputs = weights + PANEL_ROWS * PITCH;
+    u16* inputs = weights + PANELS * PANEL_ROWS * PITCH;
 
     pdl_launch_dependents();
     const int first_token = blockIdx.z * TOKENS;
     const int tokens = num_rows(step) - first_token;
     if (tokens <= 0) return pdl_wait();
-    Panel<F> panel(matrices, blockIdx.y);
+    const Panel<F> panel(matrices, blockIdx.y);
     const int first_output = blockIdx.x * OUTPUTS;
     const int outputs = SUMS_ROWS ? panel.w.width : panel.rows;
     const int terms = SUMS_ROWS ? panel.rows : panel.w.width;
@@ -96,14 +98,19 @@ __global__ __launch_bounds__(HEAD_THREADS, 2) void project_heads(StepView step, 
     const int warp_token = warp() / WARPS_ACROSS * 16 * TOKEN_TILES;
     const int warp_output = warp() % WARPS_ACROSS * 8 * OUTPUT_TILES;
     float sums[TOKEN_TILES][OUTPUT_TILES][4] = {};
-    panel.load(corner(0));
+    typename Panel<F>::Raw raw[PANELS];
+#pragma unroll
+    for (int i = 0; i < PANELS; i++) panel.load(corner(i * PANEL_TERMS), raw[i]);
     for (int term = 0; term < term_skew + terms; term += TERMS) {
         if (term) {
             __syncthreads();
             copy_inputs(term);
         }
-        panel.template decode<T>(corner(term), weights);
-        panel.load(corner(term + TERMS));
+#pragma unroll
+        for (int i = 0; i < PANELS; i++) {
+            panel.template decode<T>(corner(term + i * PANEL_TERMS), raw[i], weights + i * PANEL_ROWS * PITCH);
+            panel.load(corner(term + TERMS + i * PANEL_TERMS), raw[i]);
+        }
         if (!term) {
             pdl_wait();
             copy_inputs(0);
@@ -120,8 +127,10 @@ __global__ __launch_bounds__(HEAD_THREADS, 2) void project_heads(StepView step, 
 #pragma unroll
             for (int n = 0; n < OUTPUT_TILES; n++) {
                 const int output = warp_output + 8 * n;
-                const uint4 b = SUMS_ROWS ? ldmatrix_transposed(weights + (k + lane()) * PITCH + output)
-                                          : ldmatrix(weights + (output + lane() % 8) * PITCH + k + lane() / 8 * 8);
+                const u16* from = weights + k / PANEL_TERMS * PANEL_ROWS * PITCH;
+                const int inner = k % PANEL_TERMS;
+                const uint4 b = SUMS_ROWS ? ldmatrix_transposed(from + (inner + lane()) * PITCH + output)
+                                          : ldmatrix(from + (output + lane() % 8) * PITCH + inner + lane() / 8 * 8);
 #pragma unroll
                 for (int m = 0; m < TOKEN_TILES; m++) {
                     T::mma(sums[m][n], a[m][0], b.x, b.y);

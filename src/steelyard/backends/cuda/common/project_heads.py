@@ -16,7 +16,7 @@ PANEL_COLUMNS = 256
 
 CONSTANTS = {"HEAD_THREADS": HEAD_THREADS, "PANEL_ROWS": PANEL_ROWS, "PANEL_COLUMNS": PANEL_COLUMNS}
 
-_FEW_ROWS = 64  # up to this many, a block takes one tile of 16 tokens
+_FEW_ROWS = 64  # up to this many, a block takes one tile of 16 tokens, and has room for two panels
 _PADDING = 8  # of a row in shared memory
 
 
@@ -67,13 +67,15 @@ def project_heads(ctx: Context, part: PerHead, x: Buffer, out: Buffer, types: tu
         blocks = ceil_div(skew + matrices.rows, PANEL_ROWS)
         tokens = 16 if bucket <= _FEW_ROWS else 128
         terms = PANEL_COLUMNS
+    panels = 2 if bucket <= _FEW_ROWS and (matrices.rows if part.sums_rows else part.weight.width) > terms else 1
+    x_type = types[0] if x.operand else "Fp32"
     params = ProjectHeadsParams(
         step=ctx.step, matrices=matrices, x=ctx.address(x), x_pitch=x.width // part.heads, out=ctx.address(out)
     )
     return Launch(
         params,
-        template=(*types, ctx.decoder_type(part.weight), types[0] if x.operand else "Fp32", part.sums_rows, tokens),
+        template=(*types, ctx.decoder_type(part.weight), x_type, part.sums_rows, tokens, panels),
         grid=lambda shape: (blocks, part.heads, ceil_div(shape.rows, tokens)),
         threads=HEAD_THREADS,
-        shared_bytes=F16.nbytes(PANEL_ROWS * (PANEL_COLUMNS + _PADDING) + tokens * (terms + _PADDING)),
+        shared_bytes=F16.nbytes(panels * (PANEL_ROWS * (PANEL_COLUMNS + _PADDING) + tokens * (terms + _PADDING))),
     )
