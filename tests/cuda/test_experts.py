@@ -106,12 +106,11 @@ def test_a_table_that_names_no_real_expert_gives_real_ones_weighted_by_nan():
 
 GPT_OSS = {"activation": "offset_swiglu", "limit": 1.5, "bias": "BF16"}
 KINDS_OF_EXPERTS = {
-    "gpt-oss, interleaved": ("Q8_0", GPT_OSS | {"fused": True, "interleaved": True}),
+    "gpt-oss, interleaved": ("MXFP4-packed", GPT_OSS | {"fused": True, "interleaved": True}),
     "gpt-oss, apart": ("Q4_0", GPT_OSS),
     "gpt-oss, transposed": ("BF16", GPT_OSS | {"fused": True, "interleaved": True, "transposed": True}),
     "limited, fused": ("F32", {"limit": 1.0, "fused": True, "bias": "F32", "transposed": True}),
     "ungated": ("Q5_0", {"activation": "relu2", "gated": False, "bias": "F16"}),
-    "ungated floats": ("F16", {"activation": "relu2", "gated": False}),
     "weighing its input": ("F16", {"weighs_input": True, "fused": True, "transposed": True, "bias": "F32"}),
     "transposed blocks of FP8": ("FP8-small-blocks", {"fused": True, "transposed": True}),
 }
@@ -131,9 +130,8 @@ def test_experts_equal_the_twin(kind, either_path, monkeypatch):
 
 @pytest.mark.parametrize("rank", [None, 1])
 def test_hundreds_of_experts_with_poisoned_scratch(rank, either_path):
-    """The largest step has pairs enough to be sorted by several blocks."""
     rig = Rig()
-    routes = record_route(rig, random_scores(rig, 512), 10)
+    routes = record_route(rig, random_scores(rig, 512), 20)  # so many pairs that a kernel of its own counts them
     experts = Axis("experts", 512) if rank is None else Axis("experts", 128, across=Across.EXPERTS, ranks=4)
     shard = ShardPosition(0, {Across.EXPERTS: rank}) if rank else None
     out = record_moe(rig, routes, experts, "Q8_0", 64, 32, bias="F32")

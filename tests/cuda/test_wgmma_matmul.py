@@ -1,6 +1,5 @@
 """The matmul of Hopper: which ops take it, and on a GPU its results against NumPy's."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,7 +8,7 @@ from steelyard.backends.layout import Holds
 from steelyard.backends.registry import REGISTRIES
 from steelyard.spec.weights import Linear
 from support.cuda_programs import context_of, finished
-from support.packed import ALL_KINDS, random_packed
+from support.packed import ALL_KINDS, random_packed, rounded_to_fp8
 from support.rig import Rig
 from support.twins import LIMITS, assert_twins, error, step_of
 from support.weights import random_stored, values_of
@@ -57,13 +56,6 @@ def known_linear(rig, shape, format):
         data = random_stored(rig.rng, shape, format, shape[1] ** -0.5)
         values = values_of(data, format)
     return Linear(rig.weight(shape, format, data)), values
-
-
-def rounded_to_fp8(x):
-    groups = x.reshape(len(x), -1, 128)
-    peaks = np.abs(groups).max(-1, keepdims=True)
-    codes = (groups * (np.float32(448) / peaks)).astype(ml_dtypes.float8_e4m3fn)
-    return (codes.astype(np.float32) * peaks / 448).reshape(x.shape)
 
 
 @pytest.mark.cuda

@@ -208,3 +208,11 @@ def stored_part(rig, matrix, role):
 
 def group_index(rig, matrix):
     return stored_part(rig, matrix, PartRole.GROUP_INDEX).view(np.int32)
+
+
+def rounded_to_fp8(x):
+    """Activations as FP8 holds them, with a scale for each 128."""
+    groups = x.reshape(len(x), -1, 128)
+    peaks = np.abs(groups).max(-1, keepdims=True)
+    codes = (groups * (np.float32(448) / peaks)).astype(ml_dtypes.float8_e4m3fn)
+    return (codes.astype(np.float32) * peaks / 448).reshape(x.shape)

@@ -132,7 +132,7 @@ struct SmallMatmul {
     DEVICE void multiply_as(const Tile* tiles, Sums* into) {
         const int width = tiles[0].w.width;
         typename F::Raw raw[N][2][F::STRIDE / F::BLOCK];
-        int column = warp() * F::STRIDE;
+        int column = warp() % WARPS * F::STRIDE;
         load<F>(raw, tiles, column);
         Staged<F>::stage();
         pdl_wait();

@@ -1,16 +1,17 @@
 """Mixture of experts. Their matmuls read the stored weights at every size of step.
 
-Here each tile of sorted pairs is a small-M matmul.
+Here each tile of sorted pairs is a small-M matmul. On Hopper, larger steps take the kernels of `moe_grouped`.
 """
 
 from collections.abc import Iterator
 
+from steelyard.backends.abi import I32, U64, Bool, Struct
 from steelyard.backends.cuda.common import hadamard, small_m
 from steelyard.backends.cuda.common.accepts import MATRIX, STEP, STEP_OPERAND, STEP_ROWS, VECTOR, VECTORIZED
-from steelyard.backends.cuda.common.structs import Operand
+from steelyard.backends.cuda.common.structs import ConstBytePtr, FloatPtr, Linear, Operand
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
-from steelyard.backends.cuda.ops import moe_pairs, moe_product
+from steelyard.backends.cuda.ops import moe_grouped, moe_pairs, moe_product
 from steelyard.backends.cuda.ops.moe_pairs import Routing
 from steelyard.backends.cuda.ops.moe_product import (
     GATED_ACTIVATIONS,
@@ -20,13 +21,24 @@ from steelyard.backends.cuda.ops.moe_product import (
     inner_product,
 )
 from steelyard.backends.cuda.ops.route import TOP_K
-from steelyard.backends.kernel import kernel
+from steelyard.backends.kernel import MIB, Scratch, kernel
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Range, Rows, Stored
 from steelyard.spec import ops
+from steelyard.spec.program import Program
 
 CONSTANTS = moe_product.CONSTANTS
 
 _COLUMNS_PER_WARP = 256  # the widest stride of any format: with fewer columns, a warp could have nothing to do
+_PREFETCH_BYTES = 5 * MIB  # what an H100's memory delivers between one row's two matmuls
+_ONE_ROW_OUTPUTS = 16  # of a block of `moe_down_one_row`
+
+
+class NextMatrices(Struct):
+    """The first bytes of each expert's next matrix, for a kernel to prefetch."""
+
+    data: ConstBytePtr
+    stride: U64
+    bytes: I32
 
 
 class MoeSmallMParams(Params):
@@ -34,6 +46,21 @@ class MoeSmallMParams(Params):
     routing: Routing
     x: Operand
     product: ExpertProduct
+    next: NextMatrices
+
+
+class MoeDownOneRowParams(Params):
+    function = "moe_down_one_row"
+    routing: Routing
+    x: Operand
+    down: Linear
+    weighted: Bool
+    out: FloatPtr
+
+
+def _scratch(program: Program, op: ops.FusedMoe) -> Iterator[Scratch]:
+    yield from moe_pairs.scratch(program, op)
+    yield from moe_grouped.scratch(program, op)
 
 
 _STACK = Stored(MATRIX.formats, MATRIX.packed, width=VECTORIZED, transposed=ANY, transposed_in_fp8=ANY)
@@ -56,16 +83,22 @@ _EXPERTS = Fields(matrix=_STACK, bias=Maybe(VECTOR))
         activated=STEP_OPERAND,
         out=Rows(rows=STEP, width=VECTORIZED),
     ),
-    moe_pairs.scratch,
+    _scratch,
 )
 def fused_moe(ctx: Context, op: ops.FusedMoe, bucket: int) -> Iterator[Call]:
     rows = min(bucket, ctx.program.limits.rows)
-    if _is_sorted(op, rows):
+    if moe_grouped.suits(ctx, op, rows):
+        yield from moe_grouped.lower(ctx, op, rows)
+    elif _is_sorted(op, rows):
         yield from moe_pairs.sort(ctx, op, rows, small_m.TILE_TOKENS * _token_tiles(op, rows), small_m.TILE_TOKENS)
-    yield _small_m(ctx, op, rows, inner_product(ctx, op))
-    yield from hadamard.rotate(ctx, op.activated)
-    yield _small_m(ctx, op, rows, down_product(ctx, op))
-    yield moe_pairs.combine(ctx, op, _is_sorted(op, rows))
+        yield _small_m(ctx, op, rows, inner_product(ctx, op))
+        yield from hadamard.rotate(ctx, op.activated)
+        yield _small_m(ctx, op, rows, down_product(ctx, op))
+        yield moe_pairs.combine(ctx, op)
+    else:
+        yield _small_m(ctx, op, rows, inner_product(ctx, op))
+        yield from hadamard.rotate(ctx, op.activated)
+        yield _down_one_row(ctx, op)
 
 
 def _is_sorted(op: ops.FusedMoe, rows: int) -> bool:
@@ -85,9 +118,33 @@ def _small_m(ctx: Context, op: ops.FusedMoe, rows: int, product: Product) -> Lau
     warps = small_m.warps_per_block(row_blocks * moe_pairs.most_tiles(op, rows, tile_size), ctx.num_sms, token_tiles)
     warps = min(warps, ceil_div(product.width, _COLUMNS_PER_WARP))
     decoders = [small_m.decoder_type(ctx, product.x, matrix, rows) for matrix in product.matrices]
+    stride = ctx.stacks[op.down.matrix].matrix_bytes
+    prefetched = min(stride, _PREFETCH_BYTES // op.top_k)
+    params = MoeSmallMParams(
+        routing=moe_pairs.routing_of(ctx, op),
+        x=ctx.operand(product.x),
+        product=product.struct,
+        next=NextMatrices(data=ctx.address(op.down.matrix), stride=stride, bytes=prefetched),
+    )
     return Launch(
-        MoeSmallMParams(routing=moe_pairs.routing_of(ctx, op), x=ctx.operand(product.x), product=product.struct),
+        params,
         template=(ctx.operand_type(product.x), token_tiles, warps, _is_sorted(op, rows), str(product.kind), *decoders),
         grid=lambda shape: (row_blocks, moe_pairs.most_tiles(op, min(shape.rows, rows), tile_size)),
         threads=WARP_SIZE * warps,
     )
+
+
+def _down_one_row(ctx: Context, op: ops.FusedMoe) -> Launch:
+    grid = (ceil_div(op.out.width, _ONE_ROW_OUTPUTS),)
+    most_warps = 24 if grid[0] <= ctx.num_sms else 16  # so that all the blocks run at once
+    warps = max(1, min(most_warps // op.top_k, ceil_div(op.down.inputs.size, _COLUMNS_PER_WARP)))
+    params = MoeDownOneRowParams(
+        routing=moe_pairs.routing_of(ctx, op),
+        x=ctx.operand(op.activated),
+        down=ctx.linear(op.down),
+        weighted=not op.weighs_input,
+        out=ctx.address(op.out),
+    )
+    decoder = small_m.decoder_type(ctx, op.activated, op.down.matrix, 1)
+    template = (ctx.operand_type(op.activated), warps, op.top_k, decoder)
+    return Launch(params, template=template, grid=lambda _: grid, threads=WARP_SIZE * warps * op.top_k)

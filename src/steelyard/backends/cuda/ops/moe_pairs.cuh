@@ -17,19 +17,10 @@ DEVICE ExpertTile tile_at(const Routing& routing, int index) {
     return {words.x, words.y, words.z};
 }
 
-// Calls body(pair, expert) for this block's share of the live pairs.
-template <class Body>
-DEVICE void for_each_pair(const Routing& routing, int pairs, Body body) {
-#pragma unroll 4
-    for (int pair = blockIdx.x * blockDim.x + threadIdx.x; pair < pairs; pair += gridDim.x * blockDim.x) {
-        body(pair, expert_of(routing, pair));
-    }
-}
-
-DEVICE void count_pairs(const Routing& routing, int pairs, int* counts) {
-    for_each_pair(routing, pairs, [&](int, int expert) {
-        if (expert >= 0) atomicAdd(counts + expert, 1);
-    });
+// The expert of a thread's pair in one share, each of which has a pair for every thread of a block.
+DEVICE int expert_in_share(const Routing& routing, int pairs, int share) {
+    const int pair = share * blockDim.x + threadIdx.x;
+    return pair < pairs ? expert_of(routing, pair) : -1;
 }
 
 // counts[block][expert] = how many of a block's share of the pairs go to an expert.
@@ -41,7 +32,8 @@ __global__ __launch_bounds__(1024) void moe_count_pairs(Routing routing, int* co
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) own[expert] = 0;
     __syncthreads();
     pdl_wait();
-    count_pairs(routing, pairs, own);
+    const int expert = expert_in_share(routing, pairs, blockIdx.x);
+    if (expert >= 0) atomicAdd(own + expert, 1);
     __syncthreads();
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) {
         counts[blockIdx.x * EXPERTS + expert] = own[expert];
@@ -63,9 +55,10 @@ DEVICE int sum_before(int first, Term term) {
     return __reduce_add_sync(FULL_MASK, earlier) + sum - own;
 }
 
-// A counting sort: by one block, or if COUNTED by those of `moe_count_pairs`. The order within an expert is left to
-// chance, which no pair's result depends on.
-template <int EXPERTS, bool COUNTED>
+// A counting sort, in which each block places one share of the pairs. It counts all of up to SHARES shares itself, or
+// with 0 reads the `counts` of `moe_count_pairs`. The order within an expert is left to chance, which no pair's result
+// depends on.
+template <int EXPERTS, int SHARES>
 __global__ __launch_bounds__(1024) void moe_sort_pairs(Routing routing, const int* counts, int tile_size,
                                                        int tile_step) {
     constexpr int PADDED = (EXPERTS + 31) / 32 * 32;
@@ -77,15 +70,23 @@ __global__ __launch_bounds__(1024) void moe_sort_pairs(Routing routing, const in
     __syncthreads();
     pdl_wait();
 
-    if (COUNTED) {
-#pragma unroll 4
-        for (int index = threadIdx.x; index < gridDim.x * EXPERTS; index += blockDim.x) {
-            const int count = counts[index];
-            atomicAdd(totals + index % EXPERTS, count);
-            if (index / EXPERTS < blockIdx.x) atomicAdd(next + index % EXPERTS, count);
+    const auto count = [&](int share, int expert, int found) {
+        atomicAdd(totals + expert, found);
+        if (share < blockIdx.x) atomicAdd(next + expert, found);
+    };
+    const int own = expert_in_share(routing, pairs, blockIdx.x);
+    if constexpr (SHARES > 0) {
+        int experts[SHARES];
+#pragma unroll
+        for (int share = 0; share < SHARES; share++) experts[share] = expert_in_share(routing, pairs, share);
+#pragma unroll
+        for (int share = 0; share < SHARES; share++) {
+            if (experts[share] >= 0) count(share, experts[share], 1);
         }
     } else {
-        count_pairs(routing, pairs, totals);
+#pragma unroll 4
+        for (int index = threadIdx.x; index < gridDim.x * EXPERTS; index += blockDim.x)
+            count(index / EXPERTS, index % EXPERTS, __ldcg(counts + index));
     }
     __syncthreads();
 
@@ -104,15 +105,14 @@ __global__ __launch_bounds__(1024) void moe_sort_pairs(Routing routing, const in
     }
     __syncthreads();
 
-    for_each_pair(routing, pairs, [&](int pair, int expert) {
-        const int place = expert < 0 ? -1 : atomicAdd(next + expert, 1);
-        routing.places[pair] = place;
-        if (place >= 0) routing.pairs[place] = pair;
-    });
+    const int pair = blockIdx.x * blockDim.x + threadIdx.x;
+    const int place = own < 0 ? -1 : atomicAdd(next + own, 1);
+    if (pair < pairs) routing.places[pair] = place;
+    if (place >= 0) routing.pairs[place] = pair;
 }
 
 // The grid is (row, part of the row). A row adds its pairs in its own order, so the same step gives the same bits.
-template <int TOP_K, bool SORTED>
+template <int TOP_K>
 __global__ void moe_combine(Routing routing, const u16* results, int width, bool weighted, float* out) {
     pdl_launch_dependents();
     const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
@@ -123,7 +123,7 @@ __global__ void moe_combine(Routing routing, const u16* results, int width, bool
 #pragma unroll
     for (int choice = 0; choice < TOP_K; choice++) {
         const int pair = blockIdx.x * TOP_K + choice;
-        places[choice] = SORTED ? __ldcg(routing.places + pair) : expert_of(routing, pair) < 0 ? -1 : pair;
+        places[choice] = __ldcg(routing.places + pair);
         weights[choice] = weighted ? __ldcg(&routing.choices[pair].weight) : 1;
     }
     pdl_wait();

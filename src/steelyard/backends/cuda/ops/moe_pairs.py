@@ -27,7 +27,8 @@ _PLACES = "places of pairs"
 _COUNTS = "pairs of each expert"
 
 _SORT_THREADS = 1024
-_PAIRS_OF_ONE_BLOCK = 4096  # more are shared out, a pair to a thread, which takes a second kernel
+_SMALL_SORT_THREADS = 512
+_MOST_SHARES = 8  # that each block counts for itself; more take a second kernel
 _COMBINE_THREADS = 128
 
 IntPtr = Annotated[int, Pointer("int")]
@@ -109,20 +110,21 @@ def sort(ctx: Context, op: ops.FusedMoe, rows: int, tile_size: int, tile_step: i
     routing = routing_of(ctx, op)
     counts = ctx.address(_COUNTS)
     experts = op.experts.size
-    shared_out = rows * op.top_k > _PAIRS_OF_ONE_BLOCK
+    pairs = rows * op.top_k
+    counted = pairs > _MOST_SHARES * _SMALL_SORT_THREADS
+    threads = _SORT_THREADS if counted else min(_SMALL_SORT_THREADS, 128 * ceil_div(max(pairs, experts), 128))
 
     def grid(shape: Shape) -> tuple[int]:
-        return (ceil_div(shape.rows * op.top_k, _SORT_THREADS) if shared_out else 1,)
+        return (ceil_div(min(shape.rows, rows) * op.top_k, threads),)
 
-    if shared_out:
-        yield Launch(MoeCountPairsParams(routing=routing, counts=counts), grid, _SORT_THREADS, template=(experts,))
+    if counted:
+        yield Launch(MoeCountPairsParams(routing=routing, counts=counts), grid, threads, template=(experts,))
     params = MoeSortPairsParams(routing=routing, counts=counts, tile_size=tile_size, tile_step=tile_step)
-    threads = min(_SORT_THREADS, 128 * ceil_div(max(rows * op.top_k, experts), 128))
-    yield Launch(params, grid, threads, template=(experts, shared_out))
+    yield Launch(params, grid, threads, template=(experts, 0 if counted else ceil_div(pairs, threads)))
 
 
-def combine(ctx: Context, op: ops.FusedMoe, is_sorted: bool) -> Launch:
-    """Add each row's results to `out`. Unless the pairs were sorted, a pair is its own place."""
+def combine(ctx: Context, op: ops.FusedMoe) -> Launch:
+    """Add each row's results to `out`."""
     params = MoeCombineParams(
         routing=routing_of(ctx, op),
         results=ctx.address(RESULTS),
@@ -131,4 +133,4 @@ def combine(ctx: Context, op: ops.FusedMoe, is_sorted: bool) -> Launch:
         out=ctx.address(op.out),
     )
     blocks = ceil_div(op.out.width, 8 * _COMBINE_THREADS)
-    return Launch(params, lambda shape: (shape.rows, blocks), _COMBINE_THREADS, template=(op.top_k, is_sorted))
+    return Launch(params, lambda shape: (shape.rows, blocks), _COMBINE_THREADS, template=(op.top_k,))

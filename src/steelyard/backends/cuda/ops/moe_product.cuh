@@ -9,6 +9,10 @@ struct ProductKind {
     static constexpr bool WEIGHS_INPUT = WEIGHS;
     using Out = OutType;
 
+    // The one that has the first or the second tile of a block's weights.
+    static DEVICE const Linear& linear(const ExpertProduct& product, int tile) {
+        return FACTORS == APART && tile ? product.up : product.gate;
+    }
     // After this, a kernel may read the routing. See moe_pairs.cuh.
     static DEVICE void await_routing() {
         if (INNER) pdl_wait();

@@ -5,12 +5,13 @@ from enum import IntEnum
 from typing import Annotated
 
 from steelyard.backends.abi import I32, Bool, Float, Pointer, Struct
+from steelyard.backends.cuda.common import small_m
 from steelyard.backends.cuda.common.accepts import LINEAR, STEP_OPERAND, STEP_ROWS, VECTOR
 from steelyard.backends.cuda.common.structs import ConstFloatPtr, ConstIntPtr, FloatPtr, Operand, StepView, Vector
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import FLOAT_TYPES
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
-from steelyard.backends.cuda.ops.linear import large_m_scratch, project
+from steelyard.backends.cuda.ops.linear import Projection, ProjectSmallMParams, large_m_scratch, project
 from steelyard.backends.kernel import kernel
 from steelyard.backends.layout import RESULTS
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Range, Stored
@@ -18,6 +19,7 @@ from steelyard.spec import ops
 
 TOP_K = Range(1, WARP_SIZE)  # a lane for each
 _ROWS_PER_BLOCK = 8  # a warp for each
+_TILES = (1, 2, 4)  # of tokens, in a block of a small-M matmul
 _MOST_THREADS = 1024
 _THREADS_PER_SM = 2048  # `route_logits` pays while all its blocks run at once
 
@@ -89,13 +91,41 @@ _ROUTER = Fields(
 
 
 def _logits(ctx: Context, op: ops.Route, bucket: int) -> Iterator[Call]:
+    """A router's matrix is too small to fill the card in the usual way, so few rows are spread more thinly."""
+    linear = op.router.linear
+    threads = WARP_SIZE * ceil_div(op.x.width, 8 * WARP_SIZE)
+    at_once = threads <= _MOST_THREADS and bucket * op.scores.width * threads <= ctx.num_sms * _THREADS_PER_SM
+    if at_once and ctx.program.formats[linear.matrix].name in FLOAT_TYPES:
+        yield _logits_by_expert(ctx, op, threads)
+        return
+    row_blocks = ceil_div(op.scores.width, small_m.BLOCK_OUTPUTS)
+    for tiles in _TILES:
+        if row_blocks * ceil_div(bucket, tiles * small_m.TILE_TOKENS) <= ctx.num_sms:
+            yield _logits_by_tiles(ctx, op, bucket, row_blocks, tiles)
+            return
+    yield from project.lower(ctx, ops.Project(op.x, (linear,), (op.scores,)), bucket)
+
+
+def _logits_by_tiles(ctx: Context, op: ops.Route, bucket: int, row_blocks: int, tiles: int) -> Launch:
+    linear = op.router.linear
+    token_blocks = ceil_div(bucket, tiles * small_m.TILE_TOKENS)
+    params = ProjectSmallMParams(
+        x=ctx.operand(op.x),
+        live_rows=ctx.live_rows(op.x),
+        token_blocks=token_blocks,
+        p0=Projection(linear=ctx.linear(linear), out=ctx.address(op.scores)),
+        p1=Projection(),
+        p2=Projection(),
+    )
+    grid = (row_blocks * token_blocks,)
+    warps = small_m.warps_per_block(grid[0], ctx.num_sms, tiles)
+    template = (ctx.operand_type(op.x), tiles, warps, small_m.decoder_type(ctx, op.x, linear.matrix, bucket))
+    return Launch(params, template=template, grid=lambda _: grid, threads=WARP_SIZE * warps)
+
+
+def _logits_by_expert(ctx: Context, op: ops.Route, threads: int) -> Launch:
     linear = op.router.linear
     experts = op.scores.width
-    threads = WARP_SIZE * ceil_div(op.x.width, 8 * WARP_SIZE)
-    is_float = ctx.program.formats[linear.matrix].name in FLOAT_TYPES
-    if not is_float or threads > _MOST_THREADS or bucket * experts * threads > ctx.num_sms * _THREADS_PER_SM:
-        yield from project.lower(ctx, ops.Project(op.x, (linear,), (op.scores,)), bucket)
-        return
     params = RouteLogitsParams(
         live_rows=ctx.live_rows(op.x),
         x=ctx.operand(op.x),
@@ -104,7 +134,7 @@ def _logits(ctx: Context, op: ops.Route, bucket: int) -> Iterator[Call]:
         width=op.x.width,
         logits=ctx.address(op.scores),
     )
-    yield Launch(params, template=(ctx.operand_type(op.x),), grid=lambda shape: (experts, shape.rows), threads=threads)
+    return Launch(params, template=(ctx.operand_type(op.x),), grid=lambda shape: (experts, shape.rows), threads=threads)
 
 
 def _table(ctx: Context, router: ops.Router) -> ExpertsByToken:
