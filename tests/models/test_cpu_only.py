@@ -56,7 +56,8 @@ def test_an_indexer_with_an_8_bit_cache(case, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("lasting_ranks")
-def test_an_indexer_on_two_ranks_where_no_tie_is_near(tmp_path):
+def test_an_indexer_on_two_ranks_where_no_tie_is_near(tmp_path, monkeypatch):
+    monkeypatch.undo()  # the ranks' processes plan with the usual chunk
     model = saved("v32", tmp_path)
     ids = without_near_ties(model, IDS)
     with steelyard.load(tmp_path, device="cpu", context=256, tp=2) as engine:

@@ -82,7 +82,8 @@ def test_preemption(case, tmp_path):
 @pytest.mark.usefixtures("lasting_ranks")
 @pytest.mark.filterwarnings("ignore:.*share each GPU")
 @pytest.mark.parametrize(("case", "layout"), [("v32-biases", {"tp": 2}), ("v4", {"tp": 2}), ("v4", {"pp": 2})], ids=str)
-def test_ranks(case, layout, tmp_path):
+def test_ranks(case, layout, tmp_path, monkeypatch):
+    monkeypatch.undo()  # the ranks' processes plan with the usual chunk
     model = saved(case, tmp_path)
     with steelyard.load(tmp_path, device="cuda", context=256, **layout) as engine:
         assert tiny.mean_kl(tiny.logits(model, IDS), engine.logits(IDS)) <= BOUNDS["cuda"]
