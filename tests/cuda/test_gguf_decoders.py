@@ -17,7 +17,7 @@ pytestmark = pytest.mark.cuda
 ROWS = 301  # enough to meet every entry of the largest grid, and not whole groups of rows
 # The width decides how many blocks of the FP4 formats a cell joins.
 CASES = [(name, 512 + format_named(name).block) for name in GGUF_BLOCKS] + [("MXFP4", 576), ("MXFP4", 768)]
-CASES += [("SCALED_NVFP4", 640), ("SCALED_NVFP4", 768)]
+CASES += [("Q8_0", 640), ("IQ4_NL", 768), ("SCALED_NVFP4", 640), ("SCALED_NVFP4", 768)]
 WIDE_CASES = [("MXFP4", 576), ("SCALED_NVFP4", 768), ("IQ2_XS", 768), ("TQ2_0", 768)]
 
 

@@ -116,7 +116,7 @@ struct SmallMatmul {
         const uint4 values =
             hadamard_on_load<F>(lane_column < width ? *(const uint4*)(x + starts[0] + lane_column) : uint4{});
 #pragma unroll
-        for (int n = 0; n < N; n++) gemv_block<F>(into[n][0], raw[n][0][0], raw[n][1][0], values);
+        for (int n = 0; n < N; n++) gemv_block<Staged<F>>(into[n][0], raw[n][0][0], raw[n][1][0], values);
     }
 
     // Multiply N tiles of one format. Their first weights are on the way before the previous kernel has ended.

@@ -25,12 +25,12 @@ class WeightFormat(NamedTuple):
     gemv: bool = False  # the decoder supplies what gemv.cuh asks for, where its blocks are GEMV_BLOCK wide
     embeds: bool = True  # the embedding kernel can look its rows up
     joins_blocks: bool = False  # a cell joins stored blocks, and the decoder takes its number of chunks
+    widest_cell: int = 256  # of joined blocks; a lane holds four cells at once
 
 
 GEMV_BLOCK = 256
 COVER_THREADS = 256
 _CHUNK = 32  # the fewest weights that a quad decodes at a time
-_WIDEST_CELL = 256
 
 WEIGHT_FORMATS = {
     "F32": WeightFormat("F32", repacked=False),
@@ -40,16 +40,16 @@ WEIGHT_FORMATS = {
     "Q4_1": WeightFormat("Q4_1", gemv=True, joins_blocks=True),
     "Q5_0": WeightFormat("Q5_0", gemv=True, joins_blocks=True),
     "Q5_1": WeightFormat("Q5_1", gemv=True, joins_blocks=True),
-    "Q8_0": WeightFormat("Q8_0"),
+    "Q8_0": WeightFormat("Q8_0", joins_blocks=True, widest_cell=128),
     "Q2_K": WeightFormat("Q2_K"),
     "Q3_K": WeightFormat("Q3_K"),
     "Q4_K": WeightFormat("Q4_K", gemv=True),
     "Q5_K": WeightFormat("Q5_K", gemv=True),
     "Q6_K": WeightFormat("Q6_K"),
-    "IQ4_NL": WeightFormat("IQ4_NL"),
+    "IQ4_NL": WeightFormat("IQ4_NL", joins_blocks=True),
     "IQ4_XS": WeightFormat("IQ4_XS"),
-    "IQ3_S": WeightFormat("IQ3_S"),
-    "IQ3_XXS": WeightFormat("IQ3_XXS"),
+    "IQ3_S": WeightFormat("IQ3_S", gemv=True),
+    "IQ3_XXS": WeightFormat("IQ3_XXS", gemv=True),
     "IQ2_S": WeightFormat("IQ2_S"),
     "IQ2_XS": WeightFormat("IQ2_XS"),
     "IQ2_XXS": WeightFormat("IQ2_XXS"),
@@ -58,9 +58,9 @@ WEIGHT_FORMATS = {
     "TQ2_0": WeightFormat("TQ2_0"),
     "TQ1_0": WeightFormat("TQ1_0"),
     "Q1_0": WeightFormat("Q1_0"),
-    "MXFP4": WeightFormat("MXFP4", joins_blocks=True),
-    "NVFP4": WeightFormat("NVFP4", joins_blocks=True),
-    "SCALED_NVFP4": WeightFormat("SCALED_NVFP4", joins_blocks=True),
+    "MXFP4": WeightFormat("MXFP4", gemv=True, joins_blocks=True),
+    "NVFP4": WeightFormat("NVFP4", gemv=True, joins_blocks=True),
+    "SCALED_NVFP4": WeightFormat("SCALED_NVFP4", gemv=True, joins_blocks=True),
     "R4": WeightFormat("R4", gemv=True, embeds=False),
     "R8": WeightFormat("R8", embeds=False),
 }
@@ -70,9 +70,8 @@ def _cell_width(format: Format, width: int) -> int:
     """The weights of a row that a quad holds at a time: the `BLOCK` of its decoder."""
     if packed.decodes(format):
         return packed.block_of(format, width)
-    if WEIGHT_FORMATS[format.name].joins_blocks:
-        return math.gcd(width, _WIDEST_CELL)
-    return max(_CHUNK, format.block)
+    row = WEIGHT_FORMATS[format.name]
+    return math.gcd(width, row.widest_cell) if row.joins_blocks else max(_CHUNK, format.block)
 
 
 def decoder_type(matrix: Weight, format: Format) -> str:

@@ -2,29 +2,35 @@
 #pragma once
 #include "formats/layout.cuh"
 
-// Stored: a half scale, 32 signed bytes. Here the bytes are biased by 128.
-struct Q8_0 : Quantized<Q8_0> {
-    static constexpr int BLOCK = 32;
+// Stored, for each chunk: a half scale, 32 signed bytes. Here the bytes are biased by 128, and a cell joins CHUNKS.
+template <int CHUNKS>
+struct Q8_0 : Quantized<Q8_0<CHUNKS>> {
+    static constexpr int BLOCK = 32 * CHUNKS;
     static constexpr int STRIDE = 128;
-    static constexpr int STORED_BYTES = 34;
+    static constexpr int STORED_BYTES = 34 * CHUNKS;
     struct Raw {
-        uint2 codes;
-        u16 scale;
+        LaneWords<2 * CHUNKS> codes;
+        ByteField<2 * CHUNKS> scales;
     };
 
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
-        cell.template field<4>(raw.codes);
-        cell.template field<1>(raw.scale);
+        raw.codes.fields(cell);
+        cell.template field<1>(raw.scales.bits);
     }
-    static DEVICE Raw from_stored(const u8* block) {
-        const u8* codes = block + 2 + 8 * quad_lane();
-        return {{stored_word(codes) ^ 0x80808080, stored_word(codes + 4) ^ 0x80808080}, stored_half(block)};
+    static DEVICE Raw from_stored(const u8* blocks) {
+        Raw raw = {};
+#pragma unroll
+        for (int i = 0; i < 2 * CHUNKS; i++) {
+            const u8* block = blocks + i / 2 * 34;
+            raw.codes[i] = stored_word(block + 2 + 8 * quad_lane() + i % 2 * 4) ^ 0x80808080;
+            raw.scales.put(i, block[i % 2]);
+        }
+        return raw;
     }
-    static DEVICE uint4 halves(const Raw& raw, int) {
-        u32 scale = broadcast_half(raw.scale, 0);
-        return make_words(
-            [&](int p) { return hmul2(byte_pair(p < 2 ? raw.codes.x : raw.codes.y, p % 2, 128), scale); });
+    static DEVICE uint4 halves(const Raw& raw, int chunk) {
+        u32 scale = broadcast_half(raw.scales.word_of(2 * chunk), chunk % 2);
+        return make_words([&](int p) { return hmul2(byte_pair(raw.codes[2 * chunk + p / 2], p % 2, 128), scale); });
     }
 };
 
@@ -260,22 +266,33 @@ DEVICE uint4 looked_up(u32 indices, u32 scale) {
     });
 }
 
-struct IQ4_NL : Quantized<IQ4_NL> {
-    static constexpr int BLOCK = 32;
-    static constexpr int STRIDE = 128;
-    static constexpr int STORED_BYTES = 18;
+template <int CHUNKS>
+struct IQ4_NL : Quantized<IQ4_NL<CHUNKS>> {
+    static constexpr int BLOCK = 32 * CHUNKS;
+    static constexpr int STRIDE = CHUNKS == 1 ? 128 : 256;
+    static constexpr int STORED_BYTES = 18 * CHUNKS;
     struct Raw {
-        u32 indices;
-        u16 scale;
+        LaneWords<CHUNKS> indices;
+        ByteField<2 * CHUNKS> scales;
     };
 
     template <class C>
     static DEVICE void fields(Raw& raw, C cell) {
-        cell.template field<4>(raw.indices);
-        cell.template field<1>(raw.scale);
+        raw.indices.fields(cell);
+        cell.template field<1>(raw.scales.bits);
     }
-    static DEVICE Raw from_stored(const u8* block) { return {stored_indices(block + 2), stored_half(block)}; }
-    static DEVICE uint4 halves(const Raw& raw, int) { return looked_up(raw.indices, broadcast_half(raw.scale, 0)); }
+    static DEVICE Raw from_stored(const u8* blocks) {
+        Raw raw = {};
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            raw.indices[chunk] = stored_indices(blocks + 18 * chunk + 2);
+            for (int i = 0; i < 2; i++) raw.scales.put(2 * chunk + i, blocks[18 * chunk + i]);
+        }
+        return raw;
+    }
+    static DEVICE uint4 halves(const Raw& raw, int chunk) {
+        return looked_up(raw.indices[chunk], broadcast_half(raw.scales.word_of(2 * chunk), chunk % 2));
+    }
 };
 
 // Stored: the half d, the bit pairs and then the nibbles of a 6-bit scale for each chunk, and the chunks.

@@ -1,7 +1,7 @@
 // GGUF's MXFP4 and NVFP4. Their stored blocks are short, so a cell joins CHUNKS chunks of them and loads are wide.
 #pragma once
 #include "formats/e2m1.cuh"
-#include "formats/layout.cuh"
+#include "formats/gemv.cuh"
 
 // What the two share. F supplies `scale`, as a float, and `scales`, of two neighbouring chunks as a pair of halves.
 template <class F, int CHUNKS>
@@ -97,3 +97,62 @@ struct NVFP4 : Fp4Cells<NVFP4<CHUNKS, SCALED>, CHUNKS> {
 };
 template <int CHUNKS>
 using SCALED_NVFP4 = NVFP4<CHUNKS, true>;
+
+// For one token, of a matrix whose cells have two chunks or more. A lane scales the sums of two chunks, so it loads the
+// scales of those alone: two bytes for each run in a chunk.
+template <int CHUNKS, int RUNS_IN_CHUNK>
+struct Fp4Gemv {
+    static constexpr int BLOCK = 256;
+    static constexpr int STRIDE = 256;
+    static constexpr int RUNS = RUNS_IN_CHUNK;
+    static constexpr bool HAS_MINIMA = false;
+    static constexpr float EVEN_UNIT = E2M1::UNIT;
+    static constexpr float ODD_UNIT = E2M1::UNIT;
+    static constexpr int CELL = 32 * CHUNKS;
+    struct Raw {
+        LaneWords<CHUNKS> cells[BLOCK / CELL];
+        u16 scales[RUNS];
+        float whole;
+    };
+
+    template <class Move>
+    static DEVICE Cell<Move> cell_at(const Matrix& w, int row, int first, int offset) {
+        return {w, CELL, row, CELL < BLOCK ? min(first + offset, w.width - CELL) : first};
+    }
+    template <class Move>
+    static DEVICE void visit(Raw& raw, const Matrix& w, int row, int column) {
+#pragma unroll
+        for (int i = 0; i < BLOCK / CELL; i++) {
+            Cell<Move> cell = cell_at<Move>(w, row, column, i * CELL);
+            raw.cells[i].fields(cell);
+        }
+        const Cell<Move> own = cell_at<Move>(w, row, column, 64 * quad_lane());
+        const u8* plane = own.plane + (u64)own.count * (CELL / 2);
+        const u8* scales = element_at(plane + 2 * quad_lane() % CHUNKS, own.index, RUNS * CHUNKS);
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) Move()(raw.scales[run], scales + run * CHUNKS);
+    }
+    static DEVICE u32 codes(const Raw& raw, int chunk, int p) {
+        return E2M1::masked(raw.cells[chunk / CHUNKS][chunk % CHUNKS], p);
+    }
+};
+
+template <int CHUNKS>
+struct Gemv<MXFP4<CHUNKS>> : Fp4Gemv<CHUNKS, 1> {
+    static DEVICE ScaleAndMinimum factor(const typename Gemv::Raw& raw, int run) {
+        return {e8m0_value(raw.scales[0], run), 0};
+    }
+};
+
+template <int CHUNKS, bool SCALED>
+struct Gemv<NVFP4<CHUNKS, SCALED>> : Fp4Gemv<CHUNKS, 2> {
+    template <class Move>
+    static DEVICE void visit(typename Gemv::Raw& raw, const Matrix& w, int row, int column) {
+        Fp4Gemv<CHUNKS, 2>::template visit<Move>(raw, w, row, column);
+        raw.whole = SCALED ? __ldg((const float*)w.scales.data) : 1;
+    }
+    static DEVICE ScaleAndMinimum factor(const typename Gemv::Raw& raw, int run) {
+        const u32 of_both_chunks = unsigned_e4m3_pair(raw.scales[run % 2], 0);
+        return {Fp16::widen(of_both_chunks >> run / 2 * 16) * (E4M3_UNIT * raw.whole), 0};
+    }
+};

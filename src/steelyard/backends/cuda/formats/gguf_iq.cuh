@@ -3,6 +3,7 @@
 //
 // Each `from_stored` is a template only so that the many kernels that do not call it need not compile it.
 #pragma once
+#include "formats/gemv.cuh"
 #include "formats/grid.cuh"
 
 // A word of small scales has chunk c's at this bit, so that a shift brings two chunks' to the halves of a pair.
@@ -28,9 +29,8 @@ DEVICE u32 odd_multiples(u32 pair, u32 d) {
 }
 
 // A chunk's scale, twice, from a word of 4-bit ones.
-template <int SHIFT = 0>
 DEVICE u32 chunk_scale(u32 scales, int chunk, u32 d) {
-    return broadcast_half(odd_multiples<4, SHIFT>(scales >> chunk / 2 * 4, d), chunk % 2);
+    return broadcast_half(odd_multiples<4>(scales >> chunk / 2 * 4, d), chunk % 2);
 }
 
 // The word of the bytes that `at` gives for `first` and the three after it.
@@ -235,7 +235,6 @@ struct IQ2_S : WithGrid<IQ2_S> {
 // signs are put at bits 15 and 11, so a mask, or a shift and a mask, leaves a pair of tiny halves.
 struct Iq3 {
     static constexpr u32 SIGN_ORDER = 0x40516273;
-    static constexpr int SCALE_SHIFT = 3;  // `weights` makes eighths of the magnitudes
 
     template <u32 (&MAGNITUDE)(u32)>
     static constexpr u32 entry(u32 levels) {
@@ -245,11 +244,10 @@ struct Iq3 {
     }
     // `entry_at` gives the entry of the first four weights, or of the second.
     template <class EntryAt>
-    static DEVICE uint4 weights(EntryAt entry_at, u32 signs, int chunk, u32 scale) {
+    static DEVICE uint4 signed_magnitudes(EntryAt entry_at, u32 signs, int chunk) {
         return make_words([&](int p) {
             const u32 both = masked_or(signs << (chunk % 4 + p / 2 * 8), 0x8800 * BOTH, entry_at(p / 2));
-            const u32 pair = p % 2 ? both << 4 & 0x83e0 * BOTH : both & 0x87c0 * BOTH;
-            return hmul2(hmul2(pair, (p % 2 ? 0x7800 : 0x7400) * BOTH), scale);  // times 2^15 or 2^14
+            return p % 2 ? both << 4 & 0x83e0 * BOTH : both & 0x87c0 * BOTH;
         });
     }
     // A lane's 16 index bytes, where the block has eight for each chunk.
@@ -259,8 +257,30 @@ struct Iq3 {
     }
 };
 
+// F supplies `unscaled`, a chunk's tiny halves, and `small_scales`. Times their units, those halves are sixteenths of
+// the magnitudes, and a weight is half its magnitude times d and its odd factor.
+template <class F>
+struct Iq3Format : WithGrid<F> {
+    static constexpr float EVEN_UNIT = 0x1p14f;
+    static constexpr float ODD_UNIT = 0x1p15f;
+
+    template <class Raw>
+    static DEVICE u32 scales(const Raw& raw, int two_chunks) {
+        return odd_multiples<4, 3>(F::small_scales(raw) >> 4 * two_chunks, raw.d);
+    }
+    template <class Raw>
+    static DEVICE uint4 looked_up(const Raw& raw, int chunk, const u32* grid) {
+        const uint4 pairs = F::unscaled(raw, chunk, grid);
+        const u32 scale = broadcast_half(scales(raw, chunk / 2), chunk % 2);
+        return make_words([&](int p) {
+            const u32 unit = (p % 2 ? 0x7800 : 0x7400) * BOTH;
+            return hmul2(hmul2(word(pairs, p), unit), scale);
+        });
+    }
+};
+
 // Stored: d, 64 indices, then for each chunk a word of signs and a scale.
-struct IQ3_XXS : WithGrid<IQ3_XXS> {
+struct IQ3_XXS : Iq3Format<IQ3_XXS> {
     static constexpr int STORED_BYTES = 98;
     struct Raw {
         uint4 indices;
@@ -282,16 +302,16 @@ struct IQ3_XXS : WithGrid<IQ3_XXS> {
         const auto rest = SignsAndScales::from_stored<Iq3::SIGN_ORDER>(block + 66, 4);
         return {Iq3::gather_indices(block + 2), rest, stored_half(block)};
     }
-    static DEVICE uint4 looked_up(const Raw& raw, int chunk, const u32* grid) {
+    static DEVICE u32 small_scales(const Raw& raw) { return raw.rest.scales(); }
+    static DEVICE uint4 unscaled(const Raw& raw, int chunk, const u32* grid) {
         auto entry_at = [&](int i) { return grid[index_of(word(raw.indices, chunk / 2), chunk % 2 * 2 + i)]; };
-        const u32 scale = chunk_scale<Iq3::SCALE_SHIFT>(raw.rest.scales(), chunk, raw.d);
-        return Iq3::weights(entry_at, raw.rest.signs(chunk), chunk, scale);
+        return Iq3::signed_magnitudes(entry_at, raw.rest.signs(chunk), chunk);
     }
 };
 
 // Stored: d, 64 index bytes, their ninth bits, 32 bytes of signs, and a scale for each chunk. Here the ninth bits of
 // lane t's word j of indices are at bit 2t + j % 2 of the same bytes of word j / 2.
-struct IQ3_S : WithGrid<IQ3_S> {
+struct IQ3_S : Iq3Format<IQ3_S> {
     static constexpr int STORED_BYTES = 110;
     struct Raw {
         uint4 indices;
@@ -325,16 +345,33 @@ struct IQ3_S : WithGrid<IQ3_S> {
                 gather_scales([&](int chunk) { return block[106 + chunk / 2] >> chunk % 2 * 4; }),
                 stored_half(block)};
     }
-    static DEVICE uint4 looked_up(const Raw& raw, int chunk, const u32* grid) {
+    static DEVICE u32 small_scales(const Raw& raw) { return raw.scales; }
+    static DEVICE uint4 unscaled(const Raw& raw, int chunk, const u32* grid) {
         const u32 ninths = word(raw.ninths, chunk / 4) >> (2 * quad_lane() + chunk / 2 % 2) & 0x01010101;
         auto entry_at = [&](int i) {
             const int byte = chunk % 2 * 2 + i;
             return grid[index_of(word(raw.indices, chunk / 2), byte, ninths, byte)];
         };
-        const u32 scale = chunk_scale<Iq3::SCALE_SHIFT>(raw.scales, chunk, raw.d);
-        return Iq3::weights(entry_at, word(raw.signs, chunk / 4), chunk, scale);
+        return Iq3::signed_magnitudes(entry_at, word(raw.signs, chunk / 4), chunk);
     }
 };
+
+template <class F>
+struct Iq3Gemv : F {
+    static constexpr int RUNS = 1;
+    static constexpr bool HAS_MINIMA = false;
+
+    static DEVICE u32 codes(const typename F::Raw& raw, int chunk, int p, const u32* grid = GRID_OF<F>.entries) {
+        return word(F::unscaled(raw, chunk, grid), p);
+    }
+    static DEVICE ScaleAndMinimum factor(const typename F::Raw& raw, int run) {
+        return {Fp16::widen(F::scales(raw, quad_lane()) >> 16 * run), 0};
+    }
+};
+template <>
+struct Gemv<IQ3_XXS> : Iq3Gemv<IQ3_XXS> {};
+template <>
+struct Gemv<IQ3_S> : Iq3Gemv<IQ3_S> {};
 
 // IQ1. The levels are -1, 0 and 1, shifted up or down by an eighth. An entry is laid out as a lane's 4-bit codes are.
 struct Iq1 {

@@ -20,7 +20,9 @@ struct TQ2_0 : Quantized<TQ2_0> {
         cell.template field<1>(raw.d);
     }
     template <class Byte>
-    static DEVICE Raw from_stored(const Byte* block) { return {stored_bit_pairs(block), stored_half(block + 64)}; }
+    static DEVICE Raw from_stored(const Byte* block) {
+        return {stored_bit_pairs(block), stored_half(block + 64)};
+    }
     static DEVICE uint4 halves(const Raw& raw, int chunk) {
         const u32 codes = word(raw.codes, chunk / 2) >> chunk % 2 * 8;
         return make_words([&](int p) { return hmul2(bit_field_pair(codes, 2 * p, 2, 1), broadcast_half(raw.d, 0)); });

@@ -30,8 +30,8 @@ struct alignas(128) Grid {
 template <class F>
 __device__ constexpr typename F::Entries GRID_OF = {};
 
-// A format with a grid supplies its type, `Entries`, and `looked_up` in place of `halves`. Any kernel can read the grid from global
-// memory, through L1.
+// A format with a grid supplies its type, `Entries`, and `looked_up` in place of `halves`. Any kernel can read the grid
+// from global memory, through L1.
 template <class F>
 struct WithGrid : Quantized<F> {
     using HasGrid = void;
@@ -63,6 +63,10 @@ struct Staged<F, typename F::HasGrid> : F {
     static DEVICE uint4 decode(const typename F::Raw& raw, int chunk) {
         const uint4 halves = F::looked_up(raw, chunk, shared_grid());
         return SAME<T, Fp16> ? halves : Vec8::unpack<Fp16>(halves).template pack<T>();
+    }
+    // For a `Gemv`.
+    static DEVICE u32 codes(const typename F::Raw& raw, int chunk, int p) {
+        return F::codes(raw, chunk, p, shared_grid());
     }
 };
 

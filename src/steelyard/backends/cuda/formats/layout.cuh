@@ -113,7 +113,7 @@ struct LaneWords {
     DEVICE u32 operator[](int i) const { return word(parts[i / 4], i % 4); }
 };
 
-// A field of 1, 2, 4 or 8 bytes.
+// A field of 1, 2, 4, 8 or 16 bytes.
 template <int COUNT>
 struct ByteField {
     typename FieldOf<COUNT>::Type bits;
