@@ -12,6 +12,7 @@ import pytest
 import steelyard
 from steelyard.backends.layout import Holds
 from steelyard.engine.load import prepare
+from steelyard.engine.sampling import GenerationConfig
 from steelyard.planner.options import Options
 from support import tiny
 from support.inside import executor_of
@@ -104,3 +105,18 @@ def test_the_largest_admitted_cache_runs_every_size_and_allocates_nothing(tmp_pa
         for rows in (*range(1, 18), 32, 63, 64, 65, 200, 513, 2100):
             assert len(engine.generate(tiny.tokens(rows), max_tokens=2).token_ids) == 2
         assert in_use("cuda") == before
+
+
+def test_a_large_batch_decodes_without_collecting_garbage(tiny_folder):
+    thresholds = gc.get_threshold()
+    gc.set_threshold(700)
+    try:
+        with steelyard.load(tiny_folder, device="cpu", context=32, batch=128, threads=1) as engine:
+            generations = [engine.core.prepare([5], GenerationConfig(8)) for _ in range(128)]
+            with engine.core.running(*generations):
+                gc.collect()
+                before = gc.get_stats()
+                engine.core.wait(generations[-1])
+                assert gc.get_stats() == before
+    finally:
+        gc.set_threshold(*thresholds)

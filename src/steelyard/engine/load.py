@@ -1,5 +1,6 @@
 """From a name to a loaded model: admit, download, admit again, and allocate exactly that plan."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from steelyard.planner.deployment import Deployment, deployment_for
 from steelyard.planner.options import Options
 from steelyard.planner.planner import plan_deployment
 from steelyard.planner.planning import Admission
+
+_OBJECTS_A_SEQUENCE = 80  # well over what the steps in flight and their outputs hold
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,21 @@ class Prepared:
             executor = local
         try:
             core = EngineCore(executor, self.admission.shared_chunk, self.admission.draft, local, other_replicas)
+            _collect_less_often(core.max_running)
             return LoadedModel(self.admission.plan, core, self.text_processor)
         except BaseException:
             executor.close()
             raise
+
+
+def _collect_less_often(sequences: int) -> None:
+    """Keep a step's own objects from setting off the garbage collector.
+
+    They would survive into its oldest generation, and so cause full collections, each of which stalls several steps.
+    """
+    young, *older = gc.get_threshold()
+    if young:
+        gc.set_threshold(max(young, _OBJECTS_A_SEQUENCE * sequences), *older)
 
 
 def prepare(
