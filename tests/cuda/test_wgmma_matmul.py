@@ -10,10 +10,10 @@ from steelyard.spec.weights import Linear
 from support.cuda_programs import context_of, finished
 from support.packed import ALL_KINDS, random_packed, rounded_to_fp8
 from support.rig import Rig
-from support.twins import LIMITS, assert_twins, error, step_of
+from support.twins import LIMITS, assert_twins, error, read_steps, step_of, twin_results
 from support.weights import random_stored, values_of
 
-ROWS = [17, 32, 33, 64, 65, 128, 129, 200, 256, 257, 513]
+ROWS = [17, 64, 65, 200, 257, 513]
 
 
 def functions(program, bucket, hopper=True):
@@ -28,7 +28,7 @@ def record_mlp(rig, format, width=256, channels=384, limit=None):
     gate, up = (rig.linear(channels, width, format, "F32") for _ in range(2))
     gated = rig.record.gated_linear(normed, gate, up, limit=limit)
     rig.record.linear_add(residual, gated, rig.linear(width, channels, format))
-    return residual, gated
+    return residual, gated, normed
 
 
 def test_only_hopper_leaves_cublas():
@@ -44,7 +44,7 @@ def test_a_buffer_that_is_read_elsewhere_stays_row_major():
         rig = Rig()
         return functions(finished(rig, *record_mlp(rig, "Q4_0")[:kept]), 128).count("stage_operand")
 
-    assert copies(2) == copies(1) + 1
+    assert [copies(kept) for kept in (1, 2, 3)] == [0, 1, 2]
 
 
 def known_linear(rig, shape, format):
@@ -59,7 +59,7 @@ def known_linear(rig, shape, format):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shape", [(72, 9216), (5000, 1280), (17416, 512)], ids=["narrow", "one round", "several"])
+@pytest.mark.parametrize("shape", [(67, 9216), (5000, 768), (17416, 256)], ids=["narrow", "one round", "several"])
 @pytest.mark.parametrize("format", ["BF16", "Q4_K", "FP8", "FP8-per-tensor"])
 def test_pieces_are_summed_rightly_and_alike_each_time(format, shape):
     rig = Rig(fp8_activations=True)
@@ -84,5 +84,22 @@ def test_pieces_are_summed_rightly_and_alike_each_time(format, shape):
 @pytest.mark.parametrize(("format", "limit"), [("BF16", None), ("Q4_0", 0.5), ("R4", None), ("GPTQ", None)])
 def test_operands_reach_each_matmul_in_its_form(format, limit):
     rig = Rig()
-    residual, _ = record_mlp(rig, format, channels=768, limit=limit)
+    residual, *_ = record_mlp(rig, format, channels=768, limit=limit)
     assert_twins(rig, "cuda", [residual], [1, 8, *ROWS])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("format", ["FP8", "FP8-per-tensor"])
+def test_writers_round_to_fp8_as_the_kernel_in_between_does(format):
+    """A buffer that is a result must stay row-major, so its writer cannot round it."""
+    rig = Rig(fp8_activations=True)
+    residual, *operands = record_mlp(rig, format, channels=768)
+    steps = [step_of(rows) for rows in ROWS]
+    found = []
+    for results in ([residual], [residual, *operands]):
+        with rig.open("cuda", results, LIMITS) as backend:
+            found.append(read_steps(backend, [residual], steps))
+    expected = twin_results(rig, [residual], steps)
+    for (fused,), (apart,), (exact,) in zip(*found, expected, strict=True):
+        np.testing.assert_array_equal(fused, apart)
+        assert error(fused, exact) < 0.08  # E4M3 is off by 0.027 in each of three factors

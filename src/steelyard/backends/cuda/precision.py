@@ -90,6 +90,8 @@ def _operands(program: Program, bounds: "ActivationBounds") -> dict[Buffer, Oper
         for x, matrices in op.products.items():  # weights are rounded to their operand's type
             if not all(_fits(bounds.magnitude(x, matrix).peak, _SMALLEST_PEAK) for matrix in matrices):
                 wide.add(x)
+            if x.rows is ops.Rows.OUTPUT and {program.formats[matrix] for matrix in matrices} == {BF16}:
+                wide.add(x)  # a quantized model's BF16 head, which is then multiplied as it is stored
         if isinstance(op, ops.GatedLinear):  # cuBLAS writes both factors in their operand's type
             factors = (bounds.product(op.x, linear) for linear in (op.gate, op.up))
             if not all(_fits(bound, _SMALLEST_BOUND) for bound in factors):

@@ -67,6 +67,18 @@ struct Barrier {
     DEVICE void arrive_in_block(int rank) {
         asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank)) : "memory");
     }
+    DEVICE void arrive_if(bool condition) {
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
+            "r"((int)condition)
+            : "memory");
+    }
+    DEVICE void arrive_in_block_if(bool condition, int rank) {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                         in_block(address(), rank)),
+                     "r"((int)condition)
+                     : "memory");
+    }
     DEVICE void expect(u32 bytes) {
         asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
     }

@@ -12,6 +12,8 @@ struct Pipeline {
     static_assert(STAGE_BYTES % SWIZZLE_ALIGNMENT == 0);
 
     u32 buffers;
+    u32 first_descriptor;  // its low word
+    int previous = 0;
     Barrier *full, *empty;
     Ring<STAGES> ring;
 
@@ -21,6 +23,7 @@ struct Pipeline {
         // Through a shuffle, or the compiler would work the address out again at each use, from a slow register.
         const u32 start = __shfl_sync(FULL_MASK, shared_address(dynamic_shared), 0);
         buffers = (start + SWIZZLE_ALIGNMENT - 1) & ~(SWIZZLE_ALIGNMENT - 1u);
+        first_descriptor = __shfl_sync(FULL_MASK, (u32)tile_descriptor(buffers), 0);
         full = (Barrier*)__cvta_shared_to_generic(buffers + STAGES * STAGE_BYTES);
         empty = full + STAGES;
         if (threadIdx.x < STAGES) {
@@ -35,7 +38,18 @@ struct Pipeline {
     }
 
     DEVICE u32 buffer() const { return buffers + ring.stage * STAGE_BYTES; }
-    DEVICE void advance() { ring.advance(); }
+    // The rest of the dynamic shared memory, where a launch gives more.
+    DEVICE u8* spare() const {
+        return (u8*)__cvta_shared_to_generic(buffers + STAGES * STAGE_BYTES + SWIZZLE_ALIGNMENT);
+    }
+    // Of the tile at the start of the buffer.
+    DEVICE u64 descriptor() const {
+        return moved(tile_descriptor(0) >> 32 << 32 | first_descriptor, ring.stage * STAGE_BYTES);
+    }
+    DEVICE void advance() {
+        previous = ring.stage;
+        ring.advance();
+    }
 
     // For a producer: waits until the buffer is free, and gives the barrier that its copies count towards.
     DEVICE Barrier& acquire() {
@@ -45,13 +59,12 @@ struct Pipeline {
 
     // For a consumer warp.
     DEVICE void wait() { full[ring.stage].wait(ring.parity); }
-    DEVICE void release_previous() {
-        Barrier& barrier = empty[(ring.stage ? ring.stage : STAGES) - 1];
-        if constexpr (CLUSTER > 1) {
-            if (lane() < CLUSTER) barrier.arrive_in_block(lane());
-        } else if (elect_one()) {
-            barrier.arrive();
-        }
+    // The condition is no branch: with one among its wgmmas, ptxas may run them one at a time.
+    DEVICE void release_previous(bool condition = true) {
+        if constexpr (CLUSTER > 1)
+            empty[previous].arrive_in_block_if(condition && lane() < CLUSTER, lane() % CLUSTER);
+        else
+            empty[previous].arrive_if(elect_one() && condition);
     }
 
     // A block must outlive the arrivals that its neighbours send to it. Every thread calls this last.

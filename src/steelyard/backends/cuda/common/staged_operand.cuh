@@ -18,9 +18,6 @@ DEVICE uint4 in_fragment_order(uint4 pairs) {
     return pairs;
 }
 
-// Where the pair that starts at a column goes.
-DEVICE int in_fragment_order(int column) { return (column & ~31) + column % 8 * 4 + column % 32 / 8 * 2; }
-
 // FP8, with a scale for each token and each group of FP8_GROUP columns, which 16 neighbouring lanes hold.
 struct Fp8Codes {
     static constexpr float LARGEST = 448;
@@ -45,18 +42,19 @@ struct Fp8Codes {
     }
 };
 
-// Writes a lane's values in either form. Every lane of a warp calls it, those past the row's end too.
+// Writes a lane's values in a form. Every lane of a warp calls it: those past the row's end too, and those not `live`.
 template <class T, OperandForm FORM>
-DEVICE void write_staged(const StagedOperand& staged, int row, int column, int width, uint4 pairs) {
+DEVICE void write_staged(const StagedOperand& staged, bool live, int row, int column, int width, uint4 pairs) {
     const u64 at = (u64)row * width + column;
-    if constexpr (FORM == FRAGMENT_ORDER) {
-        pairs = in_fragment_order(pairs);
-        if (column < width) *(uint4*)(staged.data + 2 * at) = pairs;
-    } else {
+    live = live && column < width;
+    if constexpr (FORM == FP8_GROUPS) {
         const Fp8Codes eight = Fp8Codes::of(Vec8::unpack<T>(pairs));
-        if (column >= width) return;
-        *(uint2*)(staged.data + at) = eight.codes;
-        if (column % FP8_GROUP == 0) staged.scales[column / FP8_GROUP * staged.scales_pitch + row] = eight.scale;
+        if (live) *(uint2*)(staged.data + at) = eight.codes;
+        float* const scale = staged.scales + column / FP8_GROUP * staged.scales_pitch + row;
+        if (live && column % FP8_GROUP == 0) *scale = eight.scale;
+    } else {
+        if constexpr (FORM == FRAGMENT_ORDER) pairs = in_fragment_order(pairs);
+        if (live) *(uint4*)(staged.data + 2 * at) = pairs;
     }
 }
 
@@ -69,5 +67,5 @@ __global__ void stage_operand(const int* live_rows, int width, const u16* x, Sta
     pdl_wait();
     if (!live) return;
     const uint4 pairs = column < width ? *(const uint4*)(x + (u64)blockIdx.x * width + column) : uint4{};
-    write_staged<T, FORM>(staged, blockIdx.x, column, width, pairs);
+    write_staged<T, FORM>(staged, true, blockIdx.x, column, width, pairs);
 }

@@ -23,7 +23,7 @@ from steelyard.spec.weights import Weight
 Product = ops.Project | ops.LinearAdd | ops.GatedLinear
 
 _CHUNK = 32  # columns, within which fragment order moves values
-_WARP_ROWS = 16  # of weights
+_WIDE_TILE_ROWS = 128  # of weights
 _MOST_TOKENS = 128  # whose scales a matmul copies at once, live or not
 _THREADS = 256
 
@@ -36,7 +36,7 @@ def takes_fp8(ctx: Context, matrix: Weight) -> bool:
         return False
     tables = stack.tables
     assert tables
-    in_blocks = 1 << tables.row_shift >= _WARP_ROWS and 1 << tables.column_shift >= FP8_GROUP
+    in_blocks = 1 << tables.row_shift >= _WIDE_TILE_ROWS and 1 << tables.column_shift >= FP8_GROUP
     plain = tables.scale_format.name in FLOATS and not stack.transposed
     return plain and stack.width % FP8_GROUP == 0 and (tables.across == 1 or in_blocks)
 
@@ -51,7 +51,7 @@ def form_of(ctx: Context, op: Product, bucket: int) -> OperandForm | None:
     if len(formats) == 1 and all(takes_fp8(ctx, matrix) for matrix in op.matrices):
         return OperandForm.FP8_GROUPS
     # Decoding these would take more registers than the kernel has.
-    too_wide = any(format == F32 or (isinstance(format, Packing) and format.act_order) for format in formats)
+    too_wide = F32 in formats or any(map(ctx.is_unsorted, op.matrices))
     return None if too_wide or op.x.width % _CHUNK else OperandForm.FRAGMENT_ORDER
 
 
@@ -69,7 +69,8 @@ def held_form(ctx: Context, x: Buffer, bucket: int) -> OperandForm:
     if read_outside or len(users) != 2:
         return OperandForm.ROW_MAJOR
     writer, reader = users
-    form = form_of(ctx, reader, bucket) if isinstance(reader, Product) else None
+    reordered = any(matrix in ctx.sorted_matrices for matrix in reader.matrices)  # see act_order.py
+    form = form_of(ctx, reader, bucket) if isinstance(reader, Product) and not reordered else None
     return form if form and can_write(writer, ctx, form, bucket) else OperandForm.ROW_MAJOR
 
 

@@ -1,8 +1,8 @@
 // Stream-K: how a matmul's pieces of output are shared among a fixed number of workers, each a block or a cluster.
 //
 // Workers take whole pieces in rounds. Those of the last round would leave workers idle, so their steps along the
-// width are laid end to end and cut evenly. The worker with a piece's first step finishes it: the others hand their
-// sums over, and it adds them in a fixed order.
+// width are laid end to end and cut evenly. One of a piece's workers finishes it: the others hand their sums over,
+// and it adds them in a fixed order.
 #pragma once
 #include "common/hopper.cuh"
 
@@ -11,10 +11,17 @@ struct Work {
     int first, end;  // steps
 };
 
+// The workers that have parts of one piece.
+struct Team {
+    int first, size;
+    int finisher;
+};
+
 struct StreamK {
     int worker, workers, steps;
-    int whole;    // pieces that are not cut
-    int sharers;  // workers that take part in the last round
+    int whole;     // pieces that are not cut
+    int sharers;   // workers that take part in the last round
+    bool aligned;  // cuts fall alike in every piece
     int shared_steps;
     int next_whole, position, stop;
 
@@ -24,7 +31,8 @@ struct StreamK {
         const int rest = pieces % workers;
         const int cuts = min(workers / max(rest, 1), most_cuts);
         whole = pieces - rest;
-        sharers = cuts == most_cuts || rest * cuts >= enough ? rest * cuts : workers;
+        aligned = cuts == most_cuts || rest * cuts >= enough;
+        sharers = aligned ? rest * cuts : workers;
         shared_steps = rest * steps;
         position = start_of(worker);
         stop = start_of(worker + 1);
@@ -44,10 +52,14 @@ struct StreamK {
         return true;
     }
 
-    // How many of the workers after this one have the rest of a piece that it began.
-    DEVICE int helpers(const Work& work) const {
-        const int last_step = (work.piece - whole + 1) * steps - 1;
-        return ((last_step + 1) * sharers - 1) / shared_steps - worker;
+    // If all of a piece's workers end together, they share the finishing out by `part`. Otherwise the first finishes,
+    // since the others began with this piece and it ends with it.
+    DEVICE Team team(const Work& work, int part) const {
+        auto worker_before = [&](int step) { return (step * sharers - 1) / shared_steps; };
+        const int start = (work.piece - whole) * steps;
+        const int first = worker_before(start + 1);
+        const int size = worker_before(start + steps) - first + 1;
+        return {first, size, first + (aligned ? part % size : 0)};
     }
 };
 
@@ -55,7 +67,7 @@ struct StreamK {
 constexpr u32 SUMS_READY = 0x5ead1a7e;
 
 // Where warps hand sums over. A worker does so once at most, before it waits for any other. Workers are numbered from
-// the grid's last block, so that one waits only for blocks that started before it.
+// the grid's last block, so that blocks start in the order in which they are waited for.
 template <int TILES, int COUNT>
 struct Handover {
     static constexpr int VECTORS = TILES * COUNT / 4;
@@ -63,25 +75,28 @@ struct Handover {
 
     float4* sums;  // [slot][vector][lane]
     u32* flags;    // [slot]
-    int slot;      // of this warp
+    int slot;      // of this warp in the first worker
     int stride;    // from it to the same warp of the next worker
 
-    DEVICE float4* place(int of_slot) const { return sums + of_slot * VECTORS * 32 + lane(); }
+    DEVICE float4* place(int worker) const { return sums + (slot + worker * stride) * VECTORS * 32 + lane(); }
 
-    DEVICE void give(const Sums& mine) const {
+    DEVICE void give(const Sums& mine, int worker) const {
 #pragma unroll
         for (int i = 0; i < VECTORS; i++) {
             const float* four = &mine[4 * i / COUNT][4 * i % COUNT];
-            __stcg(place(slot) + 32 * i, float4{four[0], four[1], four[2], four[3]});
+            __stcg(place(worker) + 32 * i, float4{four[0], four[1], four[2], four[3]});
         }
         __syncwarp();
-        if (lane() == 0) asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(flags + slot), "r"(SUMS_READY) : "memory");
+        if (lane() == 0)
+            asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(flags + slot + worker * stride), "r"(SUMS_READY)
+                         : "memory");
     }
 
-    // There are at most 32 helpers, so a lane watches for each.
-    DEVICE void take(Sums& mine, int helpers) const {
-        if (lane() < helpers) {
-            u32* flag = flags + slot + (lane() + 1) * stride;
+    // A team has at most 32 workers, so a lane watches for each.
+    DEVICE void take(Sums& mine, const Team& team) const {
+        auto other = [&](int i) { return team.first + i + (team.first + i >= team.finisher); };
+        if (lane() < team.size - 1) {
+            u32* flag = flags + slot + other(lane()) * stride;
             u32 seen;
             const u32 began = Barrier::coarse_time();
             do {
@@ -91,11 +106,11 @@ struct Handover {
             *flag = 0;
         }
         __syncwarp();
-#pragma unroll(VECTORS <= 8 ? 3 : 1)
-        for (int helper = 1; helper <= helpers; helper++) {
+#pragma unroll(VECTORS <= 8 ? 3 : VECTORS <= 16 ? 2 : 1)
+        for (int helper = 0; helper < team.size - 1; helper++) {
 #pragma unroll
             for (int i = 0; i < VECTORS; i++) {
-                const float4 theirs = __ldcg(place(slot + helper * stride) + 32 * i);
+                const float4 theirs = __ldcg(place(other(helper)) + 32 * i);
                 float* four = &mine[4 * i / COUNT][4 * i % COUNT];
                 four[0] += theirs.x;
                 four[1] += theirs.y;

@@ -31,7 +31,7 @@ DEVICE u64 tile_descriptor(u32 address, u32 stride = 8 * SWIZZLE, u32 leading = 
 }
 
 // The same tile from `bytes` further on, a multiple of 16.
-DEVICE u64 moved(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32)descriptor + bytes / 16; }
+DEVICE u64 moved(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32)descriptor + (u32)bytes / 16; }
 
 // Comes before the first wgmma that uses registers which other instructions have written.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

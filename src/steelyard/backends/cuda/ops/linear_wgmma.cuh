@@ -3,94 +3,8 @@
 // Its first warpgroup feeds a pipeline, and each of WARPGROUPS others multiplies TILES tiles of weights by TOKENS
 // tokens. The blocks of a cluster have the same tokens, and each loads a share of them for all.
 #pragma once
-#include "common/staged_operand.cuh"
 #include "common/stream_k.cuh"
-#include "common/wgmma_loops.cuh"
-
-// The ways to finish a tile. Each takes its final sums, and `tokens` of them are live, from `first_token` on.
-
-// Writes a linear's results, or adds them.
-struct Write {
-    static constexpr bool GATED = false;
-
-    template <class... Arguments>
-    static DEVICE void finish(const Matmul& matmul, const Arguments&... arguments) {
-        matmul.adds ? write<true>(matmul, arguments...) : write<false>(matmul, arguments...);
-    }
-
-    template <bool ADD, int TILES, int COUNT>
-    static DEVICE void write(const Matmul& matmul, int which, const Strip (&strips)[2 * TILES], int first_token,
-                             int tokens, const float (&sums)[TILES][COUNT]) {
-        const int outputs = strips[0].w.rows;
-        float biases[2 * TILES];
-#pragma unroll
-        for (int strip = 0; strip < 2 * TILES; strip++)
-            biases[strip] = load_value(matmul.linears[which].bias, strips[strip].row(), 0);
-        const int first_row = strips[0].first_row + quad();
-        float* const out = matmul.outs[which] + (u64)(first_token + 2 * quad_lane()) * outputs + first_row;
-#pragma unroll
-        for (int index = 0; index < COUNT / 2; index++) {
-            const int token = index / 2 * 8 + index % 2;
-#pragma unroll
-            for (int strip = 0; strip < 2 * TILES; strip++) {
-                const int row = strips[strip].first_row - strips[0].first_row;
-                const bool live = token < tokens - 2 * quad_lane() && row < outputs - first_row;
-                const float value = sum_of(sums, strip, index) * matmul.x_scale + biases[strip];
-                write_if<ADD>(live, out + token * outputs + row, value);
-            }
-        }
-    }
-
-    // Each element has one writer; the atomic only spares it waiting for a load.
-    template <bool ADD>
-    static DEVICE void write_if(bool live, float* to, float value) {
-#define WRITE_IF(INSTRUCTION)                                                                                  \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p " INSTRUCTION " [%0], %1; }" ::"l"(to), "f"(value), \
-                 "r"((int)live))
-        if constexpr (ADD)
-            WRITE_IF("red.global.add.f32");
-        else
-            WRITE_IF("st.global.f32");
-#undef WRITE_IF
-    }
-};
-
-// Transposes an 8 x 8 matrix of 16-bit values, of which each lane has a pair in its quad's row.
-DEVICE u32 transposed(u32 pair) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    return pair;
-}
-
-// Writes activation(gate) * up, where the first half of the strips are the gate's and the others are up's.
-template <class Out, Activation ACTIVATION>
-struct Gate {
-    static constexpr bool GATED = true;
-
-    template <int TILES, int COUNT>
-    static DEVICE void finish(const Matmul& matmul, int, const Strip (&strips)[2 * TILES], int first_token, int tokens,
-                              const float (&sums)[TILES][COUNT]) {
-        const int outputs = strips[0].w.rows;
-#pragma unroll
-        for (int strip = 0; strip < TILES; strip++) {
-            const float gate_bias = load_value(matmul.linears[0].bias, strips[strip].row(), 0);
-            const float up_bias = load_value(matmul.linears[1].bias, strips[strip].row(), 0);
-            auto product = [&](int index) {
-                const float gate = sum_of(sums, strip, index) * matmul.x_scale + gate_bias;
-                const float up = sum_of(sums, TILES + strip, index) * matmul.x_scale + up_bias;
-                return gated_product<ACTIVATION>(gate, up, matmul.limit) * matmul.gated.inverse_scale;
-            };
-            // Once transposed, a quad has a token, and a lane two neighbouring outputs.
-            const int row = strips[strip].first_row + 2 * quad_lane();
-            const int place = matmul.gated_form == FRAGMENT_ORDER ? in_fragment_order(row) : row;
-            u16* const out = matmul.gated.data + (u64)(first_token + quad()) * outputs + place;
-#pragma unroll
-            for (int j = 0; j < COUNT / 4; j++) {
-                const u32 pair = transposed(Out::pack(product(2 * j), product(2 * j + 1)));
-                if (8 * j + quad() < tokens && row < outputs) *(u32*)(out + 8 * j * outputs) = pair;
-            }
-        }
-    }
-};
+#include "ops/linear_results.cuh"
 
 template <class A, class B>
 struct Formats {
@@ -103,9 +17,10 @@ template <class T, OperandForm FORM, class Finish, int TOKENS, int TILES, int ST
           class F2>
 struct WgmmaMatmul {
     static constexpr bool DECODES = FORM == FRAGMENT_ORDER;
+    static constexpr bool TOKENS_AS_ROWS = !DECODES && TOKENS == WARPGROUPS * TILE_ROWS;
     static constexpr int BOX_BYTES = TOKENS * SWIZZLED_ROW;
     static constexpr int BOX_COLUMNS = FORM == FP8_GROUPS ? SWIZZLED_ROW : SWIZZLED_ROW / 2;
-    static constexpr int BOXES = DECODES ? 2 : 1;
+    static constexpr int BOXES = DECODES ? DECODED_BOXES : 1;
     static constexpr int STAGE_COLUMNS = BOXES * BOX_COLUMNS;
     // A stage has its tokens, then weights as [tile][warpgroup], and then the tokens' scales.
     static constexpr int WEIGHT_BYTES = DECODES ? 0 : TILES * WARPGROUPS * TILE_BYTES;
@@ -116,9 +31,7 @@ struct WgmmaMatmul {
     static constexpr int PRODUCERS = DECODES ? 1 : 2;
 
     // What a block does of a `Work`.
-    struct Part {
-        int which;  // linear
-        int first_row, first_token;
+    struct Part : Piece {
         int first, end;  // columns
     };
 
@@ -145,8 +58,9 @@ struct WgmmaMatmul {
         const int row_piece = work.piece % in_band / band;
         const int which = (row_piece >= matmul.row_pieces[0]) + (row_piece >= matmul.row_pieces[1]);
         const int in_linear = row_piece - (which ? matmul.row_pieces[which - 1] : 0);
-        return {which, (in_linear * CLUSTER + block % CLUSTER) * BLOCK_OUTPUTS,
-                (band_start + work.piece % in_band % band) * TOKENS, work.first * STEP_COLUMNS,
+        return {{which, (in_linear * CLUSTER + block % CLUSTER) * BLOCK_OUTPUTS,
+                 (band_start + work.piece % in_band % band) * TOKENS},
+                work.first * STEP_COLUMNS,
                 min(work.end * STEP_COLUMNS, matmul.linears[0].w.width)};
     }
 
@@ -168,7 +82,7 @@ struct WgmmaMatmul {
         }
     }
 
-    // Calls `use` with the `Formats` of a part's first and second tile.
+    // Calls `use` with the `Formats` of a part's upper and lower strips.
     template <class Use>
     static DEVICE void with_formats(const Part& part, Use use) {
         if constexpr (Finish::GATED)
@@ -239,36 +153,68 @@ struct WgmmaMatmul {
         __syncwarp();
     }
 
-    DEVICE void consume(int group) {
-        constexpr int WARPS = 4 * WARPGROUPS;
-        const Handover<TILES, TOKENS / 2> handover = {(float4*)matmul.handed_sums, matmul.handed_flags,
-                                                      block * WARPS + warp() - 4, CLUSTER * WARPS};
+    using Sums = float[TILES][TOKENS / 2];
+
+    DEVICE void multiply_weights_as_rows(const Part& part, int group, const Strip (&strips)[2 * TILES], Sums& sums) {
         const StagedTiles staged = {BOX_BYTES + group * TILE_BYTES, WARPGROUPS * TILE_BYTES};
+        if constexpr (DECODES) {
+            with_formats(part, [&](auto formats) {
+                using Both = decltype(formats);
+                multiply_decoded<T, typename Both::First, typename Both::Second>(stages, strips, part.first, part.end,
+                                                                                 sums);
+            });
+        } else if constexpr (FORM == FP8_GROUPS) {
+            multiply_fp8<F0>(stages, staged, SCALES_OFFSET, strips, part.first, part.end, sums);
+        } else {
+            multiply_direct<T>(stages, staged, part.first, part.end, sums);
+        }
+    }
+
+    DEVICE void multiply_tokens_as_rows(const Part& part, int group, Sums& sums) {
+        if constexpr (FORM == FP8_GROUPS) {
+            Strip tiles[TILES];
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++)
+                tiles[tile] = {matmul.linears[Finish::GATED ? tile : part.which].w, first_row_of_tile(part, 0, tile)};
+            const int scales_offset = SCALES_OFFSET + 4 * (group * TILE_ROWS + warp() % 4 * 16 + quad());
+            multiply_fp8_wide<F0>(stages, group * TILE_BYTES, BOX_BYTES, scales_offset, tiles, part.first, part.end,
+                                  sums);
+        } else {
+            multiply_direct_wide<T>(stages, group * TILE_BYTES, BOX_BYTES, part.first, part.end, sums);
+        }
+    }
+
+    DEVICE void consume(int group) {
+        constexpr int WARPS = CONSUMER_THREADS / 32;
+        const int thread = threadIdx.x - WARPGROUP_THREADS;
+        const int own_warp = __shfl_sync(FULL_MASK, thread / 32, 0);
+        const Handover<TILES, TOKENS / 2> handover = {(float4*)matmul.handed_sums, matmul.handed_flags,
+                                                      block % CLUSTER * WARPS + own_warp, CLUSTER * WARPS};
         for (Work work; schedule.next(work);) {
             const Part part = part_of(work);
             Strip strips[2 * TILES];
             find_strips(part, group, strips);
-
-            float sums[TILES][TOKENS / 2] = {};
-            if constexpr (DECODES) {
-                with_formats(part, [&](auto formats) {
-                    using Both = decltype(formats);
-                    multiply_decoded<T, typename Both::First, typename Both::Second>(stages, BOX_BYTES, strips,
-                                                                                     part.first, part.end, sums);
-                });
-            } else if constexpr (FORM == FP8_GROUPS) {
-                multiply_fp8<F0>(stages, staged, SCALES_OFFSET, strips, part.first, part.end, sums);
-            } else {
-                multiply_direct<T>(stages, staged, part.first, part.end, sums);
-            }
+            Sums sums = {};
+            if constexpr (TOKENS_AS_ROWS)
+                multiply_tokens_as_rows(part, group, sums);
+            else
+                multiply_weights_as_rows(part, group, strips, sums);
 
             pdl_wait();
-            if (work.first > 0) {
-                handover.give(sums);
-                continue;
+            if (work.end - work.first < schedule.steps) {
+                constexpr bool ALONE = Finish::template WARPS_FINISH_ALONE<TOKENS_AS_ROWS>;
+                const Team team = schedule.team(work, ALONE ? own_warp : 0);
+                if (team.finisher != schedule.worker) {
+                    handover.give(sums, schedule.worker);
+                    continue;
+                }
+                handover.take(sums, team);
             }
-            if (work.end < schedule.steps) handover.take(sums, schedule.helpers(work));
-            Finish::finish(matmul, part.which, strips, part.first_token, live_rows - part.first_token, sums);
+            const Finish results = {{matmul, part, live_rows, stages.spare(), thread}};
+            if constexpr (TOKENS_AS_ROWS)
+                results.tokens_as_rows(sums);
+            else
+                results.weights_as_rows(strips, sums);
         }
     }
 };

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/hadamard.cuh"
 #include "common/runs.cuh"
+#include "common/staged_operand.cuh"
 
 // A thread's share of a group of `width` values: EACH runs of eight. Those past the end are zeros.
 template <int EACH>
@@ -41,9 +42,9 @@ struct Share {
         share.update([&](float value, int, int) { return value + offset; });
         return share;
     }
-    template <class T, int HADAMARD = 0>
+    template <class T>
     DEVICE void store(void* out, u64 first) {
-        each_run([&](int run, int column) { store_as<T>(out, first + column, hadamard<HADAMARD>(runs[run])); });
+        each_run([&](int run, int column) { store_as<T>(out, first + column, runs[run]); });
     }
 
     // The sum of term(value) over the whole group, where term(0) is 0.
@@ -77,9 +78,9 @@ DEVICE int source_row(const StepView& step) {
     return GATHER ? step.outputs[blockIdx.x].row : blockIdx.x;
 }
 
-template <class T, int EACH, bool GATHER, int HADAMARD>
+template <class T, int EACH, bool GATHER, int HADAMARD, OperandForm FORM>
 __global__ __launch_bounds__(NORM_THREADS) void rms_norm(StepView step, const float* x, Norm norm, int width,
-                                                         u16* out) {
+                                                         StagedOperand out) {
     pdl_launch_dependents();
     const int row = source_row<GATHER>(step);
     const auto scale = Share<EACH>::load(norm.scale, 0, norm.offset, width);
@@ -87,7 +88,12 @@ __global__ __launch_bounds__(NORM_THREADS) void rms_norm(StepView step, const fl
     if (row < 0) return;
     auto values = Share<EACH>::load(x + (u64)row * width, width);
     values.normalize(scale, norm.eps);
-    values.template store<T, HADAMARD>(out, group_start(width));
+#pragma unroll
+    for (int run = 0; run < EACH; run++) {
+        const int column = 8 * (run * blockDim.x + threadIdx.x);
+        const uint4 pairs = hadamard<HADAMARD>(values.runs[run]).template pack<T>();
+        write_staged<T, FORM>(out, true, blockIdx.x, column, width, pairs);
+    }
 }
 
 // `out` may be x.

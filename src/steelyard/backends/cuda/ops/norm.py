@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steelyard.backends.abi import I32
-from steelyard.backends.cuda.common import hadamard
+from steelyard.backends.cuda.common import hadamard, staged_operand
 from steelyard.backends.cuda.common.accepts import (
     NORM,
     OPERAND,
@@ -14,7 +14,17 @@ from steelyard.backends.cuda.common.accepts import (
     VECTOR,
     VECTORIZED,
 )
-from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, HalfPtr, Norm, StepView, Vector, VoidPtr
+from steelyard.backends.cuda.common.structs import (
+    ConstFloatPtr,
+    FloatPtr,
+    HalfPtr,
+    Norm,
+    OperandForm,
+    StagedOperand,
+    StepView,
+    Vector,
+    VoidPtr,
+)
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
 from steelyard.backends.kernel import kernel
@@ -47,7 +57,7 @@ class RmsNormParams(Params):
     x: ConstFloatPtr
     norm: Norm
     width: I32
-    out: HalfPtr
+    out: StagedOperand
 
 
 @hadamard.can_fuse.register
@@ -55,15 +65,25 @@ def _holds_whole_rows(op: ops.Normalize, width: int, bucket: int) -> bool:
     return True
 
 
+@staged_operand.can_write.register
+def _writes_any_form(op: ops.Normalize, ctx: Context, form: OperandForm, bucket: int) -> bool:
+    return True
+
+
 @kernel(ops.Normalize, Fields(x=_ROW, norm=NORM, out=OPERAND))
 def normalize(ctx: Context, op: ops.Normalize, bucket: int) -> Iterator[Call]:
     width = op.x.width
     params = RmsNormParams(
-        step=ctx.step, x=ctx.address(op.x), norm=ctx.norm(op.norm), width=width, out=ctx.address(op.out)
+        step=ctx.step,
+        x=ctx.address(op.x),
+        norm=ctx.norm(op.norm),
+        width=width,
+        out=staged_operand.in_own_buffer(ctx, op.out),
     )
     gathers = op.out.rows is ops.Rows.OUTPUT
+    form = staged_operand.held_form(ctx, op.out, bucket)
     rotation = hadamard.fused_width(ctx, op, bucket)
-    yield _launch(params, width, ctx.operand_type(op.out), _runs_per_thread(width), gathers, rotation)
+    yield _launch(params, width, ctx.operand_type(op.out), _runs_per_thread(width), gathers, rotation, form)
 
 
 class LayerNormParams(Params):
