@@ -27,6 +27,13 @@ def sources(*kinds):
     return [f"{kind}/{path.name}" for kind in kinds for path in sorted((ROOT / kind).glob("*"))]
 
 
+def assert_runnable_on_h200s(path):
+    """On as few as hold it."""
+    plans = (steelyard.plan(path, device="h200", pp=ranks, context=4096) for ranks in (1, 2, 4, 8))
+    plan = next(plan for plan in plans if plan.admitted)
+    assert plan.runnable, plan.missing_kernels or plan.reasons
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", sources("safetensors", "gguf"))
 def test_a_table_joins_to_the_byte_and_gives_the_recorded_figures(source, tmp_path):
@@ -35,6 +42,7 @@ def test_a_table_joins_to_the_byte_and_gives_the_recorded_figures(source, tmp_pa
     assert (check.ok, check.stored_bytes) == (True, stored_bytes), check.reasons
     (rank,) = steelyard.plan(path, device="h200", memory="2TiB", context=4096).ranks
     assert rank.weights == stored_bytes - check.unused_bytes
+    assert_runnable_on_h200s(path)
     for tp, (weights, growth) in FIGURES.get(source, {}).items():
         ranks = steelyard.plan(path, device="h200", tp=tp, context=4096).ranks
         assert len(ranks) == tp
@@ -56,6 +64,7 @@ def test_a_config_alone_is_planned(source):
     plan = steelyard.plan(ROOT / source, device="h200", pp=2, context=4096)
     assert (plan.admitted, plan.weights_anchored) == (True, False), plan.reasons
     assert sum(rank.weights for rank in plan.ranks) == plan.stored_bytes
+    assert_runnable_on_h200s(ROOT / source)
 
 
 def test_heads_that_do_not_divide():
