@@ -156,8 +156,16 @@ def test_a_gguf_from_llama_cpps_converter(case, ggufs):
             assert_logits(engine, MODULES[case].tiny_model(case), 90, BOUNDS["cpu"])
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", CONVERTIBLE)
+def test_a_gguf_on_a_gpu(case, ggufs):
+    with steelyard.load(ggufs / f"{case}.gguf", context=128, device="cuda") as engine:
+        assert_logits(engine, MODULES[case].tiny_model(case), 90, BOUNDS["cuda"])
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("lasting_ranks")
+@pytest.mark.filterwarnings("ignore:.*share each GPU")
 @pytest.mark.parametrize(
     ("case", "layout"),
     [
@@ -184,12 +192,13 @@ def test_a_gguf_from_llama_cpps_converter(case, ggufs):
     ],
     ids=str,
 )
-def test_several_ranks(case, layout, tmp_path):
+def test_several_ranks(case, layout, fast_device, tmp_path):
     model = saved(case, tmp_path)
-    with steelyard.load(tmp_path, context=64, **EXACT, **layout) as engine:
-        assert_logits(engine, model, 50)
-    with steelyard.load(tmp_path, context=64, device="cpu", **layout) as engine:
-        assert_logits(engine, model, 50, BOUNDS["cpu"])
+    if fast_device == "cpu":
+        with steelyard.load(tmp_path, context=64, **EXACT, **layout) as engine:
+            assert_logits(engine, model, 50)
+    with steelyard.load(tmp_path, context=64, device=fast_device, **layout) as engine:
+        assert_logits(engine, model, 50, BOUNDS[fast_device])
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import transformers
 from models import attention_cases, hybrid_cases, tail_cases
 
 import steelyard
@@ -34,6 +35,9 @@ def short_chunks(monkeypatch):
 
 
 def saved(case, folder):
+    family, _ = MODULES[case].CASES[case]
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {family}")
     model = MODULES[case].tiny_model(case)
     model.save_pretrained(folder)
     return model

@@ -49,7 +49,7 @@ def test_experts_that_are_stored_transposed(tmp_path):
     ("kind", "tp"),
     [("FP8-small-blocks", 1), ("FP8-per-tensor", 1), pytest.param("FP8-small-blocks", 2, marks=pytest.mark.slow)],
 )
-def test_experts_that_are_stored_transposed_in_fp8(kind, tp, tmp_path, monkeypatch):
+def test_experts_that_are_stored_transposed_in_fp8(kind, tp, fast_device, tmp_path, monkeypatch):
     """As Qwen released them: stacked, with the scales of their blocks transposed too. One of the two is square."""
     monkeypatch.setattr(loader, "PIECE_BYTES", 1024)  # so that a matrix arrives in several pieces
     options = CASES["qwen3-vl-moe"][1] | {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts_per_tok": 6}
@@ -75,8 +75,7 @@ def test_experts_that_are_stored_transposed_in_fp8(kind, tp, tmp_path, monkeypat
     edit_tensors(tmp_path, pack)
     edit_config(tmp_path, quantization_config=ALL_KINDS[kind][0])
     assert_matches(tmp_path, model, "reference", BOUNDS["reference"], PROMPT, generate=2, kv_dtype="f32", tp=tp)
-    assert_matches(tmp_path, model, "cpu", BOUNDS["cpu"], PROMPT, generate=2, tp=tp)
-    assert not steelyard.plan(tmp_path, device="h100", context=64).runnable
+    assert_matches(tmp_path, model, fast_device, BOUNDS[fast_device], PROMPT, generate=2, tp=tp)
 
 
 def test_the_scale_on_queries_equals_its_twin():
