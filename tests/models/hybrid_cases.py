@@ -29,8 +29,8 @@ NEMOTRON = TINY | {
     "ssm_state_size": 10,
     "chunk_size": 16,
     "n_routed_experts": 6,
-    "moe_intermediate_size": 24,
-    "moe_shared_expert_intermediate_size": 40,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 160,
 }
 STEP_FLOOR = {"time_step_limit": [0.7, float("inf")], "time_step_min": 0.7}  # `transformers` reads the second
 ATTENTION_FIRST = {"num_hidden_layers": 3, "layer_types": ["attention", "mamba", "linear_attention"]}

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from models import (
     attention_cases,
-    cpu_only_cases,
     deepseek_cases,
     dense_cases,
     hybrid_cases,
+    major_cases,
     relative_cases,
     tail_cases,
 )
@@ -151,7 +151,7 @@ def ggufs(tmp_path_factory):
 def test_a_gguf_from_llama_cpps_converter(case, ggufs):
     with steelyard.load(ggufs / f"{case}.gguf", context=128, **EXACT) as engine:
         assert_logits(engine, MODULES[case].tiny_model(case), 90)
-    if case in cpu_only_cases.MODULES or case in relative_cases.CASES | tail_cases.CASES:
+    if case in major_cases.MODULES or case in relative_cases.CASES | tail_cases.CASES:
         with steelyard.load(ggufs / f"{case}.gguf", context=128, device="cpu") as engine:
             assert_logits(engine, MODULES[case].tiny_model(case), 90, BOUNDS["cpu"])
 

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from models import attention_cases, cpu_only_cases, deepseek_cases, hybrid_cases, tail_cases
+from models import attention_cases, deepseek_cases, hybrid_cases, major_cases, tail_cases
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import steelyard
@@ -19,14 +19,14 @@ from support.rig import Rig
 
 
 def test_the_families_listed_for_a_fast_back_end_are_those_that_its_tests_run():
-    """tests/engine/test_families.py runs the zoo; three files in this folder run the rest."""
+    """tests/engine/test_families.py runs the zoo; files in this folder run the rest."""
     rows = list(support())
-    everywhere = {*zoo.FAMILIES, "qwen2_5_vl_text", "mistral3", "qwen3_vl_text"}
-    on_cpu = {*cpu_only_cases.FAMILIES, "granite", "granitemoe", "ministral3", "qwen3_vl_moe_text"}
-    on_cpu |= {"bert", "xlm-roberta"}  # which the tests of retrieval run
-    tested = everywhere | on_cpu | set(tail_cases.FAMILIES)
+    tested = {*zoo.FAMILIES, "qwen2_5_vl_text", "mistral3", "qwen3_vl_text"}
+    tested |= {*major_cases.FAMILIES, "granite", "granitemoe", "ministral3", "qwen3_vl_moe_text"}
+    tested |= {"bert", "xlm-roberta"}  # which the tests of retrieval run
+    tested |= set(tail_cases.FAMILIES)
     assert {row.family for row in rows if "cpu" in row.runs_on} == tested
-    assert {row.family for row in rows if "cuda" in row.runs_on} <= tested
+    assert {row.family for row in rows if "cuda" in row.runs_on} == tested
 
 
 def test_auto_refuses_a_model_and_does_not_fall_to_the_reference(tmp_path):

@@ -1,4 +1,4 @@
-"""The families that `cpu` runs and `cuda` does not, with their tiny models."""
+"""The major families outside the zoo, with their tiny models."""
 
 from models import attention_cases, deepseek_cases, hybrid_cases
 

@@ -1,8 +1,8 @@
-"""The families that `cpu` runs and `cuda` does not. test_every_family.py has their GGUFs and their ranks."""
+"""The major families outside the zoo, on `cpu`. test_every_family.py has their GGUFs and their ranks."""
 
 import pytest
-from models.cpu_only_cases import MODULES, saved
 from models.deepseek_cases import without_near_ties
+from models.major_cases import MODULES, saved
 
 import steelyard
 from steelyard.backends.cpu.registry import CpuRegistry
