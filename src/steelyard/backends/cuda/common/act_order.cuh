@@ -31,26 +31,21 @@ __global__ __launch_bounds__(512) void permute_columns(const int* live_rows, int
     extern __shared__ uint4 row_before[];
     pdl_launch_dependents();
     const bool live = blockIdx.x < *live_rows;
-    const auto run_of = [&](int turn) { return min(turn * (int)blockDim.x + (int)threadIdx.x, width / 8 - 1); };
-    uint4 entries[TURNS][2];
+    const auto place = [](int turn, int count) { return min(turn * (int)blockDim.x + (int)threadIdx.x, count - 1); };
+    u32 entries[8 * TURNS];  // one by one, since the order is aligned to no more
 #pragma unroll
-    for (int i = 0; i < 2 * TURNS; i++)
-        Load()(entries[i / 2][i % 2], (const u8*)(order + 8 * run_of(i / 2) + i % 2 * 4));
+    for (int i = 0; i < 8 * TURNS; i++) Load()(entries[i], (const u8*)(order + place(i, width)));
     pdl_wait();
     if (!live) return;
 
-    uint4* row = (uint4*)(x + (u64)blockIdx.x * width);
+    u16* row = x + (u64)blockIdx.x * width;
     uint4 runs[TURNS];
 #pragma unroll
-    for (int turn = 0; turn < TURNS; turn++) runs[turn] = row[run_of(turn)];
+    for (int turn = 0; turn < TURNS; turn++) runs[turn] = ((const uint4*)row)[place(turn, width / 8)];
 #pragma unroll
-    for (int turn = 0; turn < TURNS; turn++) row_before[run_of(turn)] = runs[turn];
+    for (int turn = 0; turn < TURNS; turn++) row_before[place(turn, width / 8)] = runs[turn];
     __syncthreads();
 #pragma unroll
-    for (int turn = 0; turn < TURNS; turn++) {
-        const auto value = [&](int i) -> u32 {
-            return ((const u16*)row_before)[(u16)(word(entries[turn][i / 4], i % 4) >> 16 * RESTORES)];
-        };
-        row[run_of(turn)] = make_words([&](int p) { return value(2 * p) | value(2 * p + 1) << 16; });
-    }
+    for (int i = 0; i < 8 * TURNS; i++)
+        row[place(i, width)] = ((const u16*)row_before)[(u16)(entries[i] >> 16 * RESTORES)];
 }

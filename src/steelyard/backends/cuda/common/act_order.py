@@ -17,7 +17,7 @@ from steelyard.spec.weights import Weight
 
 _SORTING_THREADS = 256
 _MOST_THREADS = 512
-_ON_WRITE_ROWS = 0
+_ON_WRITE_ROWS = 8
 _WIDEST = 48 * 1024  # a row in 16 bits must fit the shared memory of every card
 
 
