@@ -22,6 +22,17 @@ def test_a_whole_model_matches_transformers_on_the_dequantized_weights(saved, de
         assert tiny.mean_kl(tiny.logits(twin, tokens), engine.logits(tokens)) <= QUANTIZED_BOUND
 
 
+@pytest.mark.cuda
+@pytest.mark.usefixtures("lasting_ranks")
+@pytest.mark.parametrize("kind", ["NVFP4-modelopt", "INT4-zeros"])
+def test_ranks_on_a_gpu_match_it_too(saved, kind, tmp_path):
+    pack_folder(saved["mixtral"], kind, tmp_path / "model", tmp_path / "twin")
+    twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "twin", attn_implementation="eager")
+    tokens = tiny.tokens(8)
+    with steelyard.load(tmp_path / "model", device="cuda", context=8, tp=2) as engine:
+        assert tiny.mean_kl(tiny.logits(twin, tokens), engine.logits(tokens)) <= QUANTIZED_BOUND
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_gguf_that_mixes_them_matches_its_twin_in_float32(converted, device, tmp_path):

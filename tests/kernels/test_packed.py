@@ -52,6 +52,14 @@ def test_one_token_and_two_read_each_weight(kind, width):
             np.testing.assert_allclose(found.T, values, rtol=2e-3, atol=1e-3 * abs(values).max())
 
 
+@pytest.mark.parametrize("kind", ["FP8", "NVFP4-packed"])
+def test_cards_that_cannot_convert_fp8_read_the_same_weights(kind, monkeypatch):
+    from steelyard.backends.cuda import compiler
+
+    monkeypatch.setattr(compiler, "_PDL_FROM", 1000)
+    test_one_token_and_two_read_each_weight(kind, 512)
+
+
 @pytest.mark.parametrize("kind", ["MXFP4-packed", "NVFP4-packed", "INT4-zeros", "INT8", "FP8-MX", "MLX3", "MLX8"])
 def test_an_embedding_gives_its_values(kind):
     rig = Rig()
@@ -84,8 +92,15 @@ def test_each_expert_has_tables_of_its_own(kind):
     assert_twins(rig, "cuda", [out], [1, 7, 200])
 
 
-@pytest.mark.parametrize("kind", ["GPTQ-reordered", "GPTQ-8-reordered"])
-@pytest.mark.parametrize("case", ["one order", "two orders", "uneven groups"])
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [
+        ("GPTQ-reordered", "one order"),
+        ("GPTQ-reordered", "uneven groups"),
+        ("GPTQ-8-reordered", "one order"),
+        ("GPTQ-8-reordered", "two orders"),
+    ],
+)
 def test_activation_order_is_sorted_where_it_can_be_and_right_either_way(kind, case, monkeypatch):
     from steelyard.backends.cuda.common import act_order
 

@@ -112,11 +112,11 @@ struct SmallMatmul {
 
     template <class F, int N>
     DEVICE void multiply_gemv(const typename F::Raw (&raw)[N][2][1], int column, int width, Sums* into) {
-        const int lane_column = column + 8 * lane();
+        const int lane_column = column + GemvToken<F>::first_column();
         const uint4 values =
             hadamard_on_load<F>(lane_column < width ? *(const uint4*)(x + starts[0] + lane_column) : uint4{});
 #pragma unroll
-        for (int n = 0; n < N; n++) gemv_block<Staged<F>>(into[n][0], raw[n][0][0], raw[n][1][0], values);
+        for (int n = 0; n < N; n++) gemv_block<Staged<F>>(into[n][0], raw[n][0][0], raw[n][1][0], {values});
     }
 
     // Multiply N tiles of one format. Their first weights are on the way before the previous kernel has ended.

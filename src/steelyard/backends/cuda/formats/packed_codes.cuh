@@ -18,12 +18,19 @@ struct SignedBytes {
     static DEVICE u32 pair(u32 bytes, int i, u32) { return byte_pair(bytes ^ 0x80808080, i, 128); }
 };
 
-// Under a half's sign, a code's other bits make a 256th of its value.
+// The unit keeps a small matrix's scale among F16's normal numbers.
 struct E4M3Bytes {
     static constexpr float UNIT = E4M3_UNIT;
     static DEVICE u32 pair(u32 bytes, int i, u32) {
+#if HAS_PDL  // every such card converts FP8 too
+        u32 values;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(values) : "h"((u16)(bytes >> 16 * i)));
+        return hmul2(values, 0x1c00 * BOTH);  // over 256, which is exact
+#else
+        // Under a half's sign, a code's other bits make a 256th of its value.
         const u32 high = __byte_perm(bytes, 0, i ? 0x3424 : 0x1404);
         return masked_or(high, 0x8000 * BOTH, high >> 1 & 0x3f80 * BOTH);
+#endif
     }
 };
 
@@ -70,21 +77,15 @@ struct PairedByteCodes : ByteCodes<Bytes, COLUMNS> {
     }
 };
 
-// BITS bits of each code of a block, as a field of layout.cuh's cells. Where that is less than a word for each lane,
-// neighbouring lanes share one. A pair has the same place in both halves of a word. An odd pair is ODD bits above the
-// even pair before it, so one shift serves both.
-template <int BITS, int ODD, int BLOCK>
+// BITS bits of each code of a block, as a field of layout.cuh's cells. A lane's weights 2p and 2p + 1 of a chunk have
+// nibble p of each half of a word, and neighbouring chunks share out a nibble's bits. Where a lane has less than a
+// word, neighbouring lanes do so too.
+template <int BITS, int BLOCK>
 struct BitPlane {
-    static constexpr int QUAD_WORDS = BLOCK * BITS / 32;
-    static constexpr int SHARERS = QUAD_WORDS < 4 ? 4 / QUAD_WORDS : 1;
-    static constexpr int PAIRS = BLOCK / 8;  // of one lane
-    LaneWords<QUAD_WORDS * SHARERS / 4> words;
+    static constexpr int CHUNKS = BLOCK / 32;
+    static constexpr int SHARERS = CHUNKS * BITS < 4 ? 4 / (CHUNKS * BITS) : 1;
+    LaneWords<SHARERS * CHUNKS * BITS / 4> words;
 
-    // Counted along the low halves of the words.
-    static DEVICE int position(int pair) {
-        const int slot = pair / 2 * BITS;
-        return slot % ODD + slot / ODD * 2 * ODD + pair % 2 * ODD;
-    }
     template <class Cell>
     DEVICE void fields(Cell& cell) {
 #pragma unroll
@@ -93,18 +94,20 @@ struct BitPlane {
     template <class CodeAt>
     DEVICE void put(CodeAt code_at, int lowest_bit) {
 #pragma unroll
-        for (int pair = 0; pair < SHARERS * PAIRS; pair++) {
-            const int owner = (quad_lane() & -SHARERS) + pair / PAIRS;
-            const int column = pair % PAIRS / 4 * 32 + 8 * owner + pair % 4 * 2;
-            const u32 both = (code_at(column) | code_at(column + 1) << 16) >> lowest_bit & ((1 << BITS) - 1) * BOTH;
-            words[position(pair) / 16] |= both << position(pair) % 16;
+        for (int slot = 0; slot < SHARERS * CHUNKS; slot++) {
+            const int owner = (quad_lane() & -SHARERS) + slot / CHUNKS;
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const u32 bits = code_at(slot % CHUNKS * 32 + 8 * owner + i) >> lowest_bit & ((1 << BITS) - 1);
+                words[slot * BITS / 4] |= bits << (slot * BITS % 4 + i / 2 * 4 + i % 2 * 16);
+            }
         }
     }
-    // `others`, with a pair's bits added from bit `to` of each half.
-    DEVICE u32 placed(int pair, int to, u32 others) const {
-        const u32 own = words[position(pair) / 16] >> position(quad_lane() % SHARERS * PAIRS);
-        const int shift = position(pair) % 16 - to;
-        return masked_or(shift < 0 ? own << -shift : own >> shift, (((1 << BITS) - 1) << to) * BOTH, others);
+    // A chunk's word, shifted so that its first weight's bits begin at bit `to`.
+    DEVICE u32 shifted(int chunk, int to) const {
+        const u32 own = words[chunk * BITS / 4] >> quad_lane() % SHARERS * CHUNKS * BITS;
+        const int shift = chunk * BITS % 4 - to;
+        return shift < 0 ? own << -shift : own >> shift;
     }
 };
 
@@ -118,10 +121,10 @@ struct IntegerCodes {
     static constexpr float UNIT = 1;
     // What `masked` divides an even pair by, and an odd one.
     static constexpr float EVEN_UNIT = 0x1p24f;
-    static constexpr float ODD_UNIT = EVEN_UNIT / (1 << LOW);
+    static constexpr float ODD_UNIT = 0x1p20f;
     using Chunk = IntegerCodes<BITS, 32>;
-    BitPlane<LOW, LOW, BLOCK> low;
-    BitPlane<HIGH ? HIGH : 1, LOW, BLOCK> high;
+    BitPlane<LOW, BLOCK> low;
+    BitPlane<HIGH ? HIGH : 1, BLOCK> high;
 
     template <class Move>
     DEVICE void visit(const Matrix& w, int row, int column) {
@@ -144,16 +147,20 @@ struct IntegerCodes {
         low.put(code_at, 0);
         if constexpr (HIGH > 0) high.put(code_at, LOW);
     }
-    // Pair p in the mantissas of `base`; an odd one is LOW bits up.
+    // Pair p in the mantissas of `base`. An odd one is four bits up, so one shift serves two pairs.
     DEVICE u32 masked(int chunk, int p, u32 base = 0) const {
-        const int up = p % 2 * LOW;
-        const u32 bits = low.placed(4 * chunk + p, up, base);
-        return HIGH ? high.placed(4 * chunk + p, up + LOW, bits) : bits;
+        const int down = p / 2 * 8;
+        const auto mask = [&](int count, int first) { return (((1 << count) - 1) << (first + p % 2 * 4)) * BOTH; };
+        if constexpr (BITS == 3) {  // the planes fit a nibble together, so they are joined once for the whole chunk
+            const u32 nibbles = select_bits(0x33333333, low.shifted(chunk, 0), high.shifted(chunk, LOW));
+            return masked_or(nibbles >> down, mask(BITS, 0), base);
+        }
+        const u32 bits = masked_or(low.shifted(chunk, -down), mask(LOW, 0), base);
+        return HIGH ? masked_or(high.shifted(chunk, LOW - down), mask(HIGH, LOW), bits) : bits;
     }
     DEVICE u32 pair(int chunk, int p, u32 zero) const {
-        const int up = p % 2 * LOW;
-        const u32 base = PAIR_1024 - (up << 10) * BOTH;
-        return hsub2(masked(chunk, p, base), base + (zero << up) * BOTH);
+        const u32 base = p % 2 ? PAIR_64 : PAIR_1024;
+        return hsub2(masked(chunk, p, base), base + (zero << p % 2 * 4) * BOTH);
     }
 };
 

@@ -198,7 +198,9 @@ struct TwoLevel {
         // The scale of a byte as E4M3Bytes gives it.
         DEVICE float whole() const {
             const float stored = __uint_as_float(whole_low | whole_high << 16);
-            return DIVIDES ? __fdividef(E4M3_UNIT, stored) : E4M3_UNIT * stored;
+            float inverse;
+            asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(stored));
+            return E4M3_UNIT * (DIVIDES ? inverse : stored);
         }
         // Of bytes i and i + 2, or i - 2 and i. So one conversion serves a lane's next two chunks.
         DEVICE u32 converted(u32 i) const {
