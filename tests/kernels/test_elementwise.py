@@ -19,7 +19,8 @@ def test_each_activation_wherever_it_is_applied(kernels, activation):
     rig = Rig()
     record = rig.record
     plain, gated = (record.activate(rig.noise(width), activation, Axis("out", 1048)) for width in (1048, 2096))
-    multiplied = [record.normalize(rig.noise(72), rig.norm(72)) for _ in range(2)]
+    multiplied = [record.normalize(rig.noise(72), rig.norm(72)) for _ in range(3)]
+    record.add(ops.MulGate(rig.noise(12), activation, multiplied[2]))
     record.add(ops.MulGate(rig.noise(72), activation, multiplied[0]))
     record.add(ops.MulGate(record.project(multiplied[1], rig.linear(1, 72, "F32"))[0], "sigmoid", multiplied[1]))
     fused = record.gated_linear(plain, rig.linear(200, 1048, "F16"), rig.linear(200, 1048, "F16"), activation)

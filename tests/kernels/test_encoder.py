@@ -25,6 +25,7 @@ def test_layer_norms_and_the_exact_gelu(kernels):
         LayerNorm(scale, rig.vector(WIDTH, "F16"), 1e-5),
         LayerNorm(scale, None, 0.1),
         LayerNorm(None, None, 1e-12),
+        LayerNorm(None, None, 1e-5, centered=False),
     ]
     results = [rig.record.normalize(x, norm, rows) for norm in norms for rows in Rows]
     rig.record.add(ops.LayerNormalize(x, norms[0], x))

@@ -77,7 +77,7 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.Receive: "outs",
     Linear: "matrix bias",
     RmsNorm: "scale eps offset",
-    LayerNorm: "scale bias eps",
+    LayerNorm: "scale bias eps centered",
     ops.QueryScale: "beta period offset",
     Rope: "frequencies magnitude interleaved divisors unturned long",
     LongRope: "trained_context frequencies divisors",
@@ -322,6 +322,8 @@ def _activated(activation: str, bound: float) -> float:
     match activation:
         case "sigmoid":
             return 1
+        case "softplus":
+            return bound + 1
         case "relu2":
             return bound * bound
         case "silu" | "gelu" | "gelu_new" | "gelu_pytorch_tanh" | "relu" | "identity":

@@ -136,6 +136,7 @@ class LayerNorm:
     scale: Weight | None
     bias: Weight | None
     eps: float
+    centered: bool = True  # otherwise the mean counts as 0, which gives an RMS norm that needs no weight
 
     @classmethod
     def named(cls, name: str, axis: Axis, eps: float, bias: bool = True) -> "LayerNorm":

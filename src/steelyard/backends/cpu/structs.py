@@ -50,6 +50,7 @@ class Activation(IntEnum):
     RELU = 5
     RELU2 = 6
     IDENTITY = 7
+    SOFTPLUS = 8
 
     @classmethod
     def named(cls, name: str) -> "Activation":

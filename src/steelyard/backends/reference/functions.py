@@ -13,6 +13,10 @@ def sigmoid(x: Floats) -> Floats:
     return 1 / (1 + np.exp(-x))
 
 
+def softplus(x: Floats) -> Floats:
+    return np.logaddexp(0, x)
+
+
 def _gelu_tanh(x: Floats) -> Floats:
     return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
@@ -25,6 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf, [np.float32])(x / math.sqrt(2))),
     "relu": lambda x: np.maximum(x, 0),
     "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "softplus": softplus,
     "identity": lambda x: x,
 }
 GATED_ACTIVATIONS = (*ACTIVATIONS, "offset_swiglu")
@@ -38,10 +43,6 @@ def gated(gate: Floats, up: Floats, activation: str, limit: float | None) -> Flo
     if activation == "offset_swiglu":
         return gate * sigmoid(1.702 * gate) * (up + 1)
     return ACTIVATIONS[activation](gate) * up
-
-
-def softplus(x: Floats) -> Floats:
-    return np.logaddexp(0, x)
 
 
 def softmax(x: Floats) -> Floats:

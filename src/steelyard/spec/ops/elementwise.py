@@ -46,7 +46,7 @@ class Activate(Op):
 
 @dataclass(frozen=True, eq=False)
 class MulGate(Op):
-    """x *= activation(gate), in place. A gate of one channel applies to the whole row."""
+    """x *= activation(gate), in place. Each channel of a narrower gate applies to a run of x's, such as a head."""
 
     gate: Buffer
     activation: str

@@ -33,6 +33,12 @@ INLINE floats normal_cdf(floats x) {
     return choose_floats(x < 0, tail, 1 - tail);
 }
 
+// It is not inlined, since it is rare and `activate` is in every matmul.
+__attribute__((noinline, unused)) static floats softplus_of_each(floats x) {
+    for (int lane = 0; lane < LANES; lane++) x[lane] = softplus(x[lane]);
+    return x;
+}
+
 INLINE floats activate(Activation activation, floats x) {
     switch (activation) {
     case SILU:
@@ -48,6 +54,8 @@ INLINE floats activate(Activation activation, floats x) {
         return maximum(splat(0), x);
     case RELU2:
         return maximum(splat(0), x) * x;
+    case SOFTPLUS:
+        return softplus_of_each(x);
     case IDENTITY:
         return x;
     }

@@ -43,13 +43,16 @@ static void mul_gate_row(const Context* ctx, const void* argument, int row) {
     const MulGateArgs* op = argument;
     float* gate = row_of(&op->gate, row);
     float* x = row_of(&op->x, row);
-    if (op->gate.width > 1) {
+    const int run = op->x.width / op->gate.width;
+    if (run == 1) {
         activate_and_mul(op->activation, gate, x, x, op->x.width);
         return;
     }
-    float factor;
-    activate_and_mul(op->activation, gate, NULL, &factor, 1);
-    for (int column = 0; column < op->x.width; column++) x[column] *= factor;
+    for (int index = 0; index < op->gate.width; index++) {
+        float factor;
+        activate_and_mul(op->activation, gate + index, NULL, &factor, 1);
+        for (int column = index * run; column < (index + 1) * run; column++) x[column] *= factor;
+    }
 }
 
 void op_mul_gate(const Context* ctx, const MulGateArgs* op) { for_each_row(ctx, mul_gate_row, op, &op->x); }

@@ -59,7 +59,7 @@ static void layer_normalize_row(const Context* ctx, const void* argument, int ro
     float* out = row_of(&op->out, row);
     floats sum = {0};
     for (int column = 0; column < width; column += LANES) sum += load_first(x + column, width - column);
-    const float mean = sum_lanes(sum) / width;
+    const float mean = op->centered ? sum_lanes(sum) / width : 0;
     for (int column = 0; column < width; column += LANES) {
         store_first(out + column, load_first(x + column, width - column) - mean, width - column);
     }

@@ -29,10 +29,12 @@ class LayerNormalizeArgs(OpArgs):
     scale: structs.Weight  # either may be absent
     bias: structs.Weight
     eps: Float
+    centered: I32
 
 
 @kernel(
-    ops.LayerNormalize, Fields(x=TOKEN_ROWS, norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY), out=ROWS)
+    ops.LayerNormalize,
+    Fields(x=TOKEN_ROWS, norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY, centered=ANY), out=ROWS),
 )
 def layer_normalize(ctx: LoweringContext, op: ops.LayerNormalize) -> LayerNormalizeArgs:
     return LayerNormalizeArgs(
@@ -41,6 +43,7 @@ def layer_normalize(ctx: LoweringContext, op: ops.LayerNormalize) -> LayerNormal
         scale=ctx.weight(op.norm.scale),
         bias=ctx.weight(op.norm.bias),
         eps=op.norm.eps,
+        centered=op.norm.centered,
     )
 
 

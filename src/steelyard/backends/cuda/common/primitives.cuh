@@ -178,6 +178,7 @@ DEVICE int num_decode_rows(const StepView& step) { return kinds_of(step).decode_
 template <Activation A>
 DEVICE float apply_activation(float x) {
     if (A == IDENTITY) return x;
+    if (A == SOFTPLUS) return x > 20 ? x : log1pf(expf(x));
     if (A == GELU) return x / 2 * (1 + erff(x * 0.70710678f));
     if (A == RELU || A == RELU_SQUARED) return (x < 0 ? 0 : x) * (A == RELU ? 1 : x);
     if (A == OFFSET_SWIGLU) return __fdividef(x, 1 + __expf(-1.702f * x));

@@ -41,6 +41,7 @@ class Activation(IntEnum):
     RELU_SQUARED = 5
     OFFSET_SWIGLU = 6  # x * sigmoid(1.702 x), for a gate whose other factor is up + 1
     IDENTITY = 7
+    SOFTPLUS = 8
 
 
 # By their names in configs.
@@ -52,6 +53,7 @@ ACTIVATIONS = {
     "gelu": Activation.GELU,
     "relu": Activation.RELU,
     "relu2": Activation.RELU_SQUARED,
+    "softplus": Activation.SOFTPLUS,
     "identity": Activation.IDENTITY,
 }
 

@@ -57,12 +57,14 @@ __global__ void activate(Elements all, const float* x, float limit, Operand out)
     });
 }
 
-template <class T, Activation ACTIVATION, bool ONE_GATE>
+// Each gate applies to SPAN channels of x.
+template <class T, Activation ACTIVATION, int SPAN>
 __global__ void mul_gate(Elements all, const float* gate, u16* x) {
     map_runs<T, 4>(all, x, [&](u64 row, int column) {
         const u64 first = row * all.width + column;
         const Run<4> values = Run<4>::load<T>(x, first);
-        const Run<4> gates = ONE_GATE ? Run<4>::of([&](int) { return gate[row]; }) : Run<4>::load(gate, first);
+        const auto spread = [&](int i) { return gate[(first + i) / SPAN]; };
+        const Run<4> gates = SPAN == 1 ? Run<4>::load(gate, first) : Run<4>::of(spread);
         return Run<4>::of([&](int i) { return values.at[i] * apply_activation<ACTIVATION>(gates.at[i]); });
     });
 }

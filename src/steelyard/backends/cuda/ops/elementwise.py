@@ -121,8 +121,8 @@ class MulGateParams(Params):
 @kernel(ops.MulGate, Fields(gate=Rows(), activation=ACTIVATION, x=OPERAND))
 def mul_gate(ctx: Context, op: ops.MulGate, bucket: int) -> Iterator[Call]:
     params = MulGateParams(all=_elements(ctx, op.x), gate=ctx.address(op.gate), x=ctx.address(op.x))
-    one_gate = op.gate.width == 1
-    yield _launch(params, op.x, ctx.operand_type(op.x), ACTIVATIONS[op.activation], one_gate)
+    span = op.x.width // op.gate.width
+    yield _launch(params, op.x, ctx.operand_type(op.x), ACTIVATIONS[op.activation], span)
 
 
 class SoftCapParams(Params):

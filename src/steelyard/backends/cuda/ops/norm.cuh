@@ -97,7 +97,7 @@ __global__ __launch_bounds__(NORM_THREADS) void rms_norm(StepView step, const fl
 }
 
 // `out` may be x.
-template <class T, int EACH, bool GATHER>
+template <class T, int EACH, bool GATHER, bool CENTERED>
 __global__ __launch_bounds__(NORM_THREADS) void layer_norm(StepView step, const float* x, Norm norm, Vector bias,
                                                            int width, void* out) {
     pdl_launch_dependents();
@@ -106,7 +106,7 @@ __global__ __launch_bounds__(NORM_THREADS) void layer_norm(StepView step, const 
     pdl_wait();
     if (row < 0) return;
     auto values = Share<EACH>::load(x + (u64)row * width, width);
-    const float mean = values.sum([](float value) { return value; }) / width;
+    const float mean = CENTERED ? values.sum([](float value) { return value; }) / width : 0;
     values.update([&](float value, int, int) { return value - mean; });
     values.normalize(scale, norm.eps);
     values.add(Share<EACH>::load(bias, 0, 0, width));

@@ -98,7 +98,7 @@ class LayerNormParams(Params):
 
 @kernel(
     ops.LayerNormalize,
-    Fields(x=_ROW, norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY), out=ROWS_OR_OPERAND),
+    Fields(x=_ROW, norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY, centered=ANY), out=ROWS_OR_OPERAND),
 )
 def layer_normalize(ctx: Context, op: ops.LayerNormalize, bucket: int) -> Iterator[Call]:
     width = op.x.width
@@ -111,7 +111,7 @@ def layer_normalize(ctx: Context, op: ops.LayerNormalize, bucket: int) -> Iterat
         out=ctx.address(op.out),
     )
     gathers = op.out.rows is ops.Rows.OUTPUT
-    yield _launch(params, width, ctx.element_type(op.out), _runs_per_thread(width), gathers)
+    yield _launch(params, width, ctx.element_type(op.out), _runs_per_thread(width), gathers, op.norm.centered)
 
 
 class RmsNormAddParams(Params):

@@ -48,7 +48,8 @@ def activate(ctx: Context, op: ops.Activate) -> None:
 
 @kernel(ops.MulGate, Fields(gate=ROWS, activation=ACTIVATION, x=ROWS))
 def mul_gate(ctx: Context, op: ops.MulGate) -> None:
-    ctx.rows(op.x)[:] *= ACTIVATIONS[op.activation](ctx.rows(op.gate))
+    runs = ctx.heads(op.x, op.x.width // op.gate.width)
+    runs *= ACTIVATIONS[op.activation](ctx.rows(op.gate))[..., None]
 
 
 @kernel(ops.Split, Fields(x=ROWS, outs=Each(ROWS), by_head=ANY))

@@ -26,11 +26,12 @@ def normalize(ctx: Context, op: ops.Normalize) -> None:
 
 @kernel(
     ops.LayerNormalize,
-    Fields(x=ROWS, norm=Fields(scale=Maybe(FLOAT_WEIGHT), bias=Maybe(FLOAT_WEIGHT), eps=ANY), out=ROWS),
+    Fields(x=ROWS, norm=Fields(scale=Maybe(FLOAT_WEIGHT), bias=Maybe(FLOAT_WEIGHT), eps=ANY, centered=ANY), out=ROWS),
 )
 def layer_normalize(ctx: Context, op: ops.LayerNormalize) -> None:
     x = _rows_for(ctx, op.x, op.out)
-    normed = unit_rms(x - x.mean(-1, keepdims=True), op.norm.eps)
+    mean = x.mean(-1, keepdims=True) if op.norm.centered else 0
+    normed = unit_rms(x - mean, op.norm.eps)
     if op.norm.scale:
         normed *= ctx.weight(op.norm.scale)
     if op.norm.bias:
