@@ -45,12 +45,12 @@ QWEN3_TOWER = QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embed
 TOWERS = {"mistral3": TOWER | {"head_dim": 8}, "qwen3_vl": QWEN3_TOWER, "qwen3_vl_moe": QWEN3_TOWER}
 
 
-def randomised_model(model_type, options, towers):
+def randomised_model(model_type, options, towers, **outer):
     options = copy.deepcopy(options)
     if model_type not in towers:
         return randomised(build(model_type, **TINY | options, attn_implementation="eager"))
     configs = {"text_config": TINY | options, "vision_config": dict(towers[model_type])}
-    return randomised(build(model_type, transformers.AutoModelForImageTextToText, **configs))
+    return randomised(build(model_type, transformers.AutoModelForImageTextToText, **configs, **outer))
 
 
 @functools.cache

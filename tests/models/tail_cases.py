@@ -50,6 +50,11 @@ MAMBA = {
 }
 NO_EXPERTS = {"num_local_experts": 0, "intermediate_size": 40}
 CONVOLUTION = {"layer_types": ["conv", FULL]}
+LFM3 = {"head_dim": 32, "num_hidden_layers": 3, "layer_types": ["conv", SLIDING, FULL], "sliding_window": 16}
+LAGUNA = QWEN_EXPERTS | WINDOW | {"head_dim": 32, "layer_types": [FULL, SLIDING], "moe_routed_scaling_factor": 2.5}
+LAGUNA_ROPES = {FULL: YARN | {"partial_rotary_factor": 0.5}, SLIDING: {"rope_type": "default", "rope_theta": 1e3}}
+GLIMMER = {"head_dim": 32, "sliding_window": 16, "qk_scale_factor": 1.5, "output_multiplier": 0.7}
+GLM5 = LATENT | GROUPED | DENSE_FIRST | {"index_topk": 24, "index_n_heads": 8, "index_head_dim": 32}
 
 # A family's first case is the one that CI runs.
 CASES = {
@@ -91,12 +96,22 @@ CASES = {
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 48, "conv_bias": True}),
     "lfm2-plain": ("lfm2", CONVOLUTION | {"block_multiple_of": 48}),
     "lfm2-moe": ("lfm2_moe", CONVOLUTION | EXPERTS | {"moe_intermediate_size": 24, "num_dense_layers": 1}),
+    "lfm3": ("lfm3", LFM3),
+    "lfm3-plain": ("lfm3", LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}),
+    "laguna": ("laguna", LAGUNA | {"num_attention_heads_per_layer": [4, 8], "rope_parameters": LAGUNA_ROPES}),
+    "laguna-per-element": ("laguna", LAGUNA | {"gating": "per-element"}),
+    "glimmer": ("muse_glimmer", GLIMMER | {"final_logit_softcapping": 3.0}),
+    "glimmer-yarn": ("muse_glimmer", GLIMMER | {"rope_parameters": YARN, "rms_norm_eps": 0.05, "attention_bias": True}),
+    "glm5": ("glm_moe_dsa", GLM5 | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}),
+    "glm5-one-indexer": ("glm_moe_dsa", GLM5 | {"index_topk_freq": 2, "index_skip_topk_offset": 1}),
 }
 LLAMA4_TOWER = {"hidden_size": 8, "num_hidden_layers": 0, "num_attention_heads": 1, "image_size": 28}
 TOWERS = {
-    "llama4": LLAMA4_TOWER | dict.fromkeys(("intermediate_size", "projector_input_dim", "projector_output_dim"), 8)
+    "llama4": LLAMA4_TOWER | dict.fromkeys(("intermediate_size", "projector_input_dim", "projector_output_dim"), 8),
+    "muse_glimmer": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
 }
 
+ADAPTERS = {"muse_glimmer": {"out_hidden_size": 32, "projector_hidden_size": 8}}
 # Those that the converter knows, without the windows and biases that it drops.
 CONVERTIBLE = (
     "olmo2",
@@ -119,12 +134,19 @@ CONVERTIBLE = (
     "granite4-dense",
     "lfm2-plain",
     "lfm2-moe",
+    "lfm3",
+    "laguna",
+    "laguna-per-element",
+    "glimmer",
+    "glm5",
 )
 # Each family's first case.
 FAMILIES = {family: case for case, (family, _) in reversed(CASES.items()) if family not in TOWERS}
+FAMILIES["muse_glimmer_text"] = "glimmer"  # which has no head but in its wrapper
 
 
 @functools.cache
 def tiny_model(case):
     """Shared between tests: leave it as it is."""
-    return randomised_model(*CASES[case], TOWERS)
+    family, options = CASES[case]
+    return randomised_model(family, options, TOWERS, **ADAPTERS.get(family, {}))

@@ -103,6 +103,7 @@ WRAPPERS = {
 }
 if EVERY_CASE:
     WRAPPERS["llama4"] = ({"intermediate_size_mlp": 16, "attention_chunk_size": 8}, tail_cases.TOWERS["llama4"])
+    WRAPPERS["muse_glimmer"] = ({"sliding_window": 8}, tail_cases.TOWERS["muse_glimmer"])
 TAIL = [case for case, (family, _) in tail_cases.CASES.items() if family not in tail_cases.TOWERS]
 
 TRAINED = {"original_max_position_embeddings": 16}
@@ -194,6 +195,7 @@ def test_each_key_of_a_family_of_the_long_tail(case, tmp_path):
 def test_each_key_in_a_text_config_and_beside_it(wrapper, tmp_path):
     text, tower = SMALL | WRAPPERS[wrapper][0], WRAPPERS[wrapper][1]
     values = {"model_type": wrapper, "text_config": text, "vision_config": tower, "tie_word_embeddings": True}
+    values |= tail_cases.ADAPTERS.get(wrapper, {})
     trial = Trial(tmp_path, values)
     for key, value in changes(key_probe.keys_read(values)):
         trial.attempt(values | {"text_config": text | {key: value}}, key, value)

@@ -22,7 +22,7 @@ from support.families import (
     run_for_cache,
     state_elements,
 )
-from support.headers import SHARED, needs_shared
+from support.headers import SHARED, hollow, needs_shared
 from support.invariance import assert_no_bit_changes
 from support.oracle import BOUNDS, QUANTIZED_BOUND
 from support.quantize import quantize
@@ -73,9 +73,10 @@ def test_defaults(family):
 @pytest.mark.parametrize("case", only(["llama4-wrapped"]))
 def test_tensors_and_caches(case, tmp_path):
     model = tiny_model(case)
-    ours = assert_joins(model, tmp_path, unused=("vision_model", "multi_modal_projector"))
+    ours = assert_joins(model, tmp_path, unused=("vision_model", "multi_modal_projector", "model.vision_"))
     if "kv_lora_rank" in CASES[case][1]:
-        (layer, *_), (cache, *_) = run_for_cache(model, 8).layers, ours.trace.caches
+        layer = run_for_cache(model, 8).layers[0]
+        cache = next(cache for cache in ours.trace.caches if "indexer" not in cache.name)
         assert 8 * cache.heads.size == layer.keys.numel() + layer.values.numel()
     else:
         assert_keeps_keys_and_values(model, ours)
@@ -102,6 +103,13 @@ def test_chunks_batches_the_prefix_cache_and_a_draft_change_no_bit(case, tmp_pat
 def test_several_ranks(case, layout, tmp_path):
     tiny_model(case).save_pretrained(tmp_path)
     assert_logits(tmp_path, case, "cpu", **layout)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("lasting_ranks")
+def test_an_indexers_choice_passes_from_stage_to_stage(fast_device, tmp_path):
+    tiny_model("glm5-one-indexer").save_pretrained(tmp_path)
+    assert_logits(tmp_path, "glm5-one-indexer", fast_device, pp=2)
 
 
 @pytest.mark.slow
@@ -136,6 +144,8 @@ def test_experts_whose_inputs_are_weighted_are_not_quantized(tmp_path):
         ("olmo3", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
         ("iquestcoder", "clip_qkv", 8.0),
         ("cohere", "use_qk_norm", True),
+        ("laguna", "moe_router_logit_softcapping", 30.0),
+        ("glm_moe_dsa", "indexer_types", ["shared"] * 78),
     ],
 )
 def test_keys_that_transformers_would_misread_or_that_no_op_honours_are_refused(model_type, key, value):
@@ -148,6 +158,24 @@ def test_the_released_lfm2_has_its_published_size():
     plan = steelyard.plan(SHARED / "checkpoints/newer/LiquidAI--LFM2-350M", device="cpu", context=1024)
     assert plan.runnable
     assert plan.ranks[0].weights == 2 * 354_483_968
+
+
+@needs_shared
+def test_the_released_laguna_is_runnable():
+    assert steelyard.plan(SHARED / "checkpoints/newer/poolside--Laguna-XS.2-FP8", device="h200", context=1024).runnable
+
+
+@needs_shared
+@pytest.mark.slow
+def test_the_real_table_of_glm_5_joins_to_the_byte(tmp_path):
+    """Only one layer in four stores an indexer."""
+    path, stored_bytes = hollow("newer/zai-org--GLM-5.3", tmp_path)
+    check = steelyard.check(path)
+    assert (check.ok, check.stored_bytes) == (True, stored_bytes), check.reasons
+    assert all(name.startswith("model.layers.78.") for name in check.unused)
+    plan = steelyard.plan(path, device="h200", pp=8, context=4096)
+    assert plan.runnable, plan.reasons
+    assert sum(rank.weights for rank in plan.ranks) == stored_bytes - check.unused_bytes
 
 
 @pytest.mark.slow

@@ -11,6 +11,14 @@ from steelyard.spec.weights import Axis, Linear, RmsNorm, Weight
 
 
 @dataclass(frozen=True)
+class OutputGate:
+    """A factor on the attention's result, activation(linear(x)), for each head or for each channel."""
+
+    linear: Linear
+    activation: str = "sigmoid"
+
+
+@dataclass(frozen=True)
 class Attention:
     """Grouped-query attention: residual += post_norm(o(attention(norm(residual)))).
 
@@ -36,6 +44,7 @@ class Attention:
     query_scale: ops.QueryScale | None = None
     late_norm_eps: float | None = None  # see RopeAndCache
     chunked: bool = False  # see PagedAttention
+    output_gate: OutputGate | None = None
 
     @classmethod
     def named(
@@ -90,6 +99,9 @@ class Attention:
         )
         if self.gated:
             rec.add(ops.MulGate(gate, "sigmoid", attended))
+        if self.output_gate:
+            (gate,) = rec.project(x, self.output_gate.linear)
+            rec.add(ops.MulGate(gate, self.output_gate.activation, attended))
         rec.linear_add(out, attended, self.o, self.post_norm)
 
     def _rope_and_cache(self, rec: Recorder, q: Buffer, k: Buffer, v: Buffer) -> None:

@@ -9,6 +9,8 @@ from steelyard.spec.rope import Rope
 from steelyard.spec.state import PagedCache
 from steelyard.spec.weights import Axis, LayerNorm, Linear, RmsNorm
 
+_CHOSEN = "chosen entries"
+
 
 @dataclass(frozen=True)
 class QueryLatent:
@@ -41,7 +43,16 @@ class Indexer:
         rec.add(ops.RopeAndCacheIndexKey(k, self.k_norm, self.rope, self.cache, q))
         topk_indices = Buffer("topk_indices", self.top_k, x.rows)
         rec.add(ops.IndexerTopK(q, head_weights, self.cache, topk_indices))
+        rec.kept[_CHOSEN] = topk_indices
         return topk_indices
+
+
+@dataclass(frozen=True)
+class SharedIndexer:
+    """In place of an indexer of its own, a layer reads the entries that the last one chose."""
+
+    def select(self, rec: Recorder, x: Buffer, q_latent: Buffer) -> Buffer:
+        return rec.kept[_CHOSEN]
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,7 @@ class LatentAttention:
     rope: Rope
     cache: PagedCache
     scale: float
-    indexer: Indexer | None = None  # which reads the query latent
+    indexer: Indexer | SharedIndexer | None = None  # which reads the query latent
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
         x = rec.normalize(residual, self.norm)

@@ -9,12 +9,13 @@ from steelyard.spec.weights import Linear, RmsNorm
 
 @dataclass(frozen=True)
 class ShortConvolution:
-    """residual += out(c * convolution(b * x)), where b, c and x are projections of norm(residual)."""
+    """residual += post_norm(out(c * convolution(b * x))), where b, c and x are projections of norm(residual)."""
 
     norm: RmsNorm
     fused: Linear  # to b, c and x
     convolution: Convolution
     out: Linear
+    post_norm: RmsNorm | None = None
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
         normed = rec.normalize(residual, self.norm)
@@ -25,5 +26,5 @@ class ShortConvolution:
         rec.add(CausalConv1d((x,), self.convolution, (convolved,)))
         gated = Buffer("gated", x.axis, x.rows, operand=True)
         rec.add(Elementwise(x=convolved, other=c, out=gated))
-        rec.linear_add(residual, gated, self.out)
+        rec.linear_add(residual, gated, self.out, self.post_norm)
         return residual

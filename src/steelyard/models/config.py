@@ -44,7 +44,7 @@ class Config:
     origin: str
     from_gguf: bool = False
     names: Collection[str] = ()  # of the stored tensors: only for choosing between known ways to store one thing
-    headers: Mapping[str, Header] = field(default_factory=dict)  # likewise, of safetensors that were read
+    headers: Mapping[str, Header] = field(default_factory=dict)  # likewise, of the files that were read
     yarn: Yarn | None = None
 
     @property

@@ -1,9 +1,10 @@
 """DeepSeek-V3.2: V3 with an indexer that chooses the entries which each token attends to."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from steelyard.blocks.decoder import Block, Decoder
-from steelyard.blocks.latent_attention import Indexer
+from steelyard.blocks.latent_attention import Indexer, SharedIndexer
 from steelyard.models import deepseek_v3
 from steelyard.models.config import Config
 from steelyard.models.family import Family
@@ -22,7 +23,7 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
 }
 
 
-def indexer(parts: LatentParts, name: str) -> Indexer:
+def indexer(parts: LatentParts, name: str, interleaved: bool = False) -> Indexer:
     """A layer's indexer. It is whole on every rank, so that all choose the same entries without a collective."""
     config = parts.config
     turned = rope_head_dim(config)
@@ -34,24 +35,28 @@ def indexer(parts: LatentParts, name: str) -> Indexer:
         k=Linear.named(f"{name}.wk", key, parts.hidden),
         k_norm=LayerNorm.named(f"{name}.k_norm", key, INNER_EPS),
         head_weights=Linear.named(f"{name}.weights_proj", heads, parts.hidden, role=Role.SENSITIVE),
-        rope=replace(parts.rope[0], interleaved=False, unturned=key.width - turned),
+        rope=replace(parts.rope[0], interleaved=interleaved, unturned=key.width - turned),
         cache=PagedCache(name, key, planes=1, sensitive=True),
         top_k=Axis.replicated("top k", config.count("index_topk")),
     )
 
 
-def describe(config: Config) -> Decoder:
+def decoder(config: Config, indexer_of: Callable[[LatentParts, str, int], Indexer | SharedIndexer]) -> Decoder:
     parts = LatentParts(config, expert_count_aliases=("num_local_experts", "num_experts"))
     dense = config.count("first_k_dense_replace", least=0)
     kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), lambda i: "dense" if i < dense else "sparse")
     layer_kinds(config, "layer_types", ("indexed_attention",), lambda _: "indexed_attention")
 
     def layer(name: str, index: int) -> tuple[Block, ...]:
-        attention = replace(parts.latent_attention(name), indexer=indexer(parts, f"{name}.self_attn.indexer"))
+        attention = replace(parts.latent_attention(name), indexer=indexer_of(parts, f"{name}.self_attn.indexer", index))
         feed_forward = parts.mlp(name) if kinds[index] == "dense" else parts.experts(name, corrected_router)
         return attention, feed_forward
 
     return parts.decoder(layer)
+
+
+def describe(config: Config) -> Decoder:
+    return decoder(config, lambda parts, name, _: indexer(parts, name))
 
 
 DEEPSEEK_V32 = Family("deepseek_v32", describe, DEFAULTS, DEEPSEEK32)

@@ -91,6 +91,7 @@ PRE_TOKENIZERS = {
         ("qwen2 deepseek-r1-qwen", PreTokenizer((_QWEN2,), nfc=True)),
         ("stablelm2 megrez kormo f2llmv2 domyn-edge hunyuan solar-open grok-2", PreTokenizer((_QWEN2,))),
         ("bailingmoe bailingmoe2 llada-moe", PreTokenizer((_QWEN2,))),
+        ("laguna", PreTokenizer((r"[^\n]+|\n+", _QWEN2))),
         ("qwen35", PreTokenizer((_QWEN35,), nfc=True)),
         ("gpt-4o llama4 kanana2 talkie minimax-m2", PreTokenizer((_GPT4O,))),
         ("kimi-k2", PreTokenizer((_KIMI,), ignore_merges=True)),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from steelyard.blocks.decoder import Decoder
@@ -142,7 +142,7 @@ class Gguf:
     def config(self, metadata: Config, model_type: str, embedding_rows: int | None) -> Config:
         prefix = f"{self.architecture}."
         values = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-        keys = Config(values, f"{metadata.origin}, under {prefix}*", from_gguf=True, names=metadata.names)
+        keys = replace(metadata, values=values, origin=f"{metadata.origin}, under {prefix}*", from_gguf=True)
         keys = with_released_magnitude(keys, metadata)
         keys.require("attention.causal", True, "only causal attention is supported")
         if metadata.has("prism.hadamard.version"):

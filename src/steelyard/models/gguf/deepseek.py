@@ -118,6 +118,16 @@ def _read_v32(keys: Config) -> dict[str, Any]:
     return _latent_keys(keys, _SIGMOID) | _counts(keys, _INDEXER_KEYS)
 
 
+def _read_glm(keys: Config) -> dict[str, Any]:
+    """Older files lack the indexers' types. As llama.cpp does, we know GLM-5.2's among them by their context."""
+    values = _read_v32(keys)
+    if own := keys.counts("attention.indexer.types"):
+        return values | {"indexer_types": ["full" if each else "shared" for each in own]}
+    if keys.count("context_length") >= 1 << 20:
+        return values | {"index_topk_freq": 4, "index_skip_topk_offset": 3}
+    return values
+
+
 def _one_limit(keys: Config) -> float:
     """The model's `swiglu_limit`. A GGUF has one for each layer's routed and shared experts, which must agree."""
     key = "swiglu_clamp_exp"
@@ -153,4 +163,5 @@ def _read_v4(keys: Config) -> dict[str, Any]:
 
 DEEPSEEK2 = Gguf("deepseek2", _read_v2_or_v3, _LATENT_MODULES)
 DEEPSEEK32 = Gguf("deepseek32", _read_v32, _LATENT_MODULES)
+GLM_DSA = Gguf("glm-dsa", _read_glm, _LATENT_MODULES)
 DEEPSEEK4 = Gguf("deepseek4", _read_v4, _V4_MODULES)

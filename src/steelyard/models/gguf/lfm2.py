@@ -1,9 +1,9 @@
-"""LFM2 as llama.cpp writes it: under one architecture name with experts, and another without."""
+"""The LFM families as llama.cpp writes them: LFM2 without experts and with them, and LFM3."""
 
 from typing import Any
 
 from steelyard.models.config import Config
-from steelyard.models.gguf import RMS_EPSILON, Gguf, expert_keys, hybrid_keys
+from steelyard.models.gguf import RMS_EPSILON, Gguf, expert_keys, hybrid_keys, per_layer
 
 _MODULES = {
     "model.embedding_norm": "token_embd_norm",
@@ -20,6 +20,14 @@ _MODULES = {
     f"feed_forward.{where}{module}": f"ffn_{matrix}{suffix}"
     for module, matrix in {"w1": "gate", "w3": "up", "w2": "down"}.items()
     for where, suffix in {"": "", "experts.{}.": "_exps"}.items()
+}
+
+
+_THIRD_MODULES = _MODULES | {
+    "model.embedding_norm": "output_norm",
+    "self_attn.g_proj": "attn_gate",
+    "post_operator_norm": "post_attention_norm",
+    "post_ffn_norm": "post_ffw_norm",
 }
 
 
@@ -41,5 +49,22 @@ def _read_with_experts(keys: Config) -> dict[str, Any]:
     return _read(keys) | expert_keys(keys, "moe_intermediate_size", sigmoid=True) | routing
 
 
+def _read_third(keys: Config) -> dict[str, Any]:
+    """Proportional RoPE is stored as divisors, so its settings here are plain."""
+    plain = hybrid_keys(keys, "conv")
+    windowed = per_layer(keys, "attention.sliding_window_pattern")
+    kinds = zip(plain["layer_types"], windowed, strict=False)
+    near = {"rope_theta": keys.number("rope.freq_base_swa", 1e4)}
+    return plain | {
+        "layer_types": ["sliding_attention" if window else kind for kind, window in kinds],
+        "sliding_window": keys.count("attention.sliding_window"),
+        "rope_parameters": {"full_attention": plain["rope_parameters"], "sliding_attention": near},
+        "conv_L_cache": keys.count("shortconv.l_cache"),
+        "use_sandwich_norm": "blk.0.post_ffw_norm.weight" in keys.names,
+        "use_attention_gate": any(name.endswith(".attn_gate.weight") for name in keys.names),
+    }
+
+
 DENSE = Gguf("lfm2", _read, _MODULES)
 SPARSE = Gguf("lfm2moe", _read_with_experts, _MODULES)
+THIRD = Gguf("lfm3", _read_third, _THIRD_MODULES)

@@ -1,4 +1,4 @@
-"""The layers that LFM2 has with or without experts."""
+"""The layers of LFM2, with or without experts, and those that LFM3 shares."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,17 +16,21 @@ GATE_UP_DOWN = ("w1", "w3", "w2")
 
 
 def operator(parts: Parts, name: str, kind: str) -> Block:
-    norm = parts.norm(f"{name}.operator_norm")
     if kind == ATTENTION:
+        norm = parts.norm(f"{name}.operator_norm")
         heads, _ = parts.heads
         head = Axis.replicated("head", heads.width)
         q_norm, k_norm = (parts.norm(f"{name}.self_attn.{x}_layernorm", head) for x in "qk")
         out = Linear.named(f"{name}.self_attn.out_proj", parts.hidden, heads)
         return replace(parts.attention(name), norm=norm, q_norm=q_norm, k_norm=k_norm, o=out)
+    return convolution(parts, name)
+
+
+def convolution(parts: Parts, name: str) -> ShortConvolution:
     bias = parts.config.flag("conv_bias")
     channels = Axis("convolution channels", parts.hidden.size, split=Sharding.REFUSE)
     return ShortConvolution(
-        norm,
+        parts.norm(f"{name}.operator_norm"),
         Linear.named(
             f"{name}.conv.in_proj", Axis.fused("b, c and x", channels, channels, channels), parts.hidden, bias=bias
         ),
@@ -35,7 +39,7 @@ def operator(parts: Parts, name: str, kind: str) -> Block:
     )
 
 
-def mlp(parts: Parts, name: str, width: int) -> Block:
+def mlp(parts: Parts, name: str, width: int) -> Mlp:
     inner = Axis("MLP channels", width, split=Sharding.REFUSE)
     matrices = FeedForward.named(f"{name}.feed_forward", parts.hidden, inner, modules=GATE_UP_DOWN)
     return Mlp(parts.norm(f"{name}.ffn_norm"), matrices)

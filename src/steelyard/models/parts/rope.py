@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import truediv
+from typing import Any
 
 from steelyard.errors import Refused
 from steelyard.models.config import Config, Yarn
@@ -27,6 +28,15 @@ def ropes_by_kind(config: Config) -> tuple[Config, Config]:
     if "type" in scaling and "rope_type" not in scaling:
         raise config.refuse("rope_scaling", "written with rope_type: `transformers` reads no `type` in this family")
     return ropes.section("full_attention").with_values(**scaling), ropes.section("sliding_attention")
+
+
+def kind_rope(config: Config, kind: str, defaults: Mapping[str, Any]) -> Config:
+    """The config of one kind of layer, in a family whose `rope_parameters` replace its `defaults` as a whole."""
+    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    ropes = config.section(key) if config.has(key) else replace(config, values=defaults)
+    if not ropes.has(kind):
+        raise ropes.refuse(kind, "an object")
+    return with_layer_rope(config, ropes.section(kind))
 
 
 def with_layer_rope(config: Config, settings: Config) -> Config:
