@@ -43,9 +43,9 @@ class CudaRegistry(KernelRegistry):
         yield weights.MAGNITUDE
 
     def runtime_bytes(self, program: Program) -> int:
-        """The driver's context, cuBLAS's handle and code, our modules and a few graphs take 600 MiB on an H100."""
+        """On an H100 the driver's context, our modules and a few graphs take 530 MiB, and with cuBLAS 595."""
         graphs = len(decode_shapes(program.limits)) + len(mixed_shapes(program.limits))
-        return 660 * MIB + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
+        return 612 * MIB + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
 
     def arithmetic(self, format: Format) -> str:
         return "bf16"
