@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from steelyard.backends.layout import Holds
+from steelyard.backends.reference.context import Context
 from steelyard.backends.step import Span, Step
 from steelyard.spec import ops
 from steelyard.spec.formats import DTYPES
 from steelyard.spec.program import ShardPosition
 from steelyard.spec.weights import Across, Axis, Linear, Weight
 from support.cuda_experts import record_moe
+from support.packed import rounded_to_fp8
 from support.rig import Rig
 from support.twins import (
     LIMITS,
@@ -126,6 +128,37 @@ def test_experts_equal_the_twin(kind, either_path, monkeypatch):
     routes = record_route(rig, random_scores(rig, 5), 2)
     # Both widths end inside a stride, a stage and a piece.
     assert_twins(rig, "cuda", [record_moe(rig, routes, Axis("experts", 5), format, 352, 160, **fields)], ROW_COUNTS)
+
+
+@pytest.mark.parametrize("format", ["FP8", "FP8-per-tensor"])
+def test_fp8_experts_multiply_fp8_activations_on_hopper(format, monkeypatch):
+    """Rounding to FP8 magnifies small differences. So the twin checks each of the GPU's operands, and rounds those."""
+    rig = Rig(fp8_activations=True)
+    routes = record_route(rig, random_scores(rig, 6), 3)
+    out = record_moe(rig, routes, Axis("experts", 6), format, 384, 256, fused=format == "FP8")
+    moe = rig.finish(out).ops[-1]
+    results = [out, moe.x, moe.activated]
+    steps = [step_of(rows) for rows in (20, 90, 513)]
+    with rig.open("cuda", results, LIMITS) as backend:
+        if not backend._session.hopper:
+            pytest.skip("only Hopper's kernels take FP8 activations")
+        actual = read_steps(backend, results, steps)
+    exact = Context.linear
+    operands = {}
+
+    def from_the_gpus_operand(ctx, linear, x, expert=...):
+        if expert is ...:
+            return exact(ctx, linear, x)
+        rows = operands[x.shape[1]]
+        nearest = rows[np.argmax(x @ rows.T / np.linalg.norm(rows, axis=1), axis=1)]
+        assert error(nearest, x) < 5e-3
+        return exact(ctx, linear, rounded_to_fp8(nearest), expert)
+
+    monkeypatch.setattr(Context, "linear", from_the_gpus_operand)
+    for step, (found, x, activated) in zip(steps, actual, strict=True):
+        operands |= {384: x, 256: activated.reshape(-1, 256)}
+        ((wanted,),) = twin_results(rig, [out], [step])
+        assert error(found, wanted) < 5e-3
 
 
 @pytest.mark.parametrize("rank", [None, 1])

@@ -22,15 +22,17 @@ from steelyard.spec.weights import Weight
 CONSTANTS = moe_product.CONSTANTS
 
 _KIB = 1 << 10
-_PIECE_ROWS = 256
+_PIECE_ROWS = 256  # of weights
+_TOKENS = 128  # the most in a tile
+_TOKEN_STEP = 32  # between the widths of wgmmas
 _THREADS = 384
 _SWIZZLED_ROW = 128  # bytes
 _CHUNK = 32  # columns, within which fragment order moves values
 _SHARED_BYTES = 221 * _KIB
 _SHARED_BYTES_BESIDE_L1 = 128 * _KIB  # weights on their way to a decoder need the rest as L1 cache
-_MOST_STAGES = 16
 
-# The mean rows of an expert from which this beats small-M matmuls on an H100. A decoder is slower before a wgmma.
+# The mean rows of an expert from which this beats small-M matmuls on an H100.
+# Decoded weights arrive more slowly here.
 _FROM_ROWS = 1
 _FROM_ROWS_IF_DECODED = 9
 
@@ -49,11 +51,6 @@ class MoeGroupedParams(Params):
     gate: TensorMap
     up: TensorMap
     grouped: GroupedMatmul
-
-
-class _Tiling(NamedTuple):
-    tokens: int  # the most in a tile
-    step: int  # between the widths of wgmmas
 
 
 class _Source(NamedTuple):
@@ -91,7 +88,6 @@ def _form(ctx: Context, product: Product) -> OperandForm:
 
 
 def lower(ctx: Context, op: ops.FusedMoe, rows: int) -> Iterator[Launch]:
-    tiling = _Tiling(128, 32)
     inner = inner_product(ctx, op)
     down = down_product(ctx, op)
     inner_form = _form(ctx, inner)
@@ -100,16 +96,16 @@ def lower(ctx: Context, op: ops.FusedMoe, rows: int) -> Iterator[Launch]:
     direct = down_form is not OperandForm.FP8_GROUPS and not ctx.program.rotation(op.activated)
 
     yield from staged_operand.stage(ctx, op.x, inner_form)
-    yield from moe_pairs.sort(ctx, op, rows, tiling.tokens, tiling.step)
+    yield from moe_pairs.sort(ctx, op, rows, _TOKENS, _TOKEN_STEP)
     x = _Source(inner_form, staged_operand.place(ctx, op.x, inner_form))
-    yield _launch(ctx, op, inner, tiling, x, down_form if direct else OperandForm.ROW_MAJOR)
+    yield _launch(ctx, op, inner, x, down_form if direct else OperandForm.ROW_MAJOR)
     if direct:
         activated = _Source(down_form, staged_operand.in_own_buffer(ctx, op.activated))
     else:
         yield from hadamard.rotate(ctx, op.activated)
         yield from staged_operand.stage(ctx, op.activated, down_form)
         activated = _Source(down_form, staged_operand.place(ctx, op.activated, down_form))
-    yield _launch(ctx, op, down, tiling, activated, OperandForm.ROW_MAJOR)
+    yield _launch(ctx, op, down, activated, OperandForm.ROW_MAJOR)
     yield moe_pairs.combine(ctx, op)
 
 
@@ -130,15 +126,13 @@ def _formats(ctx: Context, product: Product, form: OperandForm) -> list[str]:
     return [FLOAT_TYPES[tables.scale_format.name] if tables else "void"] * 2
 
 
-def _stage_bytes(form: OperandForm, tiling: _Tiling) -> int:
+def _stage_bytes(form: OperandForm) -> int:
     if form is OperandForm.FRAGMENT_ORDER:
-        return tiling.tokens * _SWIZZLED_ROW
-    return (tiling.tokens + _PIECE_ROWS) * _SWIZZLED_ROW + (_KIB if form is OperandForm.FP8_GROUPS else 0)
+        return _TOKENS * _SWIZZLED_ROW
+    return (_TOKENS + _PIECE_ROWS) * _SWIZZLED_ROW + (_KIB if form is OperandForm.FP8_GROUPS else 0)
 
 
-def _launch(
-    ctx: Context, op: ops.FusedMoe, product: Product, tiling: _Tiling, x: _Source, out_form: OperandForm
-) -> Launch:
+def _launch(ctx: Context, op: ops.FusedMoe, product: Product, x: _Source, out_form: OperandForm) -> Launch:
     row_blocks = ceil_div(product.weight_rows, _PIECE_ROWS)
     grouped = GroupedMatmul(
         routing=moe_pairs.routing_of(ctx, op),
@@ -149,18 +143,18 @@ def _launch(
         row_blocks=row_blocks,
     )
     gate, up = (_weights_map(ctx, matrix, x.form) for matrix in product.matrices)
-    stage_bytes = _stage_bytes(x.form, tiling)
+    stage_bytes = _stage_bytes(x.form)
     room = _SHARED_BYTES_BESIDE_L1 if x.form is OperandForm.FRAGMENT_ORDER else _SHARED_BYTES
-    stages = min(room // stage_bytes, _MOST_STAGES)
+    stages = room // stage_bytes
 
     def grid(shape: Shape) -> tuple[int]:
-        return (min(ctx.num_sms, row_blocks * moe_pairs.most_tiles(op, shape.rows, tiling.tokens)),)
+        return (min(ctx.num_sms, row_blocks * moe_pairs.most_tiles(op, shape.rows, _TOKENS)),)
 
     kinds = (ctx.operand_type(product.x), x.form, str(product.kind), out_form)
     return Launch(
         MoeGroupedParams(gate=gate, up=up, grouped=grouped),
-        template=(*kinds, *tiling, stages, *_formats(ctx, product, x.form)),
+        template=(*kinds, _TOKENS, _TOKEN_STEP, stages, *_formats(ctx, product, x.form)),
         grid=grid,
         threads=_THREADS,
-        shared_bytes=stages * stage_bytes + _KIB,
+        shared_bytes=stages * stage_bytes + 2 * _KIB,  # for alignment, and for the barriers
     )
