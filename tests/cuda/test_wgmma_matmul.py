@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from steelyard.backends.cuda.common import staged_operand
 from steelyard.backends.cuda.launch import Launch
+from steelyard.backends.cuda.ops import linear_wgmma
 from steelyard.backends.layout import Holds
 from steelyard.backends.registry import REGISTRIES
 from steelyard.spec.weights import Linear
@@ -14,6 +16,13 @@ from support.twins import LIMITS, assert_twins, error, read_steps, step_of, twin
 from support.weights import random_stored, values_of
 
 ROWS = [17, 64, 65, 200, 257, 513]
+
+
+@pytest.fixture(autouse=True)
+def as_if_long(monkeypatch):
+    """Products as short as these would take the small-M kernel up to 64 rows, and never the widest pieces."""
+    monkeypatch.setattr(staged_operand, "_SHORT_PRODUCT", 0)
+    monkeypatch.setattr(linear_wgmma, "_LONG_PRODUCT", 0)
 
 
 def functions(program, bucket, hopper=True):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import singledispatch
 
 from steelyard.backends.abi import I32
-from steelyard.backends.cuda.buckets import HOPPER_SMALL_M_ROWS
+from steelyard.backends.cuda.buckets import HOPPER_SMALL_M_ROWS, SMALL_M_ROWS
 from steelyard.backends.cuda.common.structs import FP8_GROUP, ConstHalfPtr, ConstIntPtr, OperandForm, StagedOperand
 from steelyard.backends.cuda.common.workspace import CONVERTED
 from steelyard.backends.cuda.context import Context
@@ -26,6 +26,7 @@ _CHUNK = 32  # columns, within which fragment order moves values
 _WIDE_TILE_ROWS = 128  # of weights
 _MOST_TOKENS = 128  # whose scales a matmul copies at once, live or not
 _THREADS = 256
+_SHORT_PRODUCT = 3e8  # multiplications, below which the small-M kernel wins on an H100, as it starts sooner
 
 
 def takes_fp8(ctx: Context, matrix: Weight) -> bool:
@@ -44,6 +45,8 @@ def takes_fp8(ctx: Context, matrix: Weight) -> bool:
 def form_of(ctx: Context, op: Product, bucket: int) -> OperandForm | None:
     """The form in which a matmul reads its operand, or None if it does not run on wgmma."""
     if not ctx.hopper or bucket <= HOPPER_SMALL_M_ROWS:
+        return None
+    if bucket <= SMALL_M_ROWS and bucket * sum(matrix.elements for matrix in op.matrices) < _SHORT_PRODUCT:
         return None
     formats = {ctx.program.formats[matrix] for matrix in op.matrices}
     if formats == {ctx.precision.operand(op.x).format}:

@@ -73,9 +73,8 @@ constexpr int DECODED_BOXES = 2;
 
 // One tile, whose upper strip has the format F0 and whose lower one has F1. A stage has DECODED_BOXES boxes of tokens
 // in fragment order (see staged_operand.cuh). While one group of wgmmas runs, the next is decoded.
-template <class T, class F0, class F1, int COUNT, class Stages>
+template <class T, class F0, class F1, int BOX_BYTES, int COUNT, class Stages>
 DEVICE void multiply_decoded(Stages& stages, const Strip (&strips)[2], int first, int end, float (&sums)[1][COUNT]) {
-    constexpr int BOX_BYTES = 2 * COUNT * SWIZZLED_ROW;
     constexpr int STAGE_CHUNKS = 2 * DECODED_BOXES;
     constexpr int DEPTH = F0::BLOCK == 256 || F1::BLOCK == 256 ? 256 : 32 * STAGE_CHUNKS;
     constexpr int GROUP_CHUNKS = COUNT > 64 ? 1 : 2;

@@ -27,7 +27,8 @@ struct WgmmaMatmul {
     static constexpr int SCALES_OFFSET = BOXES * BOX_BYTES + WEIGHT_BYTES;
     static constexpr int STAGE_BYTES = SCALES_OFFSET + (FORM == FP8_GROUPS ? SWIZZLE_ALIGNMENT : 0);
     static constexpr int BLOCK_OUTPUTS = TILES * WARPGROUPS * TILE_ROWS / (Finish::GATED ? 2 : 1);
-    static constexpr int BAND = 2048 / TOKENS;  // pieces along the tokens, whose operand L2 can keep
+    static constexpr int BAND = 2048 / TOKENS;                   // pieces along the tokens, whose operand L2 can keep
+    static constexpr int NARROW = TOKENS == 256 ? 192 : TOKENS;  // tokens of a piece, where that wastes less
     static constexpr int PRODUCERS = DECODES ? 1 : 2;
 
     // What a block does of a `Work`.
@@ -37,7 +38,7 @@ struct WgmmaMatmul {
 
     const Matmul& matmul;
     Pipeline<STAGE_BYTES, STAGES, CLUSTER> stages;
-    int live_rows, token_pieces;
+    int live_rows, piece_tokens, token_pieces;
     int block;  // counted from the last, as `Handover` asks
     StreamK schedule;
 
@@ -45,10 +46,17 @@ struct WgmmaMatmul {
         : matmul(matmul),
           stages(PRODUCERS, 4 * WARPGROUPS),
           live_rows(live_rows),
-          token_pieces((live_rows + TOKENS - 1) / TOKENS),
+          piece_tokens(tokens_in_a_piece(live_rows)),
+          token_pieces((live_rows + piece_tokens - 1) / piece_tokens),
           block(gridDim.x - 1 - blockIdx.x),
           schedule(block / CLUSTER, gridDim.x / CLUSTER, token_pieces * matmul.row_pieces[MAX_LINEARS - 1],
                    (matmul.linears[0].w.width + STEP_COLUMNS - 1) / STEP_COLUMNS, matmul.most_cuts, matmul.enough) {}
+
+    // A piece costs about as much as 16 more tokens would.
+    static DEVICE int tokens_in_a_piece(int rows) {
+        auto cost = [&](int tokens) { return (rows + tokens - 1) / tokens * (tokens + 16); };
+        return cost(NARROW) < cost(TOKENS) ? NARROW : TOKENS;
+    }
 
     // Neighbouring pieces have the same weights, so that those are read from memory once for a band of tokens.
     DEVICE Part part_of(const Work& work) const {
@@ -59,7 +67,7 @@ struct WgmmaMatmul {
         const int which = (row_piece >= matmul.row_pieces[0]) + (row_piece >= matmul.row_pieces[1]);
         const int in_linear = row_piece - (which ? matmul.row_pieces[which - 1] : 0);
         return {{which, (in_linear * CLUSTER + block % CLUSTER) * BLOCK_OUTPUTS,
-                 (band_start + work.piece % in_band % band) * TOKENS},
+                 (band_start + work.piece % in_band % band) * piece_tokens},
                 work.first * STEP_COLUMNS,
                 min(work.end * STEP_COLUMNS, matmul.linears[0].w.width)};
     }
@@ -160,8 +168,14 @@ struct WgmmaMatmul {
         if constexpr (DECODES) {
             with_formats(part, [&](auto formats) {
                 using Both = decltype(formats);
-                multiply_decoded<T, typename Both::First, typename Both::Second>(stages, strips, part.first, part.end,
-                                                                                 sums);
+                auto multiply = [&](auto& used) {
+                    multiply_decoded<T, typename Both::First, typename Both::Second, BOX_BYTES>(
+                        stages, strips, part.first, part.end, used);
+                };
+                if (NARROW < TOKENS && piece_tokens == NARROW)
+                    multiply((float (&)[1][NARROW / 2]) sums);
+                else
+                    multiply(sums);
             });
         } else if constexpr (FORM == FP8_GROUPS) {
             multiply_fp8<F0>(stages, staged, SCALES_OFFSET, strips, part.first, part.end, sums);
@@ -210,7 +224,8 @@ struct WgmmaMatmul {
                 }
                 handover.take(sums, team);
             }
-            const Finish results = {{matmul, part, live_rows, stages.spare(), thread}};
+            const Finish results = {
+                {matmul, part, min(live_rows, part.first_token + piece_tokens), stages.spare(), thread}};
             if constexpr (TOKENS_AS_ROWS)
                 results.tokens_as_rows(sums);
             else
