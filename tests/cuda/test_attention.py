@@ -103,6 +103,23 @@ def test_busy_steps_equal_the_twin(heads, kv_heads, size, cache_format, options,
     assert np.max(errors) < TOLERANCES[cache_format], errors
 
 
+@pytest.mark.parametrize(("format", "size"), [("Q4_0", 96), ("FP8", 128), ("FP8", 512), ("Q4_0", 256)])
+def test_results_reach_the_next_matmul_as_through_the_kernel_in_between(format, size):
+    """A buffer that is a result must stay row-major, so attention cannot write it in the matmul's form."""
+    rig = Rig(fp8_activations=True)
+    q, k, v = (rig.rng.normal(0, 1.3, (TOKENS, count * size)) for count in (8, 2, 2))
+    _, attended = record_attention(rig, q, k, v, size, Rope(plain_frequencies(size, 1e4)))
+    (out,) = rig.record.project(attended, rig.linear(128, 8 * size, format))
+    steps = list(busy_steps(rig.rng, None))
+    found = []
+    for results in ([out], [out, attended]):
+        with rig.open("cuda", results, LIMITS) as backend:
+            found.append(read_steps(backend, [out], steps))
+    for (fused,), (apart,) in zip(*found, strict=True):
+        assert np.isfinite(apart).all()
+        np.testing.assert_array_equal(fused, apart)
+
+
 def through_an_fp8_cache(values, rows):
     """A span's first row sees only itself, so attention gives back its value as the cache holds it."""
     rig = Rig()

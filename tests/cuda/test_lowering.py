@@ -15,7 +15,7 @@ from steelyard.spec.program import Pass, Program, Trace
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import PagedCache
 from steelyard.spec.weights import Axis
-from support.cuda_programs import LIMITS, context_of, every_op
+from support.cuda_programs import LIMITS, context_of, every_op, finished
 from support.rig import Rig
 from support.twins import random_scores, record_attention, record_experts
 
@@ -62,6 +62,16 @@ def test_each_pass_schedules_once_for_each_kind_of_attention():
         *(("attention_decode", whole), ("attention_decode", windowed)),
         *(("schedule_attention", whole), ("attention_decode", whole)),
     ]
+
+
+@pytest.mark.parametrize(("head_size", "copies"), [(64, 0), (80, 1), (32, 1)])
+def test_attention_writes_the_next_matmuls_form_where_its_heads_allow(head_size, copies):
+    rig = Rig()
+    q = np.zeros((1, 2 * head_size))
+    _, attended = record_attention(rig, q, q, q, head_size, Rope(plain_frequencies(head_size, 1e4)))
+    program = finished(rig, *rig.record.project(attended, rig.linear(8, attended.width, "Q4_0")))
+    launches = [launch for op in program.trace.ops for launch in CUDA.lower(context_of(program, hopper=True), op)[128]]
+    assert [launch.params.function for launch in launches].count("stage_operand") == copies
 
 
 def _attention(rig, head_size=64):

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/fragments.cuh"
 #include "common/kv_cache.cuh"
+#include "common/staged_operand.cuh"
 
 // The largest score before any is seen. It is finite, since a mask may hide all of the first ones.
 constexpr float NO_SCORE = -1e30f;
@@ -20,6 +21,17 @@ template <bool SINKS>
 DEVICE float sink_weight(const Attention& attention, int head, float largest) {
     constexpr float LOG2_E = 1.44269504f;
     return SINKS ? exp2f(load_value(attention.sinks, head, 0) * LOG2_E - largest) : 0;
+}
+
+// Whether this is the last of `count` arrivals, which leaves the counter at zero. With a barrier before and after the
+// one thread that calls, the last to arrive sees all that the others wrote.
+DEVICE bool count_arrival(u32* counter, int count) {
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter), "r"(count - 1)
+                 : "memory");
+    return earlier == count - 1;
 }
 
 // A run of positions, with both of its ends.
@@ -49,10 +61,11 @@ struct Queries {
     int count;
 
     DEVICE int token(int query) const { return (first + query) / heads_per_token; }
+    DEVICE int row(int query) const { return first_row + token(query); }
     DEVICE int head(int query) const { return first_head + (first + query) % heads_per_token; }
     // Where a query lies in `q` and in `out`, in heads.
     DEVICE u64 index(const Attention& attention, int query) const {
-        return (u64)(first_row + token(query)) * attention.heads + head(query);
+        return (u64)row(query) * attention.heads + head(query);
     }
     // A query past the last sees what the last does.
     DEVICE Seen seen_by(const Attention& attention, int query) const {

@@ -3,20 +3,20 @@
 import math
 
 from steelyard.backends.abi import I32, Float, Struct
-from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, HalfPtr, Vector, WordPtr
+from steelyard.backends.cuda.common import staged_operand
+from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, StagedOperand, Vector, WordPtr
 from steelyard.backends.cuda.context import Context
 from steelyard.spec import ops
 
 PARTIALS = "attention partials"
 COUNTERS = "attention counters"
-NUM_COUNTERS = 288
 
 
 class Attention(Struct):
     """A query's product with a key becomes a score in base 2 as outer * product, or outer * tanh(inner * product)."""
 
     q: ConstFloatPtr
-    out: HalfPtr
+    out: StagedOperand
     heads: I32
     queries_per_kv: I32
     window: I32  # or the whole context
@@ -36,7 +36,7 @@ def queries_per_kv(op: ops.PagedAttention) -> int:
 def attention_of(ctx: Context, op: ops.PagedAttention) -> Attention:
     return Attention(
         q=ctx.address(op.q),
-        out=ctx.address(op.out),
+        out=staged_operand.in_own_buffer(ctx, op.out),
         heads=op.q.axis.parts,
         queries_per_kv=queries_per_kv(op),
         window=op.cache.window or ctx.program.limits.context,

@@ -176,4 +176,17 @@ DEVICE void tma_multicast(u32 to, const TensorMap& map, int2 at, Barrier& barrie
                  "r"(barrier.address()), "h"(blocks), "r"(at.x), "r"(at.y)
                  : "memory");
 }
+DEVICE void tma_multicast(u32 to, const TensorMap& map, int3 at, Barrier& barrier, u16 blocks) {
+    asm volatile(TMA_LOAD(3) ".multicast::cluster [%0], [%1, {%4, %5, %6}], [%2], %3;" ::"r"(to), "l"(&map),
+                 "r"(barrier.address()), "h"(blocks), "r"(at.x), "r"(at.y), "r"(at.z)
+                 : "memory");
+}
 #undef TMA_LOAD
+
+// Stores a word at this place in another block of the cluster. Its bytes count towards this barrier there.
+DEVICE void store_in_block(int rank, int& to, int value, Barrier& barrier) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+                     in_block(shared_address(&to), rank)),
+                 "r"(value), "r"(in_block(barrier.address(), rank))
+                 : "memory");
+}

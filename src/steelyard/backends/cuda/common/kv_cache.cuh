@@ -57,9 +57,12 @@ struct KvCache : KvCacheView {
     static DEVICE int scale_offset(int place, int channel) { return SCALES + 2 * (place * GROUPS + channel / 32); }
 
     // Eight channels of one place in a page, or zeros. Loads can all be under way before `pairs` waits for any.
+    // Caches evict first what is read only ONCE.
+    template <bool ONCE = false>
     static DEVICE uint4 load(const u8* page, int place, int channel, bool live) {
-        if (!QUANTIZED) return live ? *(const uint4*)(page + place * PITCH + 2 * channel) : uint4{};
-        uint2 codes = live ? *(const uint2*)(page + place * PITCH + channel) : uint2{};
+        auto read = [](auto* from) { return ONCE ? __ldcs(from) : *from; };
+        if (!QUANTIZED) return live ? read((const uint4*)(page + place * PITCH + 2 * channel)) : uint4{};
+        uint2 codes = live ? read((const uint2*)(page + place * PITCH + channel)) : uint2{};
         return {codes.x, codes.y, SCALED && live ? *(const u16*)(page + scale_offset(place, channel)) : 0u};
     }
     static DEVICE uint4 pairs(uint4 loaded) {

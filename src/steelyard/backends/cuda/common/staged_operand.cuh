@@ -24,12 +24,16 @@ struct Fp8Codes {
     uint2 codes;
     float scale;
 
-    // An infinite value makes its code NaN, so that it cannot pass for a finite one.
-    static DEVICE Fp8Codes of(const Vec8& values) {
+    static DEVICE float peak_of(const Vec8& values) {
         float peak = 1e-30f;
 #pragma unroll
         for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(values.at[i]));
-        peak = warp_max<FP8_GROUP / 8>(peak);
+        return peak;
+    }
+    static DEVICE Fp8Codes of(const Vec8& values) { return of(values, warp_max<FP8_GROUP / 8>(peak_of(values))); }
+
+    // `peak` is the group's. An infinite value makes its code NaN, so that it cannot pass for a finite one.
+    static DEVICE Fp8Codes of(const Vec8& values, float peak) {
         const Vec8 scaled = values.times(LARGEST / peak);
         auto pair = [&](int p) {
             u16 two;

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS
+from steelyard.backends.cuda.common import staged_operand
 from steelyard.backends.cuda.common.accepts import KV_CACHE, STEP_OPERAND, STEP_ROWS, VECTOR
-from steelyard.backends.cuda.common.attention import COUNTERS, NUM_COUNTERS, PARTIALS
+from steelyard.backends.cuda.common.attention import COUNTERS, PARTIALS
+from steelyard.backends.cuda.common.structs import FP8_GROUP, OperandForm
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call
 from steelyard.backends.cuda.ops import attention_decode, attention_prefill, attention_prefill_wgmma, attention_schedule
@@ -15,11 +17,18 @@ from steelyard.spec.program import Program
 
 
 def _scratch(program: Program, op: ops.PagedAttention) -> Iterator[Scratch]:
-    yield Scratch(PARTIALS, attention_decode.partials_bytes(op))
+    yield Scratch(PARTIALS, attention_decode.partials_bytes(program, op))
     if program.limits.rows > DECODE_ATTENTION_ROWS:
         yield Scratch(PARTIALS, attention_prefill_wgmma.partials_bytes(op))
-    yield Scratch(COUNTERS, 4 * NUM_COUNTERS)
+    yield Scratch(COUNTERS, 4 * attention_schedule.most_blocks(program, op))
     yield attention_schedule.scratch(program, op)
+
+
+@staged_operand.can_write.register
+def _heads_hold_whole_groups(op: ops.PagedAttention, ctx: Context, form: OperandForm, bucket: int) -> bool:
+    group = FP8_GROUP * attention_prefill_wgmma.parts(op) if form is OperandForm.FP8_GROUPS else 32
+    whole = op.cache.head_size % group == 0
+    return whole and attention_prefill_wgmma.takes(ctx, op) and not ctx.program.rotation(op.out)
 
 
 @kernel(
@@ -42,6 +51,6 @@ def paged_attention(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterat
     if bucket <= DECODE_ATTENTION_ROWS:
         return
     if attention_prefill_wgmma.takes(ctx, op):
-        yield attention_prefill_wgmma.launch(ctx, op)
+        yield attention_prefill_wgmma.launch(ctx, op, bucket)
     else:
         yield attention_prefill.launch(ctx, op)

@@ -27,20 +27,20 @@ struct Partial {
 };
 
 // A warp has registers for 128 channels. A wider head is cut into slices, and a team of warps takes each tile.
-template <int HEAD_SIZE, int TEAM_WARPS>
+template <int HEAD_SIZE, int WARPS, int TEAM_WARPS>
 struct DecodeWarps {
     static constexpr int SLICE = HEAD_SIZE < 128 ? HEAD_SIZE : 128;
     static constexpr int SLICES = TEAM_WARPS;
-    static constexpr int TEAMS = DECODE_WARPS / SLICES;
+    static constexpr int TEAMS = WARPS / SLICES;
     static constexpr int CHUNKS = (SLICE + 31) / 32;
     static constexpr int SLABS = (SLICE + 63) / 64;
 
-    // Each warp's queries, and then its result. The first team's places also hold the values that are to be rotated.
-    alignas(16) float sums[DECODE_WARPS][GROUP_QUERIES][64 * SLABS + 4];
-    float largest[DECODE_WARPS][GROUP_QUERIES];
-    float weight[DECODE_WARPS][GROUP_QUERIES];
+    // Each warp's queries, and then its result. The first team's places also hold the merged values.
+    alignas(16) float sums[WARPS][GROUP_QUERIES][64 * SLABS + 4];
+    float largest[WARPS][GROUP_QUERIES];
+    float weight[WARPS][GROUP_QUERIES];
     // The parts of a team's products. Tiles take two places in turn, so that one barrier for each is enough.
-    float4 products[SLICES > 1 ? 2 * DECODE_WARPS : 1][32];
+    float4 products[SLICES > 1 ? 2 * WARPS : 1][32];
 
     static DEVICE int team() { return warp() / SLICES; }
     static DEVICE int first_channel() { return warp() % SLICES * SLICE; }
@@ -51,7 +51,7 @@ struct DecodeWarps {
 
     DEVICE float4 add_over_team(float4 own, int turn) {
         if constexpr (SLICES == 1) return own;
-        auto* parts = products + turn % 2 * DECODE_WARPS;
+        auto* parts = products + turn % 2 * WARPS;
         parts[warp()][lane()] = own;
         asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(32 * SLICES) : "memory");
         float4 all = {};
@@ -116,7 +116,7 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
     auto page_of = [&](int base) { return __ldg(queries.block_table + (u32)min(base, end - 1) / PAGE); };
     auto load = [&](const u8* page, int base, int place, int channel) {
         const bool live = base + place < end && (!PADDED || first_channel + channel < HEAD_SIZE);
-        return cache.load(page, (u32)base % PAGE + place, first_channel + channel, live);
+        return cache.template load<true>(page, (u32)base % PAGE + place, first_channel + channel, live);
     };
     uint4 k[2][CHUNKS];
     auto load_keys = [&](const u8* page, int base) {
@@ -125,6 +125,17 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
 #pragma unroll
             for (int chunk = 0; chunk < CHUNKS; chunk++)
                 k[half][chunk] = load(page, base, 8 * half + quad(), 32 * chunk + 8 * quad_lane());
+        }
+    };
+    uint4 v[SLABS][4];
+    auto load_values = [&](const u8* page, int base) {
+#pragma unroll
+        for (int slab = 0; slab < SLABS; slab++) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int place = i / 2 * 8 + 2 * quad_lane() + i % 2;
+                v[slab][i] = load(page + cache.keys_to_values(), base, place, 64 * slab + 8 * quad());
+            }
         }
     };
     const u8* page = cache.page_at(page_of(start), queries.kv_head);
@@ -148,15 +159,7 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
     float weight = 0;
     float sums[SLABS][4][4] = {};
     for (int base = start; base < end; base += STRIDE) {
-        uint4 v[SLABS][4];
-#pragma unroll
-        for (int slab = 0; slab < SLABS; slab++) {
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const int place = i / 2 * 8 + 2 * quad_lane() + i % 2;
-                v[slab][i] = load(page + cache.keys_to_values(), base, place, 64 * slab + 8 * quad());
-            }
-        }
+        load_values(page, base);
         page = cache.page_at(next_page, queries.kv_head);
         next_page = page_of(base + 2 * STRIDE);
 
@@ -230,21 +233,12 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
     }
 }
 
-// Whether this is the last of `blocks` to arrive, after which it sees what all of them wrote. The counter wraps to
-// zero.
-DEVICE bool arrives_last(u32* counter, int blocks) {
-    __threadfence();
-    __syncthreads();
-    if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1)) return false;
-    __threadfence();
-    return true;
-}
-
 // Merges the warps' results, and writes them out, or else leaves them for the stream's last block to merge.
-template <class T, bool SINKS, int HADAMARD, int HEAD_SIZE, int TEAM_WARPS>
+template <class T, bool SINKS, int HADAMARD, OperandForm FORM, int HEAD_SIZE, int WARPS, int TEAM_WARPS>
 DEVICE void finish(const Attention& attention, const Segment& segment, int crew,
-                   DecodeWarps<HEAD_SIZE, TEAM_WARPS>& warps) {
-    constexpr int THREADS = 32 * DECODE_WARPS;
+                   DecodeWarps<HEAD_SIZE, WARPS, TEAM_WARPS>& warps) {
+    constexpr int THREADS = 32 * WARPS;
+    constexpr bool IN_EIGHTS = HADAMARD || FORM != ROW_MAJOR;  // values pass through shared memory once more
     constexpr int MERGED_AT_ONCE = 16;
     const Queries& queries = segment.queries;
     const int values = queries.count * HEAD_SIZE;
@@ -272,9 +266,6 @@ DEVICE void finish(const Attention& attention, const Segment& segment, int crew,
         }
         return all;
     };
-    auto out = [&](int i) {
-        return attention.out + queries.index(attention, i / HEAD_SIZE) * HEAD_SIZE + i % HEAD_SIZE;
-    };
 
     if (splits > 1) {
         for (int i = 4 * threadIdx.x; i < values; i += 4 * THREADS) {
@@ -283,7 +274,9 @@ DEVICE void finish(const Attention& attention, const Segment& segment, int crew,
             *(float4*)(to + i % HEAD_SIZE) = all.values;
             if (i % HEAD_SIZE == 0) *(float2*)(to + HEAD_SIZE) = {all.largest, all.weight};
         }
-        if (!arrives_last(attention.counters + segment.first_block, splits)) return;
+        __syncthreads();
+        u32* counter = attention.counters + segment.first_block;
+        if (!__syncthreads_or(threadIdx.x == 0 && count_arrival(counter, splits))) return;
     }
     for (int i = 4 * threadIdx.x; i < values; i += 4 * THREADS) {
         const int query = i / HEAD_SIZE;
@@ -291,34 +284,40 @@ DEVICE void finish(const Attention& attention, const Segment& segment, int crew,
         const Partial all = splits > 1 ? merged_splits(query, channel) : warps.merged(query, channel);
         const float share = 1 / (all.weight + sink_weight<SINKS>(attention, queries.head(query), all.largest));
         const float4 v = {all.values.x * share, all.values.y * share, all.values.z * share, all.values.w * share};
-        if (HADAMARD)
+        u16* out = (u16*)attention.out.data + queries.index(attention, query) * HEAD_SIZE + channel;
+        if (IN_EIGHTS)
             *(float4*)warps.sums_at(0, query, channel) = v;
         else
-            *(uint2*)out(i) = {T::pack(v.x, v.y), T::pack(v.z, v.w)};
+            *(uint2*)out = {T::pack(v.x, v.y), T::pack(v.z, v.w)};
     }
-    if (!HADAMARD) return;
+    if (!IN_EIGHTS) return;
     __syncthreads();
-    for (int i = 8 * threadIdx.x; i < values; i += 8 * THREADS) {
-        const Vec8 unrotated = Vec8::load(warps.sums_at(0, i / HEAD_SIZE, i % HEAD_SIZE));
-        *(uint4*)out(i) = hadamard<HADAMARD>(unrotated).template pack<T>();
+    for (int i = 8 * threadIdx.x; i - 8 * lane() < values; i += 8 * THREADS) {
+        const int query = min(i / HEAD_SIZE, queries.count - 1);
+        const int channel = i % HEAD_SIZE;
+        const uint4 pairs = hadamard<HADAMARD>(Vec8::load(warps.sums_at(0, query, channel))).template pack<T>();
+        const int column = queries.head(query) * HEAD_SIZE + channel;
+        write_staged<T, FORM>(attention.out, i < values, queries.row(query), column, attention.heads * HEAD_SIZE,
+                              pairs);
     }
 }
 
 // Short contexts leave blocks with nothing to do, and memory too, so those prefetch the weights of the MLP that
 // follows.
-template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int TEAM_WARPS, int HADAMARD, class Gate, class Up>
-__global__ __launch_bounds__(32 * DECODE_WARPS, BLOCKS_PER_SM) void attention_decode(StepView step, Attention attention,
+template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int WARPS, int TEAM_WARPS, int HADAMARD,
+          OperandForm FORM, class Gate, class Up>
+__global__ __launch_bounds__(32 * WARPS, WARPS_PER_SM / WARPS) void attention_decode(StepView step, Attention attention,
                                                                                      KvCacheView cache_view,
                                                                                      const u8* schedules,
                                                                                      L2Prefetch gate, L2Prefetch up) {
-    using Warps = DecodeWarps<HEAD_SIZE, TEAM_WARPS>;
+    using Warps = DecodeWarps<HEAD_SIZE, WARPS, TEAM_WARPS>;
     const KvCache<C, HEAD_SIZE> cache{cache_view};
     __shared__ Warps warps;
     __shared__ DecodeSchedule schedule;
     __shared__ Segment segments[2];  // this one and the next, in turn
     pdl_launch_dependents();
 
-    const bool takes_segments = threadIdx.x == 32 * (DECODE_WARPS - 1);  // the last warp has the fewest tiles
+    const bool takes_segments = threadIdx.x == 32 * (WARPS - 1);  // the last warp has the fewest tiles
     if (takes_segments) {
         DecodeStart start;
 #pragma unroll
@@ -328,8 +327,10 @@ __global__ __launch_bounds__(32 * DECODE_WARPS, BLOCKS_PER_SM) void attention_de
         schedule = start.rest;
     }
     __syncthreads();
-    prefetch_tile<Warps>(cache, segments[0], 0);
-    if (segments[0].end_tile - segments[0].first_tile <= 2 * Warps::TEAMS) prefetch_tile<Warps>(cache, segments[0], 1);
+    if (segments[0].end_tile - segments[0].first_tile <= 2 * Warps::TEAMS) {  // of more, the start matters little
+        prefetch_tile<Warps>(cache, segments[0], 0);
+        prefetch_tile<Warps>(cache, segments[0], 1);
+    }
     if (!segments[0].queries.count) {
         prefetch_weights<Gate>(gate, gridDim.x - 1 - blockIdx.x, gridDim.x);
         prefetch_weights<Up>(up, gridDim.x - 1 - blockIdx.x, gridDim.x);
@@ -341,7 +342,7 @@ __global__ __launch_bounds__(32 * DECODE_WARPS, BLOCKS_PER_SM) void attention_de
         if (takes_segments) segments[turn ^ 1] = schedule.next(step, attention, cache);
         __syncthreads();
         prefetch_tile<Warps>(cache, segments[turn ^ 1], 0);
-        finish<T, SINKS, HADAMARD>(attention, segments[turn], schedule.crew, warps);
+        finish<T, SINKS, HADAMARD, FORM>(attention, segments[turn], schedule.crew, warps);
         __syncthreads();
     }
 }

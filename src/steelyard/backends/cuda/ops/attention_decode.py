@@ -1,24 +1,21 @@
 """Decode attention: split-KV, on a fixed grid whose blocks share out the step's contexts among themselves."""
 
 from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS
-from steelyard.backends.cuda.common import hadamard, l2_prefetch
+from steelyard.backends.cuda.common import hadamard, l2_prefetch, staged_operand
 from steelyard.backends.cuda.common.attention import Attention, attention_of, queries_per_kv, types_of
 from steelyard.backends.cuda.common.structs import ConstBytePtr, KvCacheView, L2Prefetch, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params
 from steelyard.backends.cuda.ops import attention_schedule
-from steelyard.backends.cuda.ops.attention_schedule import BLOCKS_PER_SM, DECODE_WARPS, GROUP_QUERIES, MOST_BLOCKS
+from steelyard.backends.cuda.ops.attention_schedule import GROUP_QUERIES, WARPS_PER_SM
 from steelyard.backends.kernel import MIB
 from steelyard.spec import ops
 from steelyard.spec.formats import F32
+from steelyard.spec.program import Program
 
 PARTIAL_EXTRA = 4  # floats after a split's channels: its largest score, its weights' sum, and padding
 
-CONSTANTS = attention_schedule.CONSTANTS | {
-    "DECODE_WARPS": DECODE_WARPS,
-    "BLOCKS_PER_SM": BLOCKS_PER_SM,
-    "PARTIAL_EXTRA": PARTIAL_EXTRA,
-}
+CONSTANTS = attention_schedule.CONSTANTS | {"WARPS_PER_SM": WARPS_PER_SM, "PARTIAL_EXTRA": PARTIAL_EXTRA}
 
 _PREFETCH_BYTES = 9 * MIB  # what an H100's memory delivers during a short context's attention
 
@@ -33,9 +30,10 @@ class AttentionDecodeParams(Params):
     up: L2Prefetch
 
 
-def partials_bytes(op: ops.PagedAttention) -> int:
+def partials_bytes(program: Program, op: ops.PagedAttention) -> int:
     """A block may share two contexts with its neighbours: its first and its last."""
-    return F32.nbytes(2 * MOST_BLOCKS * GROUP_QUERIES * (op.cache.head_size + PARTIAL_EXTRA))
+    blocks = attention_schedule.most_blocks(program, op)
+    return F32.nbytes(2 * blocks * GROUP_QUERIES * (op.cache.head_size + PARTIAL_EXTRA))
 
 
 @hadamard.can_fuse.register
@@ -48,8 +46,9 @@ def _blocks_hold_whole_rotations(op: ops.PagedAttention, width: int, bucket: int
 
 def launch(ctx: Context, op: ops.PagedAttention, bucket: int) -> Launch:
     every_span = bucket <= DECODE_ATTENTION_ROWS
-    blocks = attention_schedule.num_blocks(ctx)
-    gate, up = _next_mlp(ctx, op)
+    blocks = attention_schedule.num_blocks(op, bucket, ctx.num_sms)
+    warps = attention_schedule.block_warps(op, bucket)
+    gate, up = _next_mlp(ctx, op, bucket)
     params = AttentionDecodeParams(
         step=ctx.step,
         attention=attention_of(ctx, op),
@@ -59,19 +58,28 @@ def launch(ctx: Context, op: ops.PagedAttention, bucket: int) -> Launch:
         up=up.rows,
     )
     rotation = hadamard.fused_width(ctx, op, bucket)
+    form = staged_operand.held_form(ctx, op.out, bucket)
     return Launch(
         params,
-        template=(*types_of(ctx, op), attention_schedule.team_warps(op), rotation, gate.decoder, up.decoder),
+        template=(
+            *types_of(ctx, op),
+            warps,
+            attention_schedule.team_warps(op),
+            rotation,
+            form,
+            gate.decoder,
+            up.decoder,
+        ),
         grid=lambda shape: (blocks if every_span or shape.decode_rows else 0,),
-        threads=WARP_SIZE * DECODE_WARPS,
+        threads=WARP_SIZE * warps,
     )
 
 
-def _next_mlp(ctx: Context, op: ops.PagedAttention) -> list[l2_prefetch.Prefetch]:
+def _next_mlp(ctx: Context, op: ops.PagedAttention, bucket: int) -> list[l2_prefetch.Prefetch]:
     """The first rows of the next gate and up. The output projection comes before, but its loads are in flight."""
     trace = ctx.program.trace
     later = trace.ops[trace.lifetimes[op.out].stop :]
     matmul = next((each for each in later if each.matrices), None)
-    if not isinstance(matmul, ops.GatedLinear):
+    if bucket > attention_schedule.FEW_ROWS or not isinstance(matmul, ops.GatedLinear):
         return [l2_prefetch.NOTHING, l2_prefetch.NOTHING]
     return [l2_prefetch.first_rows(ctx, matrix, _PREFETCH_BYTES // 2) for matrix in matmul.matrices]

@@ -169,7 +169,8 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
             float sink = sink_weight<SINKS>(attention, queries.head(query), largest[tile][half] * attention.outer);
             float inverse = 1 / (warp_sum<4>(weight[tile][half]) + sink);
             if (query >= queries.count) continue;
-            u16* to = attention.out + queries.index(attention, query) * HEAD_SIZE + first_channel + 2 * quad_lane();
+            u16* to = (u16*)attention.out.data + queries.index(attention, query) * HEAD_SIZE + first_channel +
+                      2 * quad_lane();
 #pragma unroll
             for (int n = 0; n < 2 * PART_SLICES; n++) {
                 if (first_channel + 8 * n >= HEAD_SIZE) break;

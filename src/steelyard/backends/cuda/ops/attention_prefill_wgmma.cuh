@@ -14,9 +14,12 @@ DEVICE void clear(float (&values)[COUNT]) {
 }
 
 // A lane has two queries, 8 apart. Element i of `scores` or `sums` is query i / 2 % 2's, as wgmma.cuh lays them out.
-template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int QUERIES>
+template <class T, bool CAPPED, bool SINKS, OperandForm FORM, class Shared>
 struct Consumer {
-    using Shared = Pipeline<C, HEAD_SIZE, QUERIES>;
+    using C = typename Shared::Number;
+    static constexpr int HEAD_SIZE = Shared::HEAD_SIZE;
+    static constexpr int CLUSTER = Shared::CLUSTER;
+    static constexpr int QUERIES = Shared::QUERIES;
     static constexpr int KEYS = Shared::KEYS;
     static constexpr int PARTS = Shared::PARTS;
     static constexpr int CHANNELS = Shared::WIDTH / PARTS;  // that it sums
@@ -87,7 +90,8 @@ struct Consumer {
         return stage;
     }
     DEVICE void release(int stage) {
-        if (lane() == 0) shared.empty[stage].arrive();
+        if (CLUSTER == 1 && lane() == 0) shared.empty[stage].arrive();
+        if (CLUSTER > 1 && lane() < CLUSTER) shared.empty[stage].arrive_in_block(lane());
     }
     DEVICE void wait_for_turn() { sync_threads(TURN_BARRIER + id, CONSUMER_THREADS); }
     DEVICE void pass_turn() { arrive_threads(TURN_BARRIER + 1 - id, CONSUMER_THREADS); }
@@ -227,14 +231,12 @@ struct Consumer {
 
     // Whether this is the last of `splits` consumers to arrive, after which it sees what all of them wrote.
     DEVICE bool arrives_last(u32* counter, int splits) {
-        __threadfence();
         sync_threads(MERGE_BARRIER + id, WARPGROUP_THREADS);
-        u32 last = threadIdx.x % WARPGROUP_THREADS == 0 && atomicInc(counter, splits - 1) == splits - 1;
+        u32 last = threadIdx.x % WARPGROUP_THREADS == 0 && count_arrival(counter, splits);
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
                      : "+r"(last)
                      : "r"(MERGE_BARRIER + id), "n"(WARPGROUP_THREADS)
                      : "memory");
-        __threadfence();
         return last;
     }
 
@@ -242,9 +244,10 @@ struct Consumer {
     DEVICE bool merge_splits(const Job& job) {
         // partials is [block][fours of sums, and then the softmax][consumer thread].
         constexpr int FOURS = CHANNELS / 8;
-        const int first_block = blockIdx.x - job.split;
+        const int first_block = blockIdx.x - CLUSTER * job.split;
         auto stored = [&](int split, int four) {
-            return (float4*)attention.partials + ((first_block + split) * (FOURS + 1) + four) * CONSUMER_THREADS +
+            return (float4*)attention.partials +
+                   ((first_block + CLUSTER * split) * (FOURS + 1) + four) * CONSUMER_THREADS +
                    threadIdx.x % CONSUMER_THREADS;
         };
 #pragma unroll
@@ -277,18 +280,49 @@ struct Consumer {
         return true;
     }
 
-    DEVICE void store(const Queries& queries) {
+    // Writes one of this lane's queries' results. A quad has its row, and a lane eight of each 32 channels.
+    DEVICE void store(const Queries& queries, int half) {
+        constexpr int CHUNKS = CHANNELS / 32;
+        const float sink = sink_weight<SINKS>(attention, queries.head(query(half)), largest[half]);
+        const float share = 1 / (warp_sum<4>(total[half]) + sink);
+        const int own_channel = first_channel() + 8 * quad_lane();
+        const u64 at = queries.index(attention, query(half)) * HEAD_SIZE + own_channel;
+        auto is_live = [&](int chunk) {
+            return query(half) < queries.count && (HEAD_SIZE == Shared::WIDTH || own_channel + 32 * chunk < HEAD_SIZE);
+        };
+        // The sums are in fragment order, and the exchange that leads there also leads back.
+        auto pairs_of = [&](int chunk) {
+            const float* own = sums + 16 * chunk + 2 * half;
+            const uint4 pairs = make_words([&](int p) { return T::pack(own[4 * p] * share, own[4 * p + 1] * share); });
+            return FORM == FRAGMENT_ORDER ? pairs : in_fragment_order(pairs);
+        };
+        if constexpr (FORM != FP8_GROUPS) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float sink = sink_weight<SINKS>(attention, queries.head(query(half)), largest[half]);
-            const float share = 1 / (warp_sum<4>(total[half]) + sink);
-            if (query(half) >= queries.count) continue;
-            u16* to =
-                attention.out + queries.index(attention, query(half)) * HEAD_SIZE + first_channel() + 2 * quad_lane();
+            for (int chunk = 0; chunk < CHUNKS; chunk++) {
+                const uint4 pairs = pairs_of(chunk);
+                if (is_live(chunk)) *(uint4*)(attention.out.data + 2 * (at + 32 * chunk)) = pairs;
+            }
+        } else {
+            constexpr int GROUP_CHUNKS = FP8_GROUP / 32;
 #pragma unroll
-            for (int n = 0; n < CHANNELS / 8; n++) {
-                if (HEAD_SIZE < Shared::WIDTH && first_channel() + 8 * n >= HEAD_SIZE) break;
-                *(u32*)(to + 8 * n) = T::pack(sums[4 * n + 2 * half] * share, sums[4 * n + 2 * half + 1] * share);
+            for (int first = 0; first < CHUNKS; first += GROUP_CHUNKS) {
+                Vec8 values[GROUP_CHUNKS];
+                float peak = 0;
+#pragma unroll
+                for (int i = 0; i < GROUP_CHUNKS; i++) {
+                    values[i] = Vec8::unpack<T>(pairs_of(first + i));
+                    peak = fmaxf(peak, Fp8Codes::peak_of(values[i]));
+                }
+                peak = warp_max<4>(peak);
+                if (!is_live(first)) continue;
+                const int group = (queries.head(query(half)) * HEAD_SIZE + own_channel + 32 * first) / FP8_GROUP;
+                float* scale = attention.out.scales + group * attention.out.scales_pitch + queries.row(query(half));
+#pragma unroll
+                for (int i = 0; i < GROUP_CHUNKS; i++) {
+                    const Fp8Codes eight = Fp8Codes::of(values[i], peak);
+                    *(uint2*)(attention.out.data + at + 32 * (first + i)) = eight.codes;
+                    if (i == 0 && quad_lane() == 0) *scale = eight.scale;
+                }
             }
         }
     }
@@ -302,33 +336,42 @@ struct Consumer {
             if (!job.rounds) return;
             load_queries(job.queries);
             attend(job);
-            if (job.splits == 1 || merge_splits(job)) store(job.queries);
+            if (job.splits == 1 || merge_splits(job)) {
+                store(job.queries, 0);
+                store(job.queries, 1);
+            }
             __syncwarp();
             if (lane() == 0) shared.job_empty[slot.stage].arrive();
         }
     }
 };
 
-template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int QUERIES>
+template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int PARTS, int CLUSTER, OperandForm FORM>
 __global__ __launch_bounds__(WGMMA_THREADS, 1) void attention_prefill_wgmma(const __grid_constant__ TensorMap pages,
                                                                             StepView step, Attention attention,
                                                                             KvCacheView cache_view) {
-    using Shared = Pipeline<C, HEAD_SIZE, QUERIES>;
+    using Shared = Pipeline<C, HEAD_SIZE, PARTS, CLUSTER>;
     static_assert(sizeof(Shared) <= WGMMA_SHARED_BYTES && Shared::BUFFERS >= 3);
     extern __shared__ __align__(1024) u8 memory[];
     Shared& shared = *(Shared*)memory;
     const KvCache<C, HEAD_SIZE> cache{cache_view};
     pdl_launch_dependents();
     if (threadIdx.x == 0) shared.init();
-    __syncthreads();
+    if (CLUSTER > 1)
+        cluster_sync();
+    else
+        __syncthreads();
 
+    // A thread starts with 168 registers.
+    constexpr int LOADER_REGISTERS = Shared::Cache::QUANTIZED ? 56 : 40;
     const int role = warpgroup();
     if (role == 0) {
-        shrink_registers<56>();
-        if (cache.QUANTIZED || warp() == 0) Loader<C, HEAD_SIZE, QUERIES>{shared, cache}.run(pages, step, attention);
+        shrink_registers<LOADER_REGISTERS>();
+        if (cache.QUANTIZED || warp() == 0) Loader<Shared>{shared, cache}.run(pages, step, attention);
         pdl_wait();
     } else {
-        grow_registers<224>();
-        Consumer<T, C, HEAD_SIZE, CAPPED, SINKS, QUERIES>(shared, attention, role - 1).run();
+        grow_registers<(3 * 168 - LOADER_REGISTERS) / 2>();
+        Consumer<T, CAPPED, SINKS, FORM, Shared>(shared, attention, role - 1).run();
+        if (CLUSTER > 1) cluster_sync();  // the other block releases buffers in this one until it ends
     }
 }

@@ -1,6 +1,7 @@
 """Prefill attention on Hopper."""
 
-from steelyard.backends.cuda.common.attention import NUM_COUNTERS, Attention, attention_of, types_of
+from steelyard.backends.cuda.common import staged_operand
+from steelyard.backends.cuda.common.attention import Attention, attention_of, types_of
 from steelyard.backends.cuda.common.structs import KvCacheView, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Launch, Params, ceil_div
@@ -15,8 +16,7 @@ WGMMA_SHARED_BYTES = 227 * 1024  # all that a block may have
 
 CONSTANTS = {"SLAB": SLAB, "WGMMA_THREADS": WGMMA_THREADS, "WGMMA_SHARED_BYTES": WGMMA_SHARED_BYTES}
 
-_MOST_BLOCKS = 132  # the SMs of the largest such card; each block has two counters
-assert 2 * _MOST_BLOCKS <= NUM_COUNTERS
+_MOST_BLOCKS = 132  # the SMs of the largest such card
 
 
 class AttentionPrefillWgmmaParams(Params):
@@ -31,36 +31,42 @@ def takes(ctx: Context, op: ops.PagedAttention) -> bool:
     return ctx.hopper and op.cache.head_size >= SLAB
 
 
-def _parts(op: ops.PagedAttention) -> int:
+def parts(op: ops.PagedAttention) -> int:
     """Into how many parts a head's channels are cut. A consumer has registers for 256."""
     return ceil_div(op.cache.head_size, 256)
 
 
 def partials_bytes(op: ops.PagedAttention) -> int:
     """Each of a block's 128 rows of sums, with 8 floats of softmax beside it."""
-    channels = SLAB * ceil_div(op.cache.head_size, SLAB * _parts(op))
+    channels = SLAB * ceil_div(op.cache.head_size, SLAB * parts(op))
     return F32.nbytes(_MOST_BLOCKS * 128 * (channels + 8)) if op.cache.head_size >= SLAB else 0
+
+
+def _is_16_bit(ctx: Context) -> bool:
+    return ctx.program.cache_format in (F16, BF16)
 
 
 def _pages(ctx: Context, op: ops.PagedAttention) -> TensorMap:
     """A 16-bit cache as [page, plane and head][place][channel]. The kernel copies an 8-bit one's pages whole."""
-    program = ctx.program
-    if program.cache_format not in (F16, BF16):
+    if not _is_16_bit(ctx):
         return TensorMap()
     head_size = op.cache.head_size
-    parts = op.cache.nbytes(F16, program.limits) // F16.nbytes(PAGE * head_size)
-    return tensor_map(ctx.address(op.cache), 2, shape=(head_size, PAGE, parts), box=(SLAB, PAGE, 1), swizzle=2 * SLAB)
+    slices = op.cache.nbytes(F16, ctx.program.limits) // F16.nbytes(PAGE * head_size)
+    return tensor_map(ctx.address(op.cache), 2, shape=(head_size, PAGE, slices), box=(SLAB, PAGE, 1), swizzle=2 * SLAB)
 
 
-def launch(ctx: Context, op: ops.PagedAttention) -> Launch:
-    blocks = min(ctx.num_sms, _MOST_BLOCKS)
+def launch(ctx: Context, op: ops.PagedAttention, bucket: int) -> Launch:
+    """Each block has two counters, which is no more than the decode kernel has for each SM."""
+    cluster = 2 if _is_16_bit(ctx) else 1  # sharing reads of L2 saves power, and power sets the clock
+    blocks = min(ctx.num_sms, _MOST_BLOCKS) // cluster * cluster
     params = AttentionPrefillWgmmaParams(
         pages=_pages(ctx, op), step=ctx.step, attention=attention_of(ctx, op), cache_view=ctx.kv_cache(op.cache)
     )
     return Launch(
         params,
-        template=(*types_of(ctx, op), 128 // _parts(op)),
+        template=(*types_of(ctx, op), parts(op), cluster, staged_operand.held_form(ctx, op.out, bucket)),
         grid=lambda shape: (blocks if shape.prefill_spans else 0,),
         threads=WGMMA_THREADS,
         shared_bytes=WGMMA_SHARED_BYTES,
+        cluster=cluster,
     )

@@ -77,7 +77,11 @@ struct DecodeSchedule {
         plan.crew = max(1, min(__float2int_rn(__fdividef(reads, tiles)), min(MOST_CREW, blocks)));
         // Where groups are few, chunks are made so large that there is a block for each. None then starts twice.
         const bool few = 2 * groups <= blocks;
-        plan.chunk_tiles = max(least_chunk, few ? __float2int_ru(__fdividef(reads * kv_heads, blocks - groups)) : 0);
+        const int even = few ? __float2int_ru(__fdividef(reads * kv_heads, blocks - groups)) : 0;
+        // Contexts that are split anyway are split twice as finely, if most blocks would have nothing to do.
+        const float least_chunks = __fdividef(reads * kv_heads, least_chunk);
+        const bool finer = least_chunks > groups && 3 * least_chunks < blocks;
+        plan.chunk_tiles = max(finer ? least_chunk / 2 : least_chunk, even);
         plan.most_chunks = few ? MOST_SPLITS : 1 << 30;
 
         auto chunks_of_span = [&](int span) {

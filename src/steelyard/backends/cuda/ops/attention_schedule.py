@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from steelyard.backends.abi import I32
 from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS
-from steelyard.backends.cuda.common.attention import NUM_COUNTERS, Attention, attention_of, queries_per_kv
+from steelyard.backends.cuda.common.attention import Attention, attention_of, queries_per_kv
 from steelyard.backends.cuda.common.structs import BytePtr, KvCacheView, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params
@@ -13,10 +13,11 @@ from steelyard.spec import ops
 from steelyard.spec.program import Program
 
 GROUP_QUERIES = 8  # that a block attends for at a time
-DECODE_WARPS = 8
-BLOCKS_PER_SM = 2
-MOST_BLOCKS = NUM_COUNTERS  # each has a counter
+WARPS_PER_SM = 16
+FEW_ROWS = 32  # the largest bucket whose attention may leave memory idle
 SCHEDULE_BYTES = 128  # of one block's
+
+_MOST_SMS = 144  # that are used; more would add nothing to what memory delivers
 
 CONSTANTS = {"GROUP_QUERIES": GROUP_QUERIES, "SCHEDULE_BYTES": SCHEDULE_BYTES}
 
@@ -30,14 +31,23 @@ class ScheduleAttentionParams(Params):
     schedules: BytePtr
 
 
-def num_blocks(ctx: Context) -> int:
-    return min(BLOCKS_PER_SM * ctx.num_sms, MOST_BLOCKS)
-
-
 def team_warps(op: ops.PagedAttention) -> int:
     """The warps that take one tile together. Each has registers for 128 channels."""
     head_size = op.cache.head_size
     return 1 if head_size <= 128 else 2 if head_size <= 256 else 4
+
+
+def block_warps(op: ops.PagedAttention, rows: int) -> int:
+    """Large blocks split a few contexts least. Small ones are better for many, since a block idles between two."""
+    return 8 if rows <= FEW_ROWS else min(8, 4 * team_warps(op))
+
+
+def num_blocks(op: ops.PagedAttention, rows: int, num_sms: int = _MOST_SMS) -> int:
+    return min(num_sms, _MOST_SMS) * WARPS_PER_SM // block_warps(op, rows)
+
+
+def most_blocks(program: Program, op: ops.PagedAttention) -> int:
+    return num_blocks(op, program.limits.rows)
 
 
 def scratch(program: Program, op: ops.PagedAttention) -> Scratch:
@@ -45,7 +55,7 @@ def scratch(program: Program, op: ops.PagedAttention) -> Scratch:
     cache = op.cache
     heads = (cache.heads.parts, queries_per_kv(op), team_warps(op))
     mask = (cache.window, cache.rolls(program.limits), op.chunked, op.whole_span)
-    return Scratch(f"attention schedule {heads} {mask}", MOST_BLOCKS * SCHEDULE_BYTES)
+    return Scratch(f"attention schedule {heads} {mask}", most_blocks(program, op) * SCHEDULE_BYTES)
 
 
 def launches(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterator[Launch]:
@@ -59,8 +69,8 @@ def launches(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterator[Laun
         every_span=bucket <= DECODE_ATTENTION_ROWS,
         schedules=ctx.address(scratch(ctx.program, op).name),
     )
-    blocks = num_blocks(ctx)
-    least_chunk = 2 * DECODE_WARPS // team_warps(op)  # two tiles for each team
+    blocks = num_blocks(op, bucket, ctx.num_sms)
+    least_chunk = 2 * block_warps(op, bucket) // team_warps(op)  # two tiles for each team
     yield Launch(params, template=(least_chunk,), grid=lambda _: (blocks,), threads=WARP_SIZE)
 
 
