@@ -82,11 +82,7 @@ __global__ __launch_bounds__(RECURRENT_THREADS) void selective_scan_recurrent(St
 // and the next, in rows quad and quad + 8. `right` has those two rows of column quad. The order of a sum's terms is
 // free.
 DEVICE void mma_tf32(float (&sums)[4], const float (&left)[4], float2 right) {
-    auto rounded = [](float value) {
-        u32 bits;
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-        return bits;
-    };
+    auto rounded = [](float value) { return __float_as_uint(value) + 0x1000; };  // the instruction truncates
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -94,93 +90,122 @@ DEVICE void mma_tf32(float (&sums)[4], const float (&left)[4], float2 right) {
           "r"(rounded(right.x)), "r"(rounded(right.y)));
 }
 
-// Starts a copy of a chunk's rows to shared memory. A row has `width` floats from start(row) on, and zeros after them.
-// N floats go at once.
-template <int N, int COLUMNS, int PITCH, class Start>
-DEVICE void copy_rows(float (&to)[CHUNK][PITCH], const Chunks& chunks, int chunk, int width, Start start) {
+// A mover's part of starting to copy a chunk's rows to shared memory, N floats at once. A row has `width` floats and
+// then zeros. The step's first row is at `from`, and the others follow `pitch` apart.
+template <int N, int COLUMNS, int PITCH>
+DEVICE void copy_rows(float (&to)[CHUNK][PITCH], const Chunks& chunks, int chunk, const float* from, int pitch,
+                      int width) {
+    constexpr int LANES = MOVERS / CHUNK;  // that share a row
+    const int token = threadIdx.x % MOVERS / LANES;
+    const int row = chunks.row(chunk, token);
+    from += (u64)max(row, 0) * pitch;
 #pragma unroll
-    for (int first = 0; first < CHUNK * COLUMNS; first += N * CHUNKED_THREADS) {
-        const int index = first + N * threadIdx.x;
-        const int token = index / COLUMNS;
-        const int column = index % COLUMNS;
-        if (CHUNK * COLUMNS % (N * CHUNKED_THREADS) && token >= CHUNK) break;
-        const int row = chunks.row(chunk, token);
+    for (int first = 0; first < COLUMNS; first += N * LANES) {
+        const int column = first + N * (threadIdx.x % LANES);
         const bool live = row >= 0 && column < width;
-        const float* from = start(max(row, 0)) + (live ? column : 0);
+        if (COLUMNS % (N * LANES) && column >= COLUMNS) break;
         if (N == 4)
-            cp_async_or_zero(&to[token][column], from, live);
+            cp_async_or_zero(&to[token][column], from + (live ? column : 0), live);
         else
             asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&to[token][column])),
-                         "l"(from), "r"(live ? 4 : 0));
+                         "l"(from + (live ? column : 0)), "r"(live ? 4 : 0));
     }
 }
 
 // One chunk's inputs in shared memory. The padding spreads loads over the banks.
 template <int STATE_SIZE>
 struct Stage {
-    static constexpr int SLICES = (STATE_SIZE + 7) / 8;
-    static constexpr int CHANNELS = CHUNKED_THREADS / 2;
-    float b[CHUNK][8 * SLICES + 8];
-    float c[CHUNK][8 * SLICES + 8];
-    float x[CHUNK][CHANNELS + 4];
+    static constexpr int SLICES = (STATE_SIZE + 8 * PARTS - 1) / (8 * PARTS);  // of 8 columns, in a part of the state
+    static constexpr int COLUMNS = 8 * SLICES * PARTS;
+    float b[CHUNK][COLUMNS + 8];
+    float c[CHUNK][COLUMNS + 8];
+    float x[CHUNK][BLOCK_CHANNELS + 4];
     float dt[CHUNK][1];
 };
 
-// The grid is (channels of a head, head, long span). A warp keeps 16 channels of the state in its accumulators, so
-// everything is transposed: rows are channels. Element i of a square's half h has the row quad + 8 * (i / 2) and the
-// column 8 * h + 2 * quad_lane + i % 2.
-template <int STATE_SIZE, bool ALIGNED_HEADS, int STAGES, int STAGE_BYTES>
-__global__ __launch_bounds__(CHUNKED_THREADS) void selective_scan_chunked(StepView step, Scan op) {
-    using Inputs = Stage<STATE_SIZE>;
-    constexpr int SLICES = Inputs::SLICES;
-    static_assert(STAGE_BYTES == sizeof(Inputs));
-    extern __shared__ uint4 shared[];
-    Inputs* stages = (Inputs*)shared;
-    pdl_launch_dependents();
-    const Chunks chunks = Chunks::of_long_span(step, blockIdx.z);
-    const int head = blockIdx.y;
-    const int block_channel = Inputs::CHANNELS * blockIdx.x;
-    const HeadDecay rule(op.decay, head);
-    const float skip = load_value(op.skip, head, 0);
-    auto row_of = [](int i) { return quad() + i / 2 * 8; };
-    auto column_of = [](int half, int i) { return 8 * half + 2 * quad_lane() + i % 2; };
-    auto channel_of = [&](int i) { return block_channel + 16 * warp() + row_of(i); };
-    pdl_wait();
-    if (!chunks.count) return;
+// What each part of the state adds to a chunk's results.
+using Shares = float[PARTS][CHUNK][BLOCK_CHANNELS + 4];
 
+// Movers and multipliers meet once for each chunk, each from its own code, and once more at the end.
+DEVICE void meet() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+// The movers' work: they copy each chunk's inputs in, and add up and write out its results.
+template <int STATE_SIZE, bool ALIGNED_HEADS, int STAGES>
+DEVICE void move_chunks(const Scan& op, const Chunks& chunks, Stage<STATE_SIZE>* stages, Shares* shares) {
+    constexpr int N = STATE_SIZE % 4 ? 1 : 4;
+    constexpr int COLUMNS = Stage<STATE_SIZE>::COLUMNS;
+    const int head = blockIdx.y;
+    const int group = group_start(op, 0, head, STATE_SIZE);
+    const int first = head_start(op, 0, head) + BLOCK_CHANNELS * blockIdx.x;
+    const int channels = op.head_size - BLOCK_CHANNELS * blockIdx.x;
+    const int width = op.heads * op.head_size;
     auto fetch = [&](int chunk) {
-        constexpr int N = STATE_SIZE % 4 ? 1 : 4;
-        Inputs& to = stages[chunk % STAGES];
-        if (chunk < chunks.count) {
-            copy_rows<N, 8 * SLICES>(to.b, chunks, chunk, STATE_SIZE,
-                                     [&](int row) { return op.b + group_start(op, row, head, STATE_SIZE); });
-            copy_rows<N, 8 * SLICES>(to.c, chunks, chunk, STATE_SIZE,
-                                     [&](int row) { return op.c + group_start(op, row, head, STATE_SIZE); });
-            copy_rows<ALIGNED_HEADS ? 4 : 1, Inputs::CHANNELS>(
-                to.x, chunks, chunk, op.head_size - block_channel,
-                [&](int row) { return op.x + head_start(op, row, head) + block_channel; });
-            copy_rows<1, 1>(to.dt, chunks, chunk, 1, [&](u64 row) { return op.dt + row * op.heads + head; });
-        }
+        Stage<STATE_SIZE>& to = stages[chunk % STAGES];
+        copy_rows<N, COLUMNS>(to.b, chunks, chunk, op.b + group, op.groups * STATE_SIZE, STATE_SIZE);
+        copy_rows<N, COLUMNS>(to.c, chunks, chunk, op.c + group, op.groups * STATE_SIZE, STATE_SIZE);
+        copy_rows<ALIGNED_HEADS ? 4 : 1, BLOCK_CHANNELS>(to.x, chunks, chunk, op.x + first, width, channels);
+        copy_rows<1, 1>(to.dt, chunks, chunk, op.dt + head, op.heads, 1);
         asm volatile("cp.async.commit_group;");
     };
     for (int chunk = 0; chunk < STAGES - 1; chunk++) fetch(chunk);
+    for (int chunk = 0; chunk <= chunks.count; chunk++) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+        meet();  // which hands this chunk over, and gives back the one before
+        fetch(chunk + STAGES - 1);
+#pragma unroll
+        for (int done = 0; done < CHUNK * BLOCK_CHANNELS; done += MOVERS) {
+            const int token = (done + threadIdx.x % MOVERS) / BLOCK_CHANNELS;
+            const int channel = threadIdx.x % BLOCK_CHANNELS;
+            const int row = chunks.row(chunk - 1, token);
+            float sum = 0;
+#pragma unroll
+            for (int part = 0; part < PARTS; part++) sum += shares[(chunk + 1) % 2][part][token][channel];
+            if (row >= 0 && channel < channels) op.out[(u64)row * width + first + channel] = sum;
+        }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
+// The grid is (channels of a head, head, long span). The first warps are the movers. Each of the others keeps one part
+// of the state of 16 channels in its accumulators, so everything is transposed: rows are channels. Element i of a
+// square's half h has the row quad + 8 * (i / 2) and the column 8 * h + 2 * quad_lane + i % 2.
+template <int STATE_SIZE, bool ALIGNED_HEADS, int STAGES, int SHARED_BYTES>
+__global__ __launch_bounds__(CHUNKED_THREADS) void selective_scan_chunked(StepView step, Scan op) {
+    using Inputs = Stage<STATE_SIZE>;
+    constexpr int SLICES = Inputs::SLICES;
+    static_assert(SHARED_BYTES == STAGES * sizeof(Inputs) + 2 * sizeof(Shares));
+    extern __shared__ uint4 shared[];
+    Inputs* stages = (Inputs*)shared;
+    Shares* shares = (Shares*)(stages + STAGES);
+    pdl_launch_dependents();
+    const Chunks chunks = Chunks::of_long_span(step, blockIdx.z);
+    pdl_wait();
+    if (!chunks.count) return;
+    if (threadIdx.x < MOVERS) return move_chunks<STATE_SIZE, ALIGNED_HEADS, STAGES>(op, chunks, stages, shares);
+
+    const int head = blockIdx.y;
+    const int part = (warp() - MOVERS / 32) % PARTS;
+    const int first_channel = 16 * ((warp() - MOVERS / 32) / PARTS);  // in the block
+    const int first_column = 8 * SLICES * part;
+    const HeadDecay rule(op.decay, head);
+    const float skip = part ? 0 : load_value(op.skip, head, 0);
+    auto row_of = [](int i) { return quad() + i / 2 * 8; };
+    auto column_of = [](int half, int i) { return 8 * half + 2 * quad_lane() + i % 2; };
     float state[SLICES][4] = {};
     auto each_kept = [&](int slot, auto move) {
 #pragma unroll
         for (int i = 0; i < 4 * SLICES; i++) {
-            const int column = column_of(i / 4, i);
-            if (channel_of(i % 4) >= op.head_size || column >= STATE_SIZE) continue;
-            move(state_of(op, slot, head, channel_of(i % 4), STATE_SIZE)[column], state[i / 4][i % 4]);
+            const int channel = BLOCK_CHANNELS * blockIdx.x + first_channel + row_of(i % 4);
+            const int column = first_column + column_of(i / 4, i);
+            if (channel >= op.head_size || column >= STATE_SIZE) continue;
+            move(state_of(op, slot, head, channel, STATE_SIZE)[column], state[i / 4][i % 4]);
         }
     };
     auto keep = [](float& kept, float held) { kept = held; };
     if (chunks.span.source_slot >= 0) each_kept(chunks.span.source_slot, [](float kept, float& held) { held = kept; });
 
     for (int chunk = 0; chunk < chunks.count; chunk++) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-        __syncthreads();
-        fetch(chunk + STAGES - 1);
+        meet();
         const Inputs& in = stages[chunk % STAGES];
         const float time_step = chunks.row(chunk, lane() % CHUNK) < 0 ? 0 : rule.step(in.dt[lane() % CHUNK][0]);
         const float g = running_sum(rule.rate * time_step);
@@ -190,7 +215,7 @@ __global__ __launch_bounds__(CHUNKED_THREADS) void selective_scan_chunked(StepVi
 #pragma unroll
         for (int slice = 0; slice < SLICES; slice++) {
             auto pair = [&](auto& rows, int half) {
-                return *(const float2*)&rows[quad() + 8 * half][column_of(slice, 0)];
+                return *(const float2*)&rows[quad() + 8 * half][first_column + column_of(slice, 0)];
             };
             const float2 c[2] = {pair(in.c, 0), pair(in.c, 1)};
 #pragma unroll
@@ -210,7 +235,7 @@ __global__ __launch_bounds__(CHUNKED_THREADS) void selective_scan_chunked(StepVi
                 const int token = column_of(half, i);
                 const float token_g = of_token(g, token);
                 const float between = __expf(fminf(0, of_token(g, row_of(i)) - token_g));
-                const float x = in.x[token][16 * warp() + row_of(i)];
+                const float x = in.x[token][first_channel + row_of(i)];
                 p[half][i] = token <= row_of(i) ? between * p[half][i] : 0;
                 u[half][i] = of_token(time_step, token) * x;
                 late[half][i] = __expf(last_g - token_g) * u[half][i];
@@ -230,18 +255,16 @@ __global__ __launch_bounds__(CHUNKED_THREADS) void selective_scan_chunked(StepVi
             for (int i = 0; i < 4; i++) state[slice][i] *= decay;
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const int column = 8 * slice + quad();
+                const int column = first_column + 8 * slice + quad();
                 mma_tf32(state[slice], late[half],
                          {in.b[column_of(half, 0)][column], in.b[column_of(half, 1)][column]});
             }
         }
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const int row = chunks.row(chunk, column_of(i / 4, i));
-            if (row >= 0 && channel_of(i % 4) < op.head_size)
-                op.out[head_start(op, row, head) + channel_of(i % 4)] = results[i / 4][i % 4];
-        }
+        for (int i = 0; i < 8; i++)
+            shares[chunk % 2][part][column_of(i / 4, i)][first_channel + row_of(i % 4)] = results[i / 4][i % 4];
         if (chunks.ends_at_snapshot(chunk)) each_kept(chunks.span.snapshot_slot, keep);
     }
+    meet();
     each_kept(chunks.span.own_slot, keep);
 }

@@ -8,20 +8,29 @@ from steelyard.backends.cuda.common.accepts import FP32_STATE, STEP_ROWS, VECTOR
 from steelyard.backends.cuda.common.recurrence import CHUNK, Decay
 from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, StepView, Vector
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.launch import Call, Launch, Params, ceil_div
+from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import Fields, Range
 from steelyard.spec import ops
 from steelyard.spec.formats import F32
 
 RECURRENT_THREADS = 128  # eight for each channel
-CHUNKED_THREADS = 64  # two for each channel
+BLOCK_CHANNELS = 32  # of a head, in a block of the chunked kernel
+PARTS = 4  # into which its warps cut the state's columns
+MOVERS = 128  # threads that only move its inputs and results
+CHUNKED_THREADS = MOVERS + WARP_SIZE * PARTS * BLOCK_CHANNELS // CHUNK
 
-CONSTANTS = recurrence.CONSTANTS | {"RECURRENT_THREADS": RECURRENT_THREADS, "CHUNKED_THREADS": CHUNKED_THREADS}
+CONSTANTS = recurrence.CONSTANTS | {
+    "RECURRENT_THREADS": RECURRENT_THREADS,
+    "BLOCK_CHANNELS": BLOCK_CHANNELS,
+    "PARTS": PARTS,
+    "MOVERS": MOVERS,
+    "CHUNKED_THREADS": CHUNKED_THREADS,
+}
 
 _MAX_STATE_SIZE = 256  # a channel's state stays in registers
 _SHARED_BYTES = 96 * 1024  # every supported card has this much for a block
-_MOST_STAGES = 3
+_MOST_STAGES = 4
 
 
 class Scan(Struct):
@@ -91,14 +100,16 @@ def selective_scan(ctx: Context, op: ops.SelectiveScan, bucket: int) -> Iterator
 
 
 def _chunked(ctx: Context, scan: Scan, state_size: int) -> Launch:
-    channels = CHUNKED_THREADS // 2
-    # A `Stage`: b, c and x in padded rows, and dt. The kernel asserts that it agrees.
-    stage_bytes = F32.nbytes(CHUNK * (2 * (8 * ceil_div(state_size, 8) + 8) + channels + 4 + 1))
-    stages = min(_MOST_STAGES, _SHARED_BYTES // stage_bytes)
+    # A `Stage` has b, c and x in padded rows, and dt. The kernel asserts that it agrees.
+    columns = 8 * PARTS * ceil_div(state_size, 8 * PARTS)
+    stage_bytes = F32.nbytes(CHUNK * (2 * (columns + 8) + BLOCK_CHANNELS + 4 + 1))
+    shares_bytes = F32.nbytes(2 * PARTS * CHUNK * (BLOCK_CHANNELS + 4))
+    stages = min(_MOST_STAGES, (_SHARED_BYTES - shares_bytes) // stage_bytes)
+    shared_bytes = stages * stage_bytes + shares_bytes
     return Launch(
         SelectiveScanChunkedParams(step=ctx.step, op=scan),
-        template=(state_size, scan.head_size % 4 == 0, stages, stage_bytes),
-        grid=lambda shape: (ceil_div(scan.head_size, channels), scan.heads, recurrence.most_long_spans(shape)),
+        template=(state_size, scan.head_size % 4 == 0, stages, shared_bytes),
+        grid=lambda shape: (ceil_div(scan.head_size, BLOCK_CHANNELS), scan.heads, recurrence.most_long_spans(shape)),
         threads=CHUNKED_THREADS,
-        shared_bytes=stages * stage_bytes,
+        shared_bytes=shared_bytes,
     )
