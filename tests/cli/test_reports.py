@@ -24,8 +24,6 @@ def test_the_docs_table_of_models_is_the_generated_one():
 @pytest.mark.slow
 def test_models_says_what_the_planner_does():
     rows = {(r["family"], r["container"], r["format"]): r for r in steelyard("models", "--json").json["models"]}
-    assert rows["qwen3", "GGUF", "Q4_K"]["runs_on"] == ["reference", "cpu", "cuda"]
-    assert rows["gpt_oss", "GGUF", "Q8_0"]["runs_on"] == ["reference", "cpu"]
-    assert rows["qwen3", "GGUF", "IQ2_S"]["runs_on"] == ["reference", "cpu", "cuda"]
-    nvfp4 = rows["qwen3", "safetensors", "NVFP4"]
-    assert (nvfp4["planned"], nvfp4["runs_on"]) == (True, ["reference", "cpu"])
+    for key in (("qwen3", "GGUF", "IQ2_S"), ("gpt_oss", "GGUF", "Q8_0"), ("qwen3", "safetensors", "NVFP4")):
+        assert (rows[key]["planned"], rows[key]["runs_on"]) == (True, ["reference", "cpu", "cuda"])
+    assert rows["qwen3", "GGUF", "Q8_K"]["runs_on"] == []
