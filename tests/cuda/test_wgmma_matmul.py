@@ -9,7 +9,7 @@ from steelyard.backends.cuda.ops import linear_wgmma
 from steelyard.backends.layout import Holds
 from steelyard.backends.registry import REGISTRIES
 from steelyard.spec.weights import Linear
-from support.cuda_programs import context_of, finished
+from support.cuda_programs import context_of, finished, launches_of
 from support.packed import ALL_KINDS, random_packed, rounded_to_fp8
 from support.rig import Rig
 from support.twins import LIMITS, assert_twins, error, read_steps, step_of, twin_results
@@ -56,6 +56,17 @@ def test_a_buffer_that_is_read_elsewhere_stays_row_major():
     assert [copies(kept) for kept in (1, 2, 3)] == [0, 1, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["BF16", "FP8"])
+def test_the_loops_for_weights_that_need_no_decoder_compile(format):
+    compiler = pytest.importorskip("steelyard.backends.cuda.compiler", reason="cuda-core is not installed")
+    rig = Rig(fp8_activations=True)
+    launches = launches_of(finished(rig, record_mlp(rig, format)[0]), hopper=True)
+    gates = [launch.kernel for launch in launches if "Gate<" in launch.kernel.expression]
+    binaries = compiler.binaries([gates[0], gates[-1]], "sm_90")  # with weights as rows, and with tokens
+    assert [binary.pdl for binary in binaries.values()] == [True, True]
+
+
 def known_linear(rig, shape, format):
     """A linear, and its values."""
     if format in ALL_KINDS:
@@ -87,6 +98,21 @@ def test_pieces_are_summed_rightly_and_alike_each_time(format, shape):
             assert error(found, operand @ values.T) < 2e-3, f"at {rows} rows"
             backend.run(step_of(rows))
             np.testing.assert_array_equal(backend.read(out, rows), found)
+
+
+@pytest.mark.cuda
+def test_the_tiling_of_the_largest_steps(monkeypatch):
+    """Two blocks then share their tokens, and each has two tiles."""
+    rig = Rig(fp8_activations=True)
+    residual, *_ = record_mlp(rig, "FP8", channels=1152)
+    steps = [step_of(rows) for rows in (65, 513)]
+    with rig.open("cuda", [residual], LIMITS) as backend:
+        usual = read_steps(backend, [residual], steps)
+    monkeypatch.setattr(linear_wgmma, "choose_tiling", lambda *_: linear_wgmma.Tiling(128, 2, 2, 0.6))
+    with rig.open("cuda", [residual], LIMITS) as backend:
+        largest = read_steps(backend, [residual], steps)
+    for (found,), (expected,) in zip(largest, usual, strict=True):
+        assert error(found, expected) < 1e-5
 
 
 @pytest.mark.cuda

@@ -11,7 +11,8 @@ DEVICE bool elect_one() {
 }
 
 // A warpgroup gives registers back, or waits for more. Each role must be one branch of a single if and else, in a
-// kernel with `__launch_bounds__(threads, 1)`. COUNT is a multiple of 8, from 24 to 256.
+// kernel with `__launch_bounds__(threads, 1)`. COUNT is a multiple of 8, from 24 to 256. A `trap` anywhere in the
+// kernel makes ptxas ignore the larger budget.
 template <int COUNT>
 DEVICE void shrink_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -31,17 +32,7 @@ DEVICE void arrive_threads(int id, int threads) {
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Clusters: blocks that run at the same time and can reach each other's shared memory. See `Launch.cluster`.
-DEVICE int cluster_rank() {
-    int rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-}
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-DEVICE void cluster_sync() {
-    cluster_arrive();
-    cluster_wait();
-}
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // The same place in the shared memory of another block of the cluster.
 DEVICE u32 in_block(u32 address, int rank) {
@@ -49,9 +40,6 @@ DEVICE u32 in_block(u32 address, int rank) {
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
     return mapped;
 }
-
-// Ends the kernel with an illegal address. With a `trap` in its code, ptxas would not use `grow_registers`.
-DEVICE void fault() { asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull)); }
 
 // An mbarrier, which lives in shared memory. A phase ends once all arrivals and all expected bytes have come.
 struct Barrier {
@@ -79,9 +67,6 @@ struct Barrier {
                      "r"((int)condition)
                      : "memory");
     }
-    DEVICE void expect(u32 bytes) {
-        asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
-    }
     DEVICE void arrive_and_expect(u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
     }
@@ -98,19 +83,9 @@ struct Barrier {
         return ended;
     }
     // Waits for the end of the phase with this parity. The first is 0, and waiting for 1 before then returns at once.
-    // A wait of over four seconds is a fault, and ends the kernel.
     DEVICE void wait(u32 parity) {
-        if (try_wait(parity)) return;
-        const u32 start = coarse_time();
         while (!try_wait(parity)) {
-            if (coarse_time() - start > 1) fault();
         }
-    }
-    // In units of 2^32 nanoseconds.
-    static DEVICE u32 coarse_time() {
-        u32 time;
-        asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(time));
-        return time;
     }
 };
 
@@ -133,7 +108,6 @@ struct Ring {
 // How long L2 should keep what a copy reads.
 constexpr u64 EVICT_NORMAL = 0x1000000000000000;
 constexpr u64 EVICT_FIRST = 0x12f0000000000000;
-constexpr u64 EVICT_LAST = 0x14f0000000000000;
 
 // One thread starts each of the copies below, and its bytes count towards `barrier`. `to` is a `shared_address`.
 

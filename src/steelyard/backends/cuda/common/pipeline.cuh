@@ -13,7 +13,7 @@ struct Pipeline {
 
     u32 buffers;
     u32 first_descriptor;  // its low word
-    int previous = 0;
+    int previous = 0;      // the stage before the last `advance`
     Barrier *full, *empty;
     Ring<STAGES> ring;
 

@@ -4,7 +4,7 @@
 // width are laid end to end and cut evenly. One of a piece's workers finishes it: the others hand their sums over,
 // and it adds them in a fixed order.
 #pragma once
-#include "common/hopper.cuh"
+#include "common/primitives.cuh"
 
 struct Work {
     int piece;
@@ -98,10 +98,8 @@ struct Handover {
         if (lane() < team.size - 1) {
             u32* flag = flags + slot + other(lane()) * stride;
             u32 seen;
-            const u32 began = Barrier::coarse_time();
             do {
                 asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-                if (Barrier::coarse_time() - began > 1) fault();
             } while (seen != SUMS_READY);
             *flag = 0;
         }

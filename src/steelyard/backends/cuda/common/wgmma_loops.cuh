@@ -134,19 +134,21 @@ struct StagedTiles {
     DEVICE u64 descriptor(u64 stage, int tile) const { return moved(stage, offset + tile * stride); }
 };
 
+// `tiles` give wgmma's rows, and what gives its columns is at `columns_offset` in a stage.
 template <class T, int TILES, int COUNT, class Stages>
 DEVICE void multiply_direct(Stages& stages, StagedTiles tiles, int first, int end, float (&sums)[TILES][COUNT],
                             int columns_offset = 0) {
     begin_wgmmas(sums, first, end);
     for (int column = first; column < end; column += SWIZZLED_ROW / 2) {
         stages.wait();
-        const u64 tokens = moved(stages.descriptor(), columns_offset);
+        const u64 columns = moved(stages.descriptor(), columns_offset);
         wgmma_fence();
 #pragma unroll
         for (int offset = 0; offset < SWIZZLED_ROW; offset += WGMMA_BYTES) {
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++)
-                wgmma<T>(sums[tile], moved(tiles.descriptor(stages.descriptor(), tile), offset), moved(tokens, offset));
+                wgmma<T>(sums[tile], moved(tiles.descriptor(stages.descriptor(), tile), offset),
+                         moved(columns, offset));
         }
         wgmma_commit();
         wgmma_wait<1>();
