@@ -102,7 +102,8 @@ def assert_same_choices(rig, chosen, steps, limits, cache_format=F16):
 
 
 @pytest.mark.parametrize(
-    ("heads", "size", "top_k", "cache_format"), [(64, 128, 100, F16), (35, 12, 1, F16), (2, 40, 7, CACHE_INT8)]
+    ("heads", "size", "top_k", "cache_format"),
+    [(64, 128, 100, F16), (32, 64, 9, BF16), (35, 12, 1, F16), (2, 40, 7, CACHE_INT8)],
 )
 def test_the_indexer_chooses_as_the_twin_and_among_equals_the_earlier(heads, size, top_k, cache_format):
     rig = Rig()

@@ -37,7 +37,10 @@ struct EntryCache {
 
     // Eight channels as they are stored, for `pairs`. Those past the entry's end are finite.
     static DEVICE uint4 load(const Entry& entry, int channel) {
-        if (!entry.codes || channel >= WIDTH) return {};
+        return entry.codes ? load_present(entry, channel) : uint4{};
+    }
+    static DEVICE uint4 load_present(const Entry& entry, int channel) {
+        if (channel >= WIDTH) return {};
         const u8* from = entry.codes + CODE_BYTES * channel;
         uint4 loaded = {};
         if constexpr (!ALIGNED) {

@@ -101,8 +101,11 @@ struct EntryTile {
         if (i >= end) return {};
         const int recent = in_window(row.position);
         if (i < recent) return Window(op.window, step, row)[row.position + 1 - recent + i];
-        const int index = op.chosen ? op.chosen[(u64)first_row * op.most_past + i - recent] : i - recent;
-        return Past(op.past, step, row)[index];
+        const Past past(op.past, step, row);
+        if (!op.chosen) return past[i - recent];
+        // `bench --ops` runs an op alone, when its indices may have been overwritten.
+        const u32 index = op.chosen[(u64)first_row * op.most_past + i - recent];
+        return past[min(index, (u32)(row.position + 1) / Past::RATIO - 1)];
     }
 
     DEVICE int head_of(int query) const { return first_head + query % TILE_HEADS; }

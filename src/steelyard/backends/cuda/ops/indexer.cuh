@@ -3,6 +3,7 @@
 #pragma once
 #include "common/entry_cache.cuh"
 #include "common/fragments.cuh"
+#include "ops/indexer_heads.cuh"
 
 // An integer that sorts as the score does, with both zeros alike. It is never 0, which stands for no entry.
 DEVICE u32 rank_of(float score) {
@@ -11,18 +12,19 @@ DEVICE u32 rank_of(float score) {
 }
 
 // The grid is (share of the entries, tile of ROWS rows). A warp holds 32 keys in registers, straight from global
-// memory, and the tile's queries pass by them from shared memory, 8 heads at a time.
-template <class Cache, int HEADS, int ROWS>
+// memory, and the tile's queries pass by them from shared memory.
+template <class Cache, template <class, int, int> class Multiplier, int HEADS, int ROWS>
 __global__ __launch_bounds__(SCORING_THREADS, 2) void score_entries(StepView step, Indexer op) {
     using T = typename Cache::Type;
-    constexpr int CHUNKS = (Cache::WIDTH + 31) / 32;
-    constexpr int HEAD_TILES = (HEADS + 7) / 8;
+    using Heads = Multiplier<T, HEADS, Cache::WIDTH>;
+    constexpr int CHUNKS = Heads::CHUNKS;
+    constexpr int HEAD_TILES = Heads::TILES;
     constexpr int BLOCK_KEYS = SCORING_THREADS;
     struct Shared {
-        uint4 queries[ROWS][HEAD_TILES][CHUNKS][32];  // a lane has 8 neighbouring channels of its quad's head
+        Heads heads[ROWS];
         float head_weights[ROWS][8 * HEAD_TILES];
     };
-    extern __shared__ __align__(16) u8 memory[];
+    extern __shared__ __align__(1024) u8 memory[];
     Shared& shared = *(Shared*)memory;
 
     pdl_launch_dependents();
@@ -35,8 +37,9 @@ __global__ __launch_bounds__(SCORING_THREADS, 2) void score_entries(StepView ste
     };
     int most = 0;
     for (int i = 0; i < rows; i++) most = max(most, scored_by(step.rows[first_row + i]));
+    const int shares = min((int)gridDim.x, (most + op.least_share - 1) / op.least_share);
     pdl_wait();
-    if (blockIdx.x * BLOCK_KEYS >= most) return;
+    if (blockIdx.x >= shares) return;
 
 #pragma unroll 4
     for (int i = warp(); i < rows * HEAD_TILES * CHUNKS; i += SCORING_THREADS / 32) {
@@ -51,8 +54,9 @@ __global__ __launch_bounds__(SCORING_THREADS, 2) void score_entries(StepView ste
 #pragma unroll
             for (int j = 0; j < 8; j++) values.at[j] = head < HEADS && channel + j < Cache::WIDTH ? from[j] : 0;
         }
-        ((uint4*)shared.queries)[32 * i + lane()] = values.pack<T>();
+        shared.heads[row].put(head / 8, i % CHUNKS, values.pack<T>());
     }
+    Heads::publish();
     for (int i = threadIdx.x; i < rows * 8 * HEAD_TILES; i += SCORING_THREADS) {
         const int row = i / (8 * HEAD_TILES);
         const int head = i % (8 * HEAD_TILES);
@@ -60,12 +64,13 @@ __global__ __launch_bounds__(SCORING_THREADS, 2) void score_entries(StepView ste
     }
     __syncthreads();
 
-    for (int first = blockIdx.x * BLOCK_KEYS + 32 * warp(); first < most; first += gridDim.x * BLOCK_KEYS) {
-        uint4 keys[4][CHUNKS];  // of the entries first + 8 * i + quad
+    for (int start = blockIdx.x * BLOCK_KEYS; start < most; start += shares * BLOCK_KEYS) {
+        const int first = start + 32 * warp();
+        typename Heads::Keys keys[2];
         int loaded_span = -1;
         for (int r = 0; r < rows; r++) {
             const RowEntry row = step.rows[first_row + r];
-            if (first >= scored_by(row)) continue;
+            if (first - first % Heads::KEYS_TOGETHER >= scored_by(row)) continue;
             if (row.span != loaded_span) {
                 loaded_span = row.span;
                 const Cache cache(op.cache, step, row);
@@ -75,43 +80,25 @@ __global__ __launch_bounds__(SCORING_THREADS, 2) void score_entries(StepView ste
 #pragma unroll
                 for (int i = 0; i < 4; i++) entries[i] = cache[min(first + 8 * i + quad(), stored - 1)];
 #pragma unroll
-                for (int i = 0; i < 4 * CHUNKS; i++)
-                    keys[i / CHUNKS][i % CHUNKS] = Cache::load(entries[i / CHUNKS], i % CHUNKS * 32 + 8 * quad_lane());
-#pragma unroll
-                for (int i = 0; i < 4 * CHUNKS; i++)
-                    keys[i / CHUNKS][i % CHUNKS] = Cache::pairs(keys[i / CHUNKS][i % CHUNKS]);
-            }
-            float scores[4] = {};
-#pragma unroll 2
-            for (int tile = 0; tile < HEAD_TILES; tile++) {
-                float products[2][4] = {};
-#pragma unroll
-                for (int chunk = 0; chunk < CHUNKS; chunk++) {
-                    // The order of a sum's terms is free, so a lane's 8 neighbours make two fragments as they lie.
-                    const uint4 b = shared.queries[r][tile][chunk][lane()];
-#pragma unroll
-                    for (int m = 0; m < 2; m++) {
-                        const uint4 upper = keys[2 * m][chunk];
-                        const uint4 lower = keys[2 * m + 1][chunk];
-                        T::mma(products[m], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-                        T::mma(products[m], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
-                    }
-                }
-                const float2 weights = *(const float2*)&shared.head_weights[r][8 * tile + 2 * quad_lane()];
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    const float* pair = products[i / 2] + i % 2 * 2;
-                    scores[i] += weights.x * fmaxf(pair[0], 0) + weights.y * fmaxf(pair[1], 0);
+                for (int i = 0; i < 2 * CHUNKS; i++) {
+                    const int channel = i % CHUNKS * 32 + 8 * quad_lane();
+                    const uint4 upper = Cache::pairs(Cache::load_present(entries[i / CHUNKS * 2], channel));
+                    const uint4 lower = Cache::pairs(Cache::load_present(entries[i / CHUNKS * 2 + 1], channel));
+                    keys[i / CHUNKS][i % CHUNKS * 2] = {upper.x, lower.x, upper.y, lower.y};
+                    keys[i / CHUNKS][i % CHUNKS * 2 + 1] = {upper.z, lower.z, upper.w, lower.w};
                 }
             }
+            float2 scores[2] = {};
+            shared.heads[r].score(keys, shared.head_weights[r], scores);
             float own = 0;
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const float score = warp_sum<4>(scores[i]);
+                const float score = warp_sum<4>(i % 2 ? scores[i / 2].y : scores[i / 2].x);
                 if (i == quad_lane()) own = score;
             }
             const int entry = first + 8 * quad_lane() + quad();
-            op.ranks[(u64)(blockIdx.y * ROWS + r) * op.pitch + entry] = entry < scored_by(row) ? rank_of(own) : 0;
+            if (first < scored_by(row))
+                op.ranks[(u64)(blockIdx.y * ROWS + r) * op.pitch + entry] = entry < scored_by(row) ? rank_of(own) : 0;
         }
     }
 }

@@ -25,6 +25,7 @@ _SCORES_BYTES = 128 * MIB  # a step whose scores would take more is scored a bat
 _MAX_HEADS = 128
 _FEW_ROWS = 64  # a step of up to this many is taken to be decoding, so its rows share no keys
 _TILE_ROWS = 4  # that share the keys which a warp has loaded
+_PREFILL_SHARE = 4096  # entries, for which it pays to load a tile's queries
 _QUERIES_BYTES = 96 * 1024  # of shared memory, which every card has
 _BLOCKS_PER_SM = 8  # several waves, since rows differ in length
 
@@ -36,6 +37,7 @@ class Indexer(Struct):
     ranks: WordPtr  # [row of the batch][entry]: the scores, as integers that sort alike
     pitch: I32
     first_row: I32
+    least_share: I32  # of a row's entries, that is worth a block
     chosen: Annotated[int, Pointer("int")]
     top_k: I32
 
@@ -93,6 +95,7 @@ def _choose(ctx: Context, op: ops.IndexerTopK, first_row: int, bucket: int) -> I
         ranks=ctx.address(_SCORES),
         pitch=_pitch(ctx.program, op),
         first_row=first_row,
+        least_share=_PREFILL_SHARE if bucket > _FEW_ROWS else SCORING_THREADS,
         chosen=ctx.address(op.topk_indices),
         top_k=op.topk_indices.width,
     )
@@ -100,17 +103,19 @@ def _choose(ctx: Context, op: ops.IndexerTopK, first_row: int, bucket: int) -> I
     row_bytes = 8 * ceil_div(op.heads, 8) * (F16.nbytes(32 * ceil_div(op.cache.head_size, 32)) + F32.nbytes(1))
     tile_rows = _TILE_ROWS if bucket > _FEW_ROWS and _TILE_ROWS * row_bytes <= _QUERIES_BYTES else 1
 
+    on_wgmma = ctx.hopper and op.heads in (32, 64) and op.cache.head_size in (64, 128)
+
     def rows_in(shape: Shape) -> int:
         return max(0, min(shape.rows - first_row, batch_rows))
 
     def scoring_grid(shape: Shape) -> tuple[int, int]:
         tiles = ceil_div(rows_in(shape), tile_rows)
         shares = ceil_div(_BLOCKS_PER_SM * ctx.num_sms, max(tiles, 1))
-        return min(shares, ceil_div(indexer.pitch, SCORING_THREADS)), tiles
+        return min(shares, ceil_div(indexer.pitch, indexer.least_share)), tiles
 
     yield Launch(
         ScoreEntriesParams(step=ctx.step, op=indexer),
-        template=(entry_cache.cache_type(ctx, op.cache), op.heads, tile_rows),
+        template=(entry_cache.cache_type(ctx, op.cache), "WgmmaHeads" if on_wgmma else "MmaHeads", op.heads, tile_rows),
         grid=scoring_grid,
         threads=SCORING_THREADS,
         shared_bytes=tile_rows * row_bytes,

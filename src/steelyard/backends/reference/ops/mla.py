@@ -87,7 +87,9 @@ def indexer_top_k(ctx: Context, op: ops.IndexerTopK) -> None:
     topk_indices[:] = -1
     for span, rows, positions in ctx.spans():
         keys, visible = read_entries(ctx, op.cache, span, positions)
-        scores = np.einsum("rh,rhe->re", head_weights[rows], np.maximum(q[rows] @ keys.T, 0))
+        # Through float64, since BLAS may round the products of equal keys differently.
+        products = np.maximum(q[rows].astype(np.float64) @ keys.T, 0)
+        scores = np.einsum("rh,rhe->re", head_weights[rows], products).astype(np.float32)
         ranked = np.argsort(np.where(visible, -scores, np.inf), kind="stable")
         best = np.sort(ranked[:, : op.topk_indices.width])
         topk_indices[rows, : best.shape[1]] = np.where(np.take_along_axis(visible, best, 1), best, -1)
