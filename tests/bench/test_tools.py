@@ -13,7 +13,7 @@ from steelyard.engine.load import prepare
 from steelyard.planner.options import Options
 from support import tiny
 from support.command import steelyard
-from support.headers import config_only
+from support.headers import config_only, edit_config
 from support.weights import SCALES, values_of
 
 QUICK = "--prompt", "70", "--generate", "4", "--repeats", "1"
@@ -82,6 +82,14 @@ def test_llama_bench_gets_the_same_workload(tmp_path):
     assert (result["tokens_agree"], result["decode"]["b_tok_s"]) == (None, 1e9)
     peer.unlink()
     assert "build llama.cpp" in steelyard("bench", path, *flags, "--against", f"{peer} -fa 1", status=2).stderr
+
+
+def test_ops_are_timed_with_a_window_that_rolls(folder):
+    """The reference looks each page up in a list, so it cannot miss one that the step lacks."""
+    edit_config(folder, model_type="mistral", sliding_window=16)
+    timed = ["--prompt", 0, "--generate", 1, "--repeats", 1, "--depth", 100, "--context", 512, "--batch", 2]
+    result = steelyard("bench", folder, *timed, "--device", "reference", "--ops", "--json").json
+    assert "PagedAttention" in {each["op"] for each in result["ops"]["decode"]}
 
 
 def test_ops_cover_the_program_and_are_sorted_by_time_lost(fast_device, tiny_folder):

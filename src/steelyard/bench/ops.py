@@ -10,7 +10,8 @@ from steelyard.backends.backend import Backend
 from steelyard.backends.step import Output, SamplingParams, Span, Step
 from steelyard.planner.ceiling import Roofline
 from steelyard.spec.ops import Op
-from steelyard.spec.state import pages_for
+from steelyard.spec.program import Program
+from steelyard.spec.state import PAGE, pages_for
 from steelyard.spec.work import Load, Work
 
 
@@ -31,6 +32,18 @@ def _label(op: Op) -> str:
     return " ".join([type(op).__name__, *modules])
 
 
+def _span(program: Program, tokens: list[int], depth: int, index: int) -> Span:
+    """The span of the index-th sequence. Where sequences share a smaller cache, they share its pages."""
+    limits = program.limits
+    count = pages_for(depth + len(tokens))
+    span = Span(tokens, depth, [(index * count + page) % limits.pages for page in range(count)])
+    for window in program.windows:
+        span.first_window_page = max(0, depth + 1 - window) // PAGE
+        count -= span.first_window_page
+        span.window_table = [(index * count + page) % limits.window_pages(window) for page in range(count)]
+    return span
+
+
 def time_ops(
     backend: Backend, roofline: Roofline, tokens: int, depth: int, params: SamplingParams, repeats: int
 ) -> list[OpTime]:
@@ -38,12 +51,10 @@ def time_ops(
     program = backend.program
     rng = random.Random(0)
     limits = program.limits
-    pages = pages_for(program.limits.context)
     tokens = min(tokens, limits.rows)
     sequences = min(limits.sequences, limits.rows // tokens)
     spans = [
-        Span(rng.choices(range(program.vocabulary), k=tokens), depth, range(index * pages, (index + 1) * pages))
-        for index in range(sequences)
+        _span(program, rng.choices(range(program.vocabulary), k=tokens), depth, index) for index in range(sequences)
     ]
     step = Step(1, spans, [Output((index + 1) * tokens - 1, index, params) for index in range(sequences)])
 
