@@ -42,6 +42,14 @@ def takes_fp8(ctx: Context, matrix: Weight) -> bool:
     return plain and stack.width % FP8_GROUP == 0 and (tables.across == 1 or in_blocks)
 
 
+def _is_low_rank_factor(ctx: Context, op: Product) -> bool:
+    """Whether a matmul is one of the chain around latent or compressed attention, where FP8's errors add up."""
+    trace = ctx.program.trace
+    if isinstance(op, ops.Project):
+        return any(cache.planes == 1 for cache in trace.caches)
+    return isinstance(trace.writers.get(op.x), ops.ProjectGroups)
+
+
 def form_of(ctx: Context, op: Product, bucket: int) -> OperandForm | None:
     """The form in which a matmul reads its operand, or None if it does not run on wgmma."""
     if not ctx.hopper or bucket <= HOPPER_SMALL_M_ROWS:
@@ -51,7 +59,7 @@ def form_of(ctx: Context, op: Product, bucket: int) -> OperandForm | None:
     formats = {ctx.program.formats[matrix] for matrix in op.matrices}
     if formats == {ctx.precision.operand(op.x).format}:
         return OperandForm.ROW_MAJOR
-    if len(formats) == 1 and all(takes_fp8(ctx, matrix) for matrix in op.matrices):
+    if len(formats) == 1 and all(takes_fp8(ctx, matrix) for matrix in op.matrices) and not _is_low_rank_factor(ctx, op):
         return OperandForm.FP8_GROUPS
     # Decoding these would take more registers than the kernel has.
     too_wide = F32 in formats or any(map(ctx.is_unsorted, op.matrices))
