@@ -34,14 +34,10 @@ __global__ __launch_bounds__(ENTRY_THREADS, Tile::QUERIES == 16 ? 2 : 1) void at
         return [&, stage](int slab) { return &shared.entries[stage][key][64 * slab + threadIdx.x % 8 * 8]; };
     };
     Entry next = {};
-    auto prefetch_next = [&] {
-        const int offset = threadIdx.x % 8 * 128;
-        if (next.codes && offset < Tile::WIDTH * Tile::Past::CODE_BYTES) prefetch_l2(next.codes + offset);
-        if (next.codes && Tile::Past::Pages::SCALED && offset > Tile::WIDTH) prefetch_l2(next.scales);
-    };
     if (!op.chosen) {
         next = tile.entry(tile.begin + key);
-        prefetch_next();
+        const int offset = threadIdx.x % 8 * 128;
+        if (next.codes && offset < Tile::WIDTH * Tile::Past::CODE_BYTES) prefetch_l2(next.codes + offset);
     }
     pdl_wait();
     if (op.chosen) next = tile.entry(tile.begin + key);
@@ -103,7 +99,6 @@ __global__ __launch_bounds__(ENTRY_THREADS, Tile::QUERIES == 16 ? 2 : 1) void at
             float* to = &shared.scores[warp() % 4][i / 2 * 8 + quad()][first_key + i % 2 * 8 + 2 * quad_lane()];
             *(float2*)to = {pair[0], pair[1]};
         }
-        if (Tile::Past::QUANTIZED) prefetch_next();  // one tile in 8 bits is too little to keep memory busy
         __syncthreads();
 
 #pragma unroll
