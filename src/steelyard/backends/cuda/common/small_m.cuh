@@ -48,11 +48,13 @@ struct SmallMatmul {
             starts[tile] = row_of(first_token + min(8 * tile + quad(), tokens - 1)) * width;
     }
 
+    // Loads a stride of each tile from `first` to before `end`.
     template <class F, int N, int BLOCKS>
-    static DEVICE void load(typename F::Raw (&raw)[N][2][BLOCKS], const Tile* tiles, int column) {
+    static DEVICE void load(typename F::Raw (&raw)[N][2][BLOCKS], const Tile* tiles, int column, int first = 0,
+                            int end = N) {
         if (column >= tiles[0].w.width) return;
 #pragma unroll
-        for (int n = 0; n < N; n++) {
+        for (int n = first; n < end; n++) {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 // Past the last row or column, the last is read again, and its product is dropped.
@@ -110,13 +112,18 @@ struct SmallMatmul {
         }
     }
 
+    // The same for one token. Each tile's next stride is asked for as soon as its registers are free.
     template <class F, int N>
-    DEVICE void multiply_gemv(const typename F::Raw (&raw)[N][2][1], int column, int width, Sums* into) {
+    DEVICE void multiply_gemv(typename F::Raw (&raw)[N][2][1], const Tile* tiles, int column, int next, Sums* into) {
+        const int width = tiles[0].w.width;
         const int lane_column = column + GemvToken<F>::first_column();
         const uint4 values =
             hadamard_on_load<F>(lane_column < width ? *(const uint4*)(x + starts[0] + lane_column) : uint4{});
 #pragma unroll
-        for (int n = 0; n < N; n++) gemv_block<Staged<F>>(into[n][0], raw[n][0][0], raw[n][1][0], {values});
+        for (int n = 0; n < N; n++) {
+            gemv_block<Staged<F>>(into[n][0], raw[n][0][0], raw[n][1][0], {values});
+            load<F>(raw, tiles, next, n, n + 1);
+        }
     }
 
     // Multiply N tiles of one format. Their first weights are on the way before the previous kernel has ended.
@@ -138,12 +145,14 @@ struct SmallMatmul {
         pdl_wait();
 
         while (column < width && tokens > 0) {
-            if constexpr (IS_GEMV<F>)
-                multiply_gemv<F>(raw, column, width, into);
-            else
+            const int next = column + WARPS * F::STRIDE;
+            if constexpr (IS_GEMV<F>) {
+                multiply_gemv<F>(raw, tiles, column, next, into);
+            } else {
                 multiply_stride<F>(raw, column, width, into);
-            column += WARPS * F::STRIDE;
-            load<F>(raw, tiles, column);
+                load<F>(raw, tiles, next);
+            }
+            column = next;
         }
         if constexpr (IS_GEMV<F> || HADAMARD_ON_LOAD<F> > 0) {
 #pragma unroll
