@@ -37,17 +37,18 @@ struct TilesInTurn {
     static constexpr int DEPTH = depth_of<F0>() > depth_of<F1>() ? depth_of<F0>() : depth_of<F1>();
 
     RawTile<F0, DEPTH> first;
-    RawTile<F1, DEPTH> second;
 
-    // These are the upper strips of the first two tiles that are to be multiplied.
-    DEVICE TilesInTurn(const Strip& of_first, const Strip& of_second) {
-        first.load(of_first, 0);
-        second.load(of_second, 0);
-    }
+    // Given the upper strip of the first tile that is to be multiplied.
+    DEVICE TilesInTurn(const Strip& upper) { first.load(upper, 0); }
 
     // Only the LAST of the two tiles frees the stages. While one chunk's wgmmas run, the next is decoded.
-    template <bool LAST, class Raw, class Stages, int COUNT>
-    static DEVICE void take_turn(const Raw& raw, Stages& stages, int columns, float (&sums)[COUNT]) {
+    //
+    // All of a warp's loads share one scoreboard, so waiting for any of them waits for all. The other tile's therefore
+    // start only once this one's have been used. The loop in `stages.wait` keeps ptxas from moving them up, which is
+    // why the last tile waits again for a stage that has landed.
+    template <bool LAST, class Raw, class Stages, int COUNT, class LoadOther>
+    static DEVICE void take_turn(const Raw& raw, Stages& stages, int columns, float (&sums)[COUNT],
+                                 LoadOther load_other) {
 #pragma unroll
         for (int stage = 0; stage < DEPTH / STAGE_COLUMNS; stage++) {
             if (stage > 0 && stage * STAGE_COLUMNS >= columns) break;
@@ -56,13 +57,14 @@ struct TilesInTurn {
             for (int chunk = 0; chunk < 2; chunk++) {
                 uint4 fragments[2];
                 raw.template decode<T>(2 * stage + chunk, fragments);
-                if (!LAST && chunk == 0) stages.wait();
                 pin(fragments);
+                if (chunk == 0 && (!LAST || stage == 0)) stages.wait();
                 wgmma_fence();
                 wgmma<T>(sums, fragments[0], moved(tokens, 2 * chunk * WGMMA_BYTES));
                 wgmma<T>(sums, fragments[1], moved(tokens, (2 * chunk + 1) * WGMMA_BYTES));
                 wgmma_commit();
                 wgmma_wait<1>();
+                if (stage == 0 && chunk == 0) load_other();
                 if (LAST && stage > 0 && chunk == 0) stages.release_previous();
             }
             stages.advance();
@@ -75,12 +77,11 @@ struct TilesInTurn {
 #pragma unroll 1
         for (int column = 0; column < width; column += DEPTH) {
             const bool ends = column + DEPTH >= width;
-            const int next_column = ends ? 0 : column + DEPTH;
+            RawTile<F1, DEPTH> second;
             Stages ahead = stages;
-            take_turn<false>(first, ahead, width - column, sums[0]);
-            first.load(strip_of(0, ends), next_column);
-            take_turn<true>(second, stages, width - column, sums[1]);
-            second.load(strip_of(1, ends), next_column);
+            take_turn<false>(first, ahead, width - column, sums[0], [&] { second.load(strip_of(1, false), column); });
+            take_turn<true>(second, stages, width - column, sums[1],
+                            [&] { first.load(strip_of(0, ends), ends ? 0 : column + DEPTH); });
             finish_wgmmas(sums);
             stages.release_previous();
         }

@@ -172,7 +172,7 @@ struct GroupedBlock {
         if (blockIdx.x >= pieces) return;
         const Piece first = piece_at(blockIdx.x);
         if constexpr (DECODES) {
-            TilesInTurn<T, F0, F1> tiles(strip_of(first, group, 0), strip_of(first, group, 2));
+            TilesInTurn<T, F0, F1> tiles(strip_of(first, group, 0));
             for_each_piece(group, first, buffer, [&](Piece piece, Piece next, auto& sums) {
                 const auto upper_strip = [&](int n, bool following) {
                     return strip_of(following ? Piece(next) : Piece(piece), group, 2 * n);
