@@ -54,17 +54,36 @@ struct KvCache : KvCacheView {
     }
     DEVICE int keys_to_values() const { return heads * PAGE_BYTES; }
 
+    static DEVICE int code_offset(int place, int channel) { return place * PITCH + (QUANTIZED ? 1 : 2) * channel; }
     static DEVICE int scale_offset(int place, int channel) { return SCALES + 2 * (place * GROUPS + channel / 32); }
 
     // Eight channels of one place in a page, or zeros. Loads can all be under way before `pairs` waits for any.
-    // Caches evict first what is read only ONCE.
-    template <bool ONCE = false>
     static DEVICE uint4 load(const u8* page, int place, int channel, bool live) {
-        auto read = [](auto* from) { return ONCE ? __ldcs(from) : *from; };
-        if (!QUANTIZED) return live ? read((const uint4*)(page + place * PITCH + 2 * channel)) : uint4{};
-        uint2 codes = live ? read((const uint2*)(page + place * PITCH + channel)) : uint2{};
+        if (!QUANTIZED) return live ? *(const uint4*)(page + code_offset(place, channel)) : uint4{};
+        uint2 codes = live ? *(const uint2*)(page + code_offset(place, channel)) : uint2{};
         return {codes.x, codes.y, SCALED && live ? *(const u16*)(page + scale_offset(place, channel)) : 0u};
     }
+
+    // The same in global memory that will not be read again, so that caches evict it first. Each load is some places
+    // and some groups of channels past the cursor, and so costs no register for its address.
+    struct Cursor {
+        const u8* codes;
+        const u8* scales;
+
+        DEVICE Cursor(const u8* page, int place, int channel)
+            : codes(page + code_offset(place, channel)), scales(page + scale_offset(place, channel)) {
+            asm("" : "+l"(codes));  // or the compiler takes the sums apart again
+            asm("" : "+l"(scales));
+        }
+        DEVICE uint4 load(int places, int channels, bool live) const {
+            const u8* from = codes + code_offset(places, channels);
+            if (!QUANTIZED) return live ? __ldcs((const uint4*)from) : uint4{};
+            const uint2 bytes = live ? __ldcs((const uint2*)from) : uint2{};
+            const u16* scale = (const u16*)(scales + scale_offset(places, channels) - SCALES);
+            return {bytes.x, bytes.y, SCALED && live ? __ldca(scale) : 0u};
+        }
+    };
+
     static DEVICE uint4 pairs(uint4 loaded) {
         if (!QUANTIZED) return loaded;
         if (!SCALED) return make_words([&](int p) { return Fp8Cache::decode_pair(word(loaded, p / 2), p % 2); });

@@ -114,28 +114,31 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
     const int end = min(segment.end_tile * TILE, queries.last_position + 1);
 
     auto page_of = [&](int base) { return __ldg(queries.block_table + (u32)min(base, end - 1) / PAGE); };
-    auto load = [&](const u8* page, int base, int place, int channel) {
-        const bool live = base + place < end && (!PADDED || first_channel + channel < HEAD_SIZE);
-        return cache.template load<true>(page, (u32)base % PAGE + place, first_channel + channel, live);
+    // A lane's loads from the tile at `base`, the first of which is at `place` and `channel` in it.
+    auto loads_from = [&](const u8* page, int base, int place, int channel) {
+        const typename KvCache<C, HEAD_SIZE>::Cursor cursor(page, (u32)base % PAGE + place, first_channel + channel);
+        const int places_left = end - base - place;
+        const int channels_left = HEAD_SIZE - first_channel - channel;
+        return [=](int places, int channels) {
+            return cursor.load(places, channels, places < places_left && (!PADDED || channels < channels_left));
+        };
     };
     uint4 k[2][CHUNKS];
     auto load_keys = [&](const u8* page, int base) {
+        const auto load = loads_from(page, base, quad(), 8 * quad_lane());
 #pragma unroll
         for (int half = 0; half < 2; half++) {
 #pragma unroll
-            for (int chunk = 0; chunk < CHUNKS; chunk++)
-                k[half][chunk] = load(page, base, 8 * half + quad(), 32 * chunk + 8 * quad_lane());
+            for (int chunk = 0; chunk < CHUNKS; chunk++) k[half][chunk] = load(8 * half, 32 * chunk);
         }
     };
     uint4 v[SLABS][4];
     auto load_values = [&](const u8* page, int base) {
+        const auto load = loads_from(page + cache.keys_to_values(), base, 2 * quad_lane(), 8 * quad());
 #pragma unroll
-        for (int slab = 0; slab < SLABS; slab++) {
+        for (int i = 0; i < 4; i++) {
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const int place = i / 2 * 8 + 2 * quad_lane() + i % 2;
-                v[slab][i] = load(page + cache.keys_to_values(), base, place, 64 * slab + 8 * quad());
-            }
+            for (int slab = 0; slab < SLABS; slab++) v[slab][i] = load(i / 2 * 8 + i % 2, 64 * slab);
         }
     };
     const u8* page = cache.page_at(page_of(start), queries.kv_head);

@@ -80,6 +80,6 @@ def _next_mlp(ctx: Context, op: ops.PagedAttention, bucket: int) -> list[l2_pref
     trace = ctx.program.trace
     later = trace.ops[trace.lifetimes[op.out].stop :]
     matmul = next((each for each in later if each.matrices), None)
-    if bucket > attention_schedule.FEW_ROWS or not isinstance(matmul, ops.GatedLinear):
+    if not attention_schedule.has_few_contexts(op, bucket) or not isinstance(matmul, ops.GatedLinear):
         return [l2_prefetch.NOTHING, l2_prefetch.NOTHING]
     return [l2_prefetch.first_rows(ctx, matrix, _PREFETCH_BYTES // 2) for matrix in matmul.matrices]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steelyard.backends.abi import I32
-from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS
+from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS, bucket_of
 from steelyard.backends.cuda.common.attention import Attention, attention_of, queries_per_kv
 from steelyard.backends.cuda.common.structs import BytePtr, KvCacheView, StepView
 from steelyard.backends.cuda.context import Context
@@ -14,10 +14,10 @@ from steelyard.spec.program import Program
 
 GROUP_QUERIES = 8  # that a block attends for at a time
 WARPS_PER_SM = 16
-FEW_ROWS = 32  # the largest bucket whose attention may leave memory idle
 SCHEDULE_BYTES = 128  # of one block's
 
 _MOST_SMS = 144  # that are used; more would add nothing to what memory delivers
+_FEW_CONTEXTS = 256  # of a row and a KV head: about one for each large block
 
 CONSTANTS = {"GROUP_QUERIES": GROUP_QUERIES, "SCHEDULE_BYTES": SCHEDULE_BYTES}
 
@@ -37,17 +37,21 @@ def team_warps(op: ops.PagedAttention) -> int:
     return 1 if head_size <= 128 else 2 if head_size <= 256 else 4
 
 
-def block_warps(op: ops.PagedAttention, rows: int) -> int:
+def has_few_contexts(op: ops.PagedAttention, bucket: int) -> bool:
+    return bucket * op.cache.heads.parts <= _FEW_CONTEXTS
+
+
+def block_warps(op: ops.PagedAttention, bucket: int) -> int:
     """Large blocks split a few contexts least. Small ones are better for many, since a block idles between two."""
-    return 8 if rows <= FEW_ROWS else min(8, 4 * team_warps(op))
+    return 8 if has_few_contexts(op, bucket) else min(8, 4 * team_warps(op))
 
 
-def num_blocks(op: ops.PagedAttention, rows: int, num_sms: int = _MOST_SMS) -> int:
-    return min(num_sms, _MOST_SMS) * WARPS_PER_SM // block_warps(op, rows)
+def num_blocks(op: ops.PagedAttention, bucket: int, num_sms: int = _MOST_SMS) -> int:
+    return min(num_sms, _MOST_SMS) * WARPS_PER_SM // block_warps(op, bucket)
 
 
 def most_blocks(program: Program, op: ops.PagedAttention) -> int:
-    return num_blocks(op, program.limits.rows)
+    return num_blocks(op, bucket_of(program.limits.rows))
 
 
 def scratch(program: Program, op: ops.PagedAttention) -> Scratch:
