@@ -20,7 +20,7 @@ from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.program import Program, ShardPosition
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import FixedState, Limits, PagedCache
-from steelyard.spec.weights import Axis, LayerNorm
+from steelyard.spec.weights import Axis, LayerNorm, Linear
 from support import entries
 from support.recurrences import record_mamba
 from support.rig import Rig
@@ -79,6 +79,15 @@ def _record_entries(rig, format):
     entries.record_streams(rig, 2, 128, 2, format)
 
 
+def _record_wide_mlp(rig):
+    """Wide enough for the kernels that multiply one token on Hopper. Lowering reads no weights."""
+    width = 4352
+    gate, up, down = (Linear(rig.weight([width, width], "Q4_K", np.zeros(0))) for _ in range(3))
+    residual = rig.input(np.zeros((1, width)))
+    gated = rig.record.gated_linear(rig.record.normalize(residual, rig.norm(width)), gate, up)
+    rig.record.linear_add(residual, gated, down)
+
+
 def every_op(format="Q4_0", cache_format=F16):
     """A program, for the second of two ranks, with each op that launches something."""
     rig = Rig()
@@ -93,6 +102,7 @@ def every_op(format="Q4_0", cache_format=F16):
     normed = rec.normalize(residual, rig.norm(256))
     gated = rec.gated_linear(normed, rig.linear(256, 256, format), rig.linear(256, 256, format))
     rec.linear_add(residual, gated, rig.linear(256, 256, format))
+    _record_wide_mlp(rig)
     _record_small_ops(rig)
     _record_entries(rig, format)
     rec.add(ops.Capture(residual, 1, Buffer("captured", Axis("layers", 2, 256), Rows.STEP, operand=True)))

@@ -1,6 +1,7 @@
 """What a lowering is given: the program, where its regions are, and its parts as the structs that kernels take."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from steelyard.backends import matrices
 from steelyard.backends.cuda import formats
@@ -37,6 +38,11 @@ class Context:
     def address(self, key: Key) -> int:
         """The device address of a weight, cache, state, buffer or scratch region."""
         return self._base + self._layout.regions[key].offset
+
+    def are_apart(self, buffers: Sequence[Buffer]) -> bool:
+        """Whether no two of the buffers share a byte, as those may whose lifetimes are disjoint."""
+        regions = sorted((self._layout.regions[buffer] for buffer in buffers), key=lambda region: region.offset)
+        return all(first.slice.stop <= second.offset for first, second in pairwise(regions))
 
     def live_rows(self, buffer: Buffer) -> int:
         """The address of the word in the step table that counts a buffer's live rows."""

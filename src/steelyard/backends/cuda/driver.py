@@ -200,7 +200,8 @@ class Session:
         config.hStream = self.stream
         if launch.shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
+            earlier = checked(cu.cuFuncGetAttribute(limit, function))  # another launch of it may need more
+            checked(cu.cuFuncSetAttribute(function, limit, max(earlier, launch.shared_bytes)))
         if attributes := list(_launch_attributes(launch, pdl)):
             config.attrs = attributes
             config.numAttrs = len(attributes)

@@ -1,11 +1,12 @@
 """The CUDA back end as a plan sees it, and the lowering of an op through its kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from steelyard.backends.cuda import transpose, weights
 from steelyard.backends.cuda.buckets import buckets_up_to
 from steelyard.backends.cuda.common import act_order, hadamard
 from steelyard.backends.cuda.context import Context
+from steelyard.backends.cuda.fusion import fused_calls
 from steelyard.backends.cuda.graph_shapes import decode_shapes, mixed_shapes
 from steelyard.backends.cuda.launch import Call
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
@@ -35,7 +36,12 @@ class CudaRegistry(KernelRegistry):
 
     def _lower(self, ctx: Context, op: Op, bucket: int) -> list[Call]:
         before, after = act_order.around(ctx, op, bucket)
-        return [*before, *self.kernels[type(op)].lower(ctx, op, bucket), *hadamard.after(ctx, op, bucket), *after]
+        return [*before, *self._own_calls(ctx, op, bucket), *hadamard.after(ctx, op, bucket), *after]
+
+    def _own_calls(self, ctx: Context, op: Op, bucket: int) -> Iterable[Call]:
+        if bucket == 1 and op in (fused := fused_calls(ctx, self.modules)):
+            return fused[op]
+        return self.kernels[type(op)].lower(ctx, op, bucket)
 
     def common_scratch(self, program: Program) -> Iterator[Scratch]:
         yield weights.staging_scratch(program)

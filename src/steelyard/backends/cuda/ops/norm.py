@@ -1,6 +1,6 @@
 """RMS norms and layer norms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from steelyard.backends.abi import I32
 from steelyard.backends.cuda.common import hadamard, staged_operand
@@ -26,11 +26,13 @@ from steelyard.backends.cuda.common.structs import (
     VoidPtr,
 )
 from steelyard.backends.cuda.context import Context
+from steelyard.backends.cuda.fusion import Fusion, Rule
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Fields, Maybe, Rows
 from steelyard.spec import ops
 from steelyard.spec.ops import Buffer
+from steelyard.spec.weights import Weight
 
 NORM_THREADS = 512  # the most in a block
 
@@ -120,16 +122,35 @@ class RmsNormAddParams(Params):
     x: ConstFloatPtr
     norm: Norm
     width: I32
+    factor: Vector
     residual: FloatPtr
+
+
+def _normalize_add(ctx: Context, op: ops.NormalizeAdd, factor: Weight | None = None) -> Launch:
+    width = op.group_width
+    params = RmsNormAddParams(
+        step=ctx.step,
+        x=ctx.address(op.x),
+        norm=ctx.norm(op.norm),
+        width=width,
+        factor=ctx.vector(factor),
+        residual=ctx.address(op.residual),
+    )
+    return _launch(params, width, _runs_per_thread(width), groups=op.groups)
 
 
 @kernel(ops.NormalizeAdd, Fields(x=_ROW, norm=NORM, residual=_ROW, groups=ANY, group_width=VECTORIZED))
 def normalize_add(ctx: Context, op: ops.NormalizeAdd, bucket: int) -> Iterator[Call]:
-    width = op.group_width
-    params = RmsNormAddParams(
-        step=ctx.step, x=ctx.address(op.x), norm=ctx.norm(op.norm), width=width, residual=ctx.address(op.residual)
-    )
-    yield _launch(params, width, _runs_per_thread(width), groups=op.groups)
+    yield _normalize_add(ctx, op)
+
+
+@Rule
+def normalize_add_and_rescale(ctx: Context, following: Sequence[ops.Op]) -> Fusion | None:
+    match following:
+        case [ops.NormalizeAdd() as add, ops.Elementwise(scale=1, activation=None, other=None) as rescale, *_]:
+            if rescale.x is rescale.out is add.residual:
+                return Fusion(2, [_normalize_add(ctx, add, rescale.factor)])
+    return None
 
 
 class RmsNormGroupsParams(Params):

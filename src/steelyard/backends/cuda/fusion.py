@@ -1,0 +1,52 @@
+"""Launches that do several consecutive ops at once, for a step of one token, where a launch costs more than its work.
+
+A fusion changes no plan and no admission: each of its ops has a kernel of its own, and the fusion only replaces their
+launches. It is a function under `@Rule` in a module of `ops`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from steelyard.backends.cuda.context import Context
+from steelyard.backends.cuda.launch import Call
+from steelyard.spec.ops import Op
+
+_LOOKAHEAD = 4  # ops that a rule sees
+
+
+class Fusion(NamedTuple):
+    ops: int  # how many it does
+    calls: list[Call]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Given some ops in order, it fuses the first few, or gives None."""
+
+    fuse: Callable[[Context, Sequence[Op]], Fusion | None]
+
+
+_found = WeakKeyDictionary[Context, dict[Op, list[Call]]]()
+
+
+def fused_calls(ctx: Context, modules: Sequence[ModuleType]) -> dict[Op, list[Call]]:
+    """The ops that the modules' rules take, with their calls. The last op of a fusion has them all."""
+    if ctx not in _found:
+        rules = [found for module in modules for found in vars(module).values() if isinstance(found, Rule)]
+        _found[ctx] = {op: calls for each in ctx.program.trace.passes for op, calls in _fuse(ctx, rules, each.ops)}
+    return _found[ctx]
+
+
+def _fuse(ctx: Context, rules: Sequence[Rule], ops: Sequence[Op]) -> Iterator[tuple[Op, list[Call]]]:
+    index = 0
+    while index < len(ops):
+        following = ops[index : index + _LOOKAHEAD]
+        fusions = (rule.fuse(ctx, following) for rule in rules)
+        if fusion := next(filter(None, fusions), None):
+            *others, last = following[: fusion.ops]
+            yield from ((op, []) for op in others)
+            yield last, fusion.calls
+        index += fusion.ops if fusion else 1
