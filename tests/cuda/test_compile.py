@@ -48,8 +48,8 @@ SIGNATURES = signatures()
 
 @cache
 def one_launch_of_each(format="Q4_0", cache_format=F16, hopper=True):
-    """With `hopper`, Hopper's own kernels are there too."""
-    program = every_op(format, cache_format)
+    """With `hopper`, Hopper's own kernels are there too, and those for entries, which are compiled only once."""
+    program = every_op(format, cache_format, with_entries=hopper)
     launches = {}
     for launch in launches_of(program) + (launches_of(program, hopper=True) if hopper else []):
         launches.setdefault(launch.params.function, launch)

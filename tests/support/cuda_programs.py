@@ -69,14 +69,14 @@ def _record_small_ops(rig):
     rec.add(ops.PoolRows(x, "mean", Buffer("pooled", x.axis, Rows.OUTPUT)))
 
 
-def _record_entries(rig, format):
+def _record_entries(rig):
     """Latent, sparse and compressed attention, and hyper-connections."""
     chosen = entries.record_indexer(rig, 2, 16, 4)
     entries.record_latent_attention(rig, 32, np.zeros((1, 520)), chosen)
     attended = entries.record_compressed_attention(rig, 2, 32, entries.record_compressor(rig, 32, 4, True))
     entries.record_groups(rig, attended, 2, 8, "F16")
     rig.record.add(ops.RopeIndexQueries(entries.ROPE, rig.noise(Axis("heads", 2, 16))))
-    entries.record_streams(rig, 2, 128, 2, format)
+    entries.record_streams(rig, 2, 128, 2)
 
 
 def _record_wide_mlp(rig):
@@ -88,7 +88,7 @@ def _record_wide_mlp(rig):
     rig.record.linear_add(residual, gated, down)
 
 
-def every_op(format="Q4_0", cache_format=F16):
+def every_op(format="Q4_0", cache_format=F16, with_entries=True):
     """A program, for the second of two ranks, with each op that launches something."""
     rig = Rig()
     rec = rig.record
@@ -104,7 +104,8 @@ def every_op(format="Q4_0", cache_format=F16):
     rec.linear_add(residual, gated, rig.linear(256, 256, format))
     _record_wide_mlp(rig)
     _record_small_ops(rig)
-    _record_entries(rig, format)
+    if with_entries:
+        _record_entries(rig)
     rec.add(ops.Capture(residual, 1, Buffer("captured", Axis("layers", 2, 256), Rows.STEP, operand=True)))
     (logits,) = rec.project(rec.normalize(residual, rig.norm(256), Rows.OUTPUT), rig.linear(64, 256, format))
     rec.add(ops.SoftCap(30.0, logits))
