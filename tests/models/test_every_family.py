@@ -25,6 +25,7 @@ from steelyard.models import families
 from steelyard.spec import ops
 from steelyard.spec.state import PAGE
 from support import converter, tiers, tiny
+from support.families import skip_unless_transformers_has
 from support.headers import edit_config
 from support.oracle import BOUNDS
 
@@ -159,6 +160,7 @@ def test_a_gguf_from_llama_cpps_converter(case, ggufs):
 @pytest.mark.cuda
 @pytest.mark.parametrize("case", CONVERTIBLE)
 def test_a_gguf_on_a_gpu(case, ggufs):
+    skip_unless_transformers_has(MODULES[case].CASES[case][0])
     with steelyard.load(ggufs / f"{case}.gguf", context=128, device="cuda") as engine:
         assert_logits(engine, MODULES[case].tiny_model(case), 90, BOUNDS["cuda"])
 

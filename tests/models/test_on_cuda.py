@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-import transformers
 from models import attention_cases, hybrid_cases, tail_cases
 
 import steelyard
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.engine.speculation.speculator import Speculator
 from support import command, tiny, zoo
+from support.families import skip_unless_transformers_has
 from support.inside import scheduler_of
 from support.oracle import BOUNDS, QUANTIZED_BOUND
 
@@ -35,9 +35,7 @@ def short_chunks(monkeypatch):
 
 
 def saved(case, folder):
-    family, _ = MODULES[case].CASES[case]
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this version of transformers has no {family}")
+    skip_unless_transformers_has(MODULES[case].CASES[case][0])
     model = MODULES[case].tiny_model(case)
     model.save_pretrained(folder)
     return model

@@ -1,8 +1,10 @@
 """Holds a family's description against a tiny model of that family in `transformers`."""
 
+import inspect
 import json
 import math
 
+import pytest
 import torch
 import transformers
 
@@ -75,3 +77,13 @@ def assert_keeps_keys_and_values(model, ours, tokens=48):
 
 def state_elements(state):
     return math.prod(axis.size for axis in state.axes)
+
+
+def skip_unless_transformers_has(model_type):
+    """A machine with a GPU may have an older `transformers` than CI's."""
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {model_type}")
+    if model_type == "granitemoehybrid":
+        norm = transformers.models.granitemoehybrid.modeling_granitemoehybrid.GraniteMoeHybridRMSNormGated
+        if "group_size" not in inspect.signature(norm).parameters:
+            pytest.skip("this version of transformers takes one norm over all of Granite 4's groups")
