@@ -88,6 +88,17 @@ def _record_wide_mlp(rig):
     rig.record.linear_add(residual, gated, down)
 
 
+def _record_fusions(rig):
+    """Ops that share a launch in a step of one token."""
+    record = rig.record
+    heads = Axis("heads", 1, 32)
+    residual = rig.noise(32)
+    record.add(ops.NormalizeAdd(rig.noise(32), rig.norm(32), residual))
+    x = record.normalize(residual, rig.norm(32))
+    qkv = record.project(x, *(Linear(rig.matrix([heads, 32], "F16")) for _ in range(3)))
+    record.rope_and_cache(qkv, Rope(plain_frequencies(32, 1e4)), PagedCache("fused", heads))
+
+
 def every_op(format="Q4_0", cache_format=F16, with_entries=True):
     """A program, for the second of two ranks, with each op that launches something."""
     rig = Rig()
@@ -103,6 +114,7 @@ def every_op(format="Q4_0", cache_format=F16, with_entries=True):
     gated = rec.gated_linear(normed, rig.linear(256, 256, format), rig.linear(256, 256, format))
     rec.linear_add(residual, gated, rig.linear(256, 256, format))
     _record_wide_mlp(rig)
+    _record_fusions(rig)
     _record_small_ops(rig)
     if with_entries:
         _record_entries(rig)

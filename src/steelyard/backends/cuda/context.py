@@ -9,7 +9,7 @@ from steelyard.backends.cuda.common import structs
 from steelyard.backends.cuda.precision import Precision
 from steelyard.backends.layout import STEP, Key, Layout
 from steelyard.backends.step_table import WORD, StepHeader, StepTable
-from steelyard.spec.ops import Buffer, Rows
+from steelyard.spec.ops import Buffer, Op, Rows
 from steelyard.spec.program import Program
 from steelyard.spec.state import PagedCache
 from steelyard.spec.weights import Linear, RmsNorm, Weight
@@ -43,6 +43,12 @@ class Context:
         """Whether no two of the buffers share a byte, as those may whose lifetimes are disjoint."""
         regions = sorted((self._layout.regions[buffer] for buffer in buffers), key=lambda region: region.offset)
         return all(first.slice.stop <= second.offset for first, second in pairwise(regions))
+
+    def ends_in(self, buffer: Buffer, ops: Sequence[Op]) -> bool:
+        """Whether one of some ops is the last to read a buffer, so that a fusion of them need not write it."""
+        trace = self.program.trace
+        is_output = any(buffer in each.outputs.values() for each in trace.passes)
+        return not is_output and trace.ops[trace.lifetimes[buffer][-1]] in ops
 
     def live_rows(self, buffer: Buffer) -> int:
         """The address of the word in the step table that counts a buffer's live rows."""

@@ -137,8 +137,9 @@ struct Half<F, false> {
     }
 };
 
-// One block's work, for an operand of the type T, of which a thread moves RUNS runs.
-template <class T, int RUNS, bool NORMED>
+// One block's work, for an operand of the type T, of which a thread moves RUNS runs. With a HEAD_SIZE, the token is
+// norm(x) * silu(gate), head by head.
+template <class T, int RUNS, bool NORMED, int HEAD_SIZE>
 struct Matvec {
     using Sums = float[MATVEC_WARPS][16];
 
@@ -154,16 +155,35 @@ struct Matvec {
         sums = (Sums*)(x + token.width);
     }
 
+    // Neighbouring lanes hold a head.
+    DEVICE void normalize_and_gate_heads(Share<RUNS>& values, const Share<RUNS>& scale, const Share<RUNS>& gates) {
+        float inverses[RUNS];
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            float squares = 0;
+#pragma unroll
+            for (float value : values.runs[run].at) squares += value * value;
+            inverses[run] = rsqrtf(warp_sum<HEAD_SIZE / 8>(squares) / HEAD_SIZE + token.norm.eps);
+        }
+        values.update([&](float value, int run, int i) {
+            return value * inverses[run] * scale.runs[run].at[i] * apply_activation<SILU>(gates.runs[run].at[i]);
+        });
+    }
+
     // Calls meanwhile() once the token's loads are under way, so that they wait behind no others.
     template <class Meanwhile>
     DEVICE void fetch_token(Share<RUNS>& scale, Meanwhile meanwhile) {
         if constexpr (NORMED) {
             auto values = Share<RUNS>::load(token.unnormed, token.width);
+            const auto gates = HEAD_SIZE ? Share<RUNS>::load(token.gate, token.width) : Share<RUNS>{};
             meanwhile();
             scale.update([&](float value, int, int) { return value + token.norm.offset; });
-            values.normalize(scale, token.norm.eps);
+            if constexpr (HEAD_SIZE > 0)
+                normalize_and_gate_heads(values, scale, gates);
+            else
+                values.normalize(scale, token.norm.eps);
             values.template store<T>(x, 0);
-            if (blockIdx.x == 0) values.template store<T>(token.operand.data, 0);  // for any later reader
+            if (blockIdx.x == 0 && token.operand.data) values.template store<T>(token.operand.data, 0);
         } else {
             auto column = [](int run) { return 8 * (run * MATVEC_THREADS + (int)threadIdx.x); };
             uint4 values[RUNS];
@@ -212,9 +232,9 @@ struct Matvec {
         for (int i = 0; i < 8; i++) held[i / 4][i % 4] = 0;
     }
 
-    // Each warp has a ring of its own, of as many units as fit.
-    template <class F>
-    DEVICE void multiply(const Tiles& tiles) {
+    // Each warp has a ring of its own, of as many units as fit. `started` is called once the token has come.
+    template <class F, class Started>
+    DEVICE void multiply(const Tiles& tiles, Started started) {
         using Unit = Half<F>[2];
         constexpr int DEPTH = RING_BYTES / (MATVEC_WARPS * sizeof(Unit));
         static_assert(DEPTH >= 1);
@@ -235,10 +255,14 @@ struct Matvec {
         };
         constexpr int EARLY = DEPTH < 2 ? DEPTH : 2;  // units that go before the token, which must wait behind them
         Share<RUNS> scale;
-        if (NORMED) scale = Share<RUNS>::load((const float*)token.norm.scale.data, token.width);
+        auto read_scale = [&](int column) {
+            return load_as<Fp32>(token.norm.scale.data, HEAD_SIZE ? column & (HEAD_SIZE - 1) : column);
+        };
+        if (NORMED) scale = Share<RUNS>::read(token.width, read_scale);
         fetch_range(0, EARLY);
         pdl_wait();
         fetch_token(scale, [&] { fetch_range(EARLY, DEPTH); });
+        started();
 
         float held[2][4] = {};
         for (int slot = 0; tiles.has(used.tile); slot = slot + 1 == DEPTH ? 0 : slot + 1) {
@@ -264,23 +288,58 @@ struct Matvec {
     }
 };
 
+// One channel of a convolution with four taps. A slot of the history is [earlier token][channel].
+struct ConvolvedChannel {
+    SpanEntry span;
+    float4 taps;
+    float earlier[3];
+
+    DEVICE float& kept(const Convolution& op, int slot, int i, int channel) const {
+        return op.history[((u64)slot * 3 + i) * op.channels + channel];
+    }
+    DEVICE void load(const Convolution& op, int channel) {
+        taps = ((const float4*)op.taps)[channel];
+#pragma unroll
+        for (int i = 0; i < 3; i++) earlier[i] = span.source_slot >= 0 ? kept(op, span.source_slot, i, channel) : 0;
+    }
+    DEVICE void finish(const Convolution& op, int channel, float input) const {
+        const float sum = taps.x * earlier[0] + taps.y * earlier[1] + taps.z * earlier[2] + taps.w * input;
+        column_of(op.outs, channel)[0] = apply_activation<SILU>(sum);
+        const float latest[3] = {earlier[1], earlier[2], input};
+#pragma unroll
+        for (int i = 0; i < 3; i++) {
+            kept(op, span.own_slot, i, channel) = latest[i];
+            if (span.snapshot_rows) kept(op, span.snapshot_slot, i, channel) = latest[i];
+        }
+    }
+};
+
 // Up to four products of one token, each of which has blocks of its own. With ADD, they are added to what is there.
-template <class Block, class Types, bool ADD>
-__global__ __launch_bounds__(MATVEC_THREADS, 1) void matvec(Token token, const __grid_constant__ Products products) {
+// With CONVOLVES, the first goes through the convolution instead of to its own result.
+template <class Block, class Types, bool ADD, bool CONVOLVES>
+__global__ __launch_bounds__(MATVEC_THREADS, 1) void matvec(Token token, const __grid_constant__ Products products,
+                                                            Convolution convolution) {
     pdl_launch_dependents();
     Block block(token);
+    ConvolvedChannel channel;
+    if (CONVOLVES) channel.span = convolution.step.spans[0];
+    const bool convolves = CONVOLVES && blockIdx.x < products.each[0].blocks;
     const Product* product;
     const int tile = threadIdx.x / 16;
     int row;
     Types::with_share(products, [&](const Product& found, const Tiles& tiles, auto format) {
         product = &found;
         row = tiles.row_of(tile) + threadIdx.x % 16;
-        block.template multiply<decltype(format)>(tiles);
+        block.template multiply<decltype(format)>(tiles, [&] {
+            if (convolves && row < tiles.upper.rows) channel.load(convolution, row);
+        });
     });
     __syncthreads();
     if (row >= product->linear.w.rows) return;
     const float sum = block.result(tile, threadIdx.x % 16) + load_value(product->linear.bias, row, 0);
-    if (ADD)
+    if (convolves)
+        channel.finish(convolution, row, sum);
+    else if (ADD)
         atomicAdd(product->out + row, sum);  // each element has one writer; the atomic only spares it a load
     else
         product->out[row] = sum;
@@ -297,7 +356,7 @@ __global__ __launch_bounds__(MATVEC_THREADS, 1) void gated_matvec(Token token,
     int row;
     Types::with_share(products, [&](const Product&, const Tiles& tiles, auto format) {
         row = tiles.row_of(tile) + threadIdx.x % 8;
-        block.template multiply<decltype(format)>(tiles);
+        block.template multiply<decltype(format)>(tiles, [] {});
     });
     __syncthreads();
     if (row >= products.each[0].linear.w.rows) return;

@@ -1,6 +1,6 @@
 """Products of one token with wide K-quant matrices, on Hopper.
 
-One launch also does the norm just before it, and a second projection just after.
+One launch also does the norm just before it, and a second projection and a convolution just after.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ from steelyard.backends.cuda.common.structs import (
     Linear,
     Norm,
     Operand,
+    Pieces,
+    StepView,
 )
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import FLOAT_TYPES
@@ -40,13 +42,18 @@ _QUANTIZED = ("Q4_K", "Q5_K", "Q6_K")
 _STRIDE = 256  # of those
 _WIDTHS = range(MATVEC_WARPS * _STRIDE, 32 * 1024 + 1, _STRIDE)
 _WIDEST_NORMED = 8 * 1024  # token that fits in a block's spare registers
+_HEAD_SIZES = (32, 64, 128, 256)  # that neighbouring lanes of one warp hold
+_TAPS = 4
+
+_Norm = ops.Normalize | ops.NormalizeThenGate
 
 
 class Token(Struct):
-    """The row that is multiplied. With a norm, the kernel writes `operand` from `unnormed`, and otherwise reads it."""
+    """The row that is multiplied. With a norm it comes from `unnormed`, and goes to `operand` if that has data."""
 
     operand: Operand
     unnormed: ConstFloatPtr
+    gate: ConstFloatPtr
     norm: Norm  # whose scale is float32
     width: I32
 
@@ -64,10 +71,19 @@ class Products(Struct):
     each: Annotated[tuple[Product, ...], Length(MOST_PRODUCTS)]
 
 
+class Convolution(Struct):
+    step: StepView
+    taps: ConstFloatPtr
+    history: FloatPtr
+    channels: I32
+    outs: Pieces
+
+
 class MatvecParams(Params):
     function = "matvec"
     token: Token
     products: Products
+    convolution: Convolution
 
 
 class GatedMatvecParams(Params):
@@ -89,14 +105,21 @@ class _Work(NamedTuple):
 
 @Rule
 def products_of_one_token(ctx: Context, following: Sequence[ops.Op]) -> Fusion | None:
-    normalize = following[0] if isinstance(following[0], ops.Normalize) else None
-    work = _work(following[1:] if normalize else following)
+    normalize = following[0] if isinstance(following[0], _Norm) else None
+    matmuls = following[1:] if normalize else following
+    work = _work(matmuls)
     if not work or not _suits(ctx, work) or (normalize and not _can_normalize(ctx, normalize, work)):
         return None
     # Some blocks write while others still read, and a buffer's place is given away after its last op.
-    if not ctx.are_apart([*work.outs, work.x, *([normalize.x] if normalize else [])]):
+    touched = [*work.outs, *(normalize.buffers[:-1] if normalize else [])]
+    if not (normalize and ctx.ends_in(work.x, work.taken)):
+        touched.append(work.x)
+    if not ctx.are_apart(touched):
         return None
-    return Fusion(len(work.taken) + bool(normalize), [_launch(ctx, normalize, work)])
+    convolve = _convolution_after(ctx, work, matmuls[len(work.taken) :])
+    if convolve and not ctx.are_apart([*touched, *convolve.outs]):
+        convolve = None
+    return Fusion(bool(normalize) + len(work.taken) + bool(convolve), [_launch(ctx, normalize, work, convolve)])
 
 
 def _work(following: Sequence[ops.Op]) -> _Work | None:
@@ -130,9 +153,33 @@ def _suits(ctx: Context, work: _Work) -> bool:
     )
 
 
-def _can_normalize(ctx: Context, op: ops.Normalize, work: _Work) -> bool:
+def _can_normalize(ctx: Context, op: _Norm, work: _Work) -> bool:
+    if isinstance(op, ops.NormalizeThenGate) and op.norm.scale.elements not in _HEAD_SIZES:
+        return False
     fits = op.x.width <= _WIDEST_NORMED and ctx.program.formats[op.norm.scale] == F32
     return fits and work.x is op.out and op.out.rows is op.x.rows
+
+
+def _convolution_after(ctx: Context, work: _Work, later: Sequence[ops.Op]) -> ops.CausalConv1d | None:
+    """The convolution that alone reads the first result, if it is of the delta net's kind."""
+    match later:
+        case [ops.CausalConv1d(convolution=ops.Convolution(activation="silu", bias=None) as rule) as op, *_]:
+            feeds = isinstance(work.taken[0], ops.Project) and op.inputs == (work.outs[0],)
+            plain = rule.kernel_size == _TAPS and ctx.program.formats[rule.taps] == F32
+            return op if feeds and plain and ctx.ends_in(work.outs[0], [op]) else None
+    return None
+
+
+def _convolution(ctx: Context, op: ops.CausalConv1d | None) -> Convolution:
+    if not op:
+        return Convolution()
+    return Convolution(
+        step=ctx.step,
+        taps=ctx.address(op.convolution.taps),
+        history=ctx.address(op.convolution.history),
+        channels=op.convolution.channels.size,
+        outs=ctx.pieces(op.outs),
+    )
 
 
 def _share_blocks(ctx: Context, tiles: Sequence[int], row_bytes: Sequence[int]) -> list[int]:
@@ -158,7 +205,7 @@ def _products(ctx: Context, work: _Work, shares: Sequence[int]) -> Products:
     return Products(each=tuple(each))
 
 
-def _launch(ctx: Context, normalize: ops.Normalize | None, work: _Work) -> Launch:
+def _launch(ctx: Context, normalize: _Norm | None, work: _Work, convolve: ops.CausalConv1d | None) -> Launch:
     op = work.taken[0]
     x = work.x
     gated = isinstance(op, ops.GatedLinear)
@@ -169,8 +216,14 @@ def _launch(ctx: Context, normalize: ops.Normalize | None, work: _Work) -> Launc
     if normalize:
         token.unnormed = ctx.address(normalize.x)
         token.norm = ctx.norm(normalize.norm)
+        if ctx.ends_in(x, work.taken):
+            token.operand.data = 0
+    head_size = 0
+    if isinstance(normalize, ops.NormalizeThenGate):
+        token.gate = ctx.address(normalize.gate)
+        head_size = normalize.norm.scale.elements
 
-    block = f"Matvec<{ctx.operand_type(x)}, {ceil_div(x.width, 8 * _THREADS)}, {int(bool(normalize))}>"
+    block = f"Matvec<{ctx.operand_type(x)}, {ceil_div(x.width, 8 * _THREADS)}, {int(bool(normalize))}, {head_size}>"
     decoders = (small_m.decoder_type(ctx, x, linear.matrix, bucket=1) for linear in work.linears)
     template: tuple[str | int, ...] = (block, f"Formats<{int(gated)}, {', '.join(decoders)}>")
     if isinstance(op, ops.GatedLinear):
@@ -179,8 +232,8 @@ def _launch(ctx: Context, normalize: ops.Normalize | None, work: _Work) -> Launc
         )
         template += (ctx.operand_type(op.out), ACTIVATIONS[op.activation])
     else:
-        params = MatvecParams(token=token, products=products)
-        template += (isinstance(op, ops.LinearAdd),)
+        params = MatvecParams(token=token, products=products, convolution=_convolution(ctx, convolve))
+        template += (isinstance(op, ops.LinearAdd), bool(convolve))
     sums_bytes = F32.nbytes(max(map(ceil_div, tiles, shares)) * MATVEC_WARPS * _TILE_ROWS)
     grid = (sum(shares),)
     shared_bytes = RING_BYTES + F16.nbytes(x.width) + sums_bytes

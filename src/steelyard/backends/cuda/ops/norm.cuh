@@ -49,22 +49,39 @@ __global__ __launch_bounds__(NORM_THREADS) void layer_norm(StepView step, const 
     values.template store<T>(out, group_start(width));
 }
 
-// residual = factor * (residual + norm(x)), where every group has the same scale. An absent factor is 1.
+// residual += norm(x), where every group has the same scale.
 template <int EACH>
 __global__ __launch_bounds__(NORM_THREADS) void rms_norm_add(StepView step, const float* x, Norm norm, int width,
-                                                             Vector factor, float* residual) {
+                                                             float* residual) {
     pdl_launch_dependents();
     const bool live = blockIdx.x < num_rows(step);
     const auto scale = Share<EACH>::load(norm.scale, 0, norm.offset, width);
-    const float times = load_value(factor, 0, 1);
     pdl_wait();
     if (!live) return;
     auto values = Share<EACH>::load(x + group_start(width), width);
     const auto before = Share<EACH>::load(residual + group_start(width), width);
     values.normalize(scale, norm.eps);
     values.add(before);
-    values.update([&](float value, int, int) { return value * times; });
     values.template store<Fp32>(residual, group_start(width));
+}
+
+// For one token: residual = factor * (residual + norm(x)), and out = next(residual). `out` may lie where x did.
+template <class T, int EACH>
+__global__ __launch_bounds__(NORM_THREADS) void rms_norm_add_norm(const float* x, Norm norm, int width, Vector factor,
+                                                                  float* residual, Norm next, u16* out) {
+    pdl_launch_dependents();
+    const auto scale = Share<EACH>::load(norm.scale, 0, norm.offset, width);
+    const auto next_scale = Share<EACH>::load(next.scale, 0, next.offset, width);
+    const float times = load_value(factor, 0, 1);
+    pdl_wait();
+    auto values = Share<EACH>::load(x, width);
+    const auto before = Share<EACH>::load(residual, width);
+    values.normalize(scale, norm.eps);
+    values.add(before);
+    values.update([&](float value, int, int) { return value * times; });
+    values.template store<Fp32>(residual, 0);
+    values.normalize(next_scale, next.eps);
+    values.template store<T>(out, 0);
 }
 
 // The block's group of x * silu(gate), or of x alone if there is no gate.

@@ -32,7 +32,6 @@ from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Fields, Maybe, Rows
 from steelyard.spec import ops
 from steelyard.spec.ops import Buffer
-from steelyard.spec.weights import Weight
 
 NORM_THREADS = 512  # the most in a block
 
@@ -122,35 +121,58 @@ class RmsNormAddParams(Params):
     x: ConstFloatPtr
     norm: Norm
     width: I32
-    factor: Vector
     residual: FloatPtr
-
-
-def _normalize_add(ctx: Context, op: ops.NormalizeAdd, factor: Weight | None = None) -> Launch:
-    width = op.group_width
-    params = RmsNormAddParams(
-        step=ctx.step,
-        x=ctx.address(op.x),
-        norm=ctx.norm(op.norm),
-        width=width,
-        factor=ctx.vector(factor),
-        residual=ctx.address(op.residual),
-    )
-    return _launch(params, width, _runs_per_thread(width), groups=op.groups)
 
 
 @kernel(ops.NormalizeAdd, Fields(x=_ROW, norm=NORM, residual=_ROW, groups=ANY, group_width=VECTORIZED))
 def normalize_add(ctx: Context, op: ops.NormalizeAdd, bucket: int) -> Iterator[Call]:
-    yield _normalize_add(ctx, op)
+    width = op.group_width
+    params = RmsNormAddParams(
+        step=ctx.step, x=ctx.address(op.x), norm=ctx.norm(op.norm), width=width, residual=ctx.address(op.residual)
+    )
+    yield _launch(params, width, _runs_per_thread(width), groups=op.groups)
+
+
+class RmsNormAddNormParams(Params):
+    function = "rms_norm_add_norm"
+    x: ConstFloatPtr
+    norm: Norm
+    width: I32
+    factor: Vector
+    residual: FloatPtr
+    next: Norm
+    out: HalfPtr
 
 
 @Rule
-def normalize_add_and_rescale(ctx: Context, following: Sequence[ops.Op]) -> Fusion | None:
+def norms_between_blocks(ctx: Context, following: Sequence[ops.Op]) -> Fusion | None:
+    """The norm after one block, any learnt factor on the residual, and the norm before the next block."""
     match following:
-        case [ops.NormalizeAdd() as add, ops.Elementwise(scale=1, activation=None, other=None) as rescale, *_]:
-            if rescale.x is rescale.out is add.residual:
-                return Fusion(2, [_normalize_add(ctx, add, rescale.factor)])
-    return None
+        case [ops.NormalizeAdd(groups=1) as add, ops.Normalize() as normalize, *_]:
+            rescale = None
+        case [
+            ops.NormalizeAdd(groups=1) as add,
+            ops.Elementwise(scale=1, activation=None, other=None) as rescale,
+            ops.Normalize() as normalize,
+            *_,
+        ] if rescale.x is rescale.out is add.residual:
+            pass
+        case _:
+            return None
+    if normalize.x is not add.residual or normalize.rows is not add.rows or ctx.program.rotation(normalize.out):
+        return None
+    width = add.x.width
+    params = RmsNormAddNormParams(
+        x=ctx.address(add.x),
+        norm=ctx.norm(add.norm),
+        width=width,
+        factor=ctx.vector(rescale.factor if rescale else None),
+        residual=ctx.address(add.residual),
+        next=ctx.norm(normalize.norm),
+        out=ctx.address(normalize.out),
+    )
+    launch = _launch(params, width, ctx.operand_type(normalize.out), _runs_per_thread(width))
+    return Fusion(3 if rescale else 2, [launch])
 
 
 class RmsNormGroupsParams(Params):

@@ -1,0 +1,69 @@
+"""One token's queries, keys and values, with RoPE and the store into a 16-bit cache."""
+
+from collections.abc import Sequence
+
+from steelyard.backends.cuda.common import hadamard, small_m
+from steelyard.backends.cuda.common.structs import FloatPtr, KvCacheView, Linear, Operand, StepView
+from steelyard.backends.cuda.context import Context
+from steelyard.backends.cuda.fusion import Fusion, Rule
+from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params
+from steelyard.backends.cuda.ops.rope import Rope, lower_rope
+from steelyard.spec import ops
+from steelyard.spec.formats import BF16, F16
+
+
+class ProjectAndRopeParams(Params):
+    function = "project_and_rope"
+    step: StepView
+    x: Operand
+    q: Linear
+    k: Linear
+    v: Linear
+    rope: Rope
+    queries: FloatPtr
+    cache_view: KvCacheView
+
+
+@Rule
+def project_and_rope(ctx: Context, following: Sequence[ops.Op]) -> Fusion | None:
+    match following:
+        case [ops.Project() as project, ops.RopeAndCache() as rope, *_]:
+            only_cached = all(ctx.ends_in(buffer, [rope]) for buffer in (rope.k, rope.v))
+            feeds = project.outs == (rope.q, rope.k, rope.v)
+            if feeds and only_cached and _is_plain_product(ctx, project) and _is_plain_rope(ctx, rope):
+                return Fusion(2, [_launch(ctx, project, rope)])
+    return None
+
+
+def _is_plain_product(ctx: Context, op: ops.Project) -> bool:
+    reordered = any(matrix in ctx.sorted_matrices for matrix in op.matrices)
+    return not reordered and not hadamard.on_load(ctx, op.x, bucket=1)
+
+
+def _is_plain_rope(ctx: Context, op: ops.RopeAndCache) -> bool:
+    """Whether it turns whole heads, and needs nothing of a head but each pair. A norm or an 8-bit scale needs more."""
+    size = op.cache.head_size
+    norms = (op.q_norm, op.k_norm, op.v_norm_eps, op.late_norm_eps)
+    whole_heads = size % small_m.BLOCK_OUTPUTS == 0 and 2 * len(op.rope.frequencies) == size
+    in_16_bits = ctx.program.cache_format in (F16, BF16)
+    return whole_heads and in_16_bits and not op.rope.long and all(norm is None for norm in norms)
+
+
+def _launch(ctx: Context, project: ops.Project, op: ops.RopeAndCache) -> Launch:
+    q, k, v = map(ctx.linear, project.linears)
+    params = ProjectAndRopeParams(
+        step=ctx.step,
+        x=ctx.operand(project.x),
+        q=q,
+        k=k,
+        v=v,
+        rope=lower_rope(ctx, op.rope),
+        queries=ctx.address(op.q),
+        cache_view=ctx.kv_cache(op.cache),
+    )
+    blocks = sum(out.width for out in project.outs) // small_m.BLOCK_OUTPUTS
+    warps = small_m.warps_per_block(blocks, ctx.num_sms, tiles=1)
+    decoders = (small_m.decoder_type(ctx, project.x, matrix, bucket=1) for matrix in project.matrices)
+    heads = (ctx.cache_type(op.cache), op.cache.head_size, op.rope.interleaved)
+    template: tuple[str | int, ...] = (ctx.operand_type(project.x), 1, warps, *heads, *decoders)
+    return Launch(params, template=template, grid=lambda _: (blocks,), threads=WARP_SIZE * warps)
