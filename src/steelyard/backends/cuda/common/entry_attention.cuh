@@ -28,7 +28,7 @@ __global__ __launch_bounds__(ENTRY_THREADS, Tile::QUERIES == 16 ? 2 : 1) void at
 
     pdl_launch_dependents();
     const Tile tile(step, op, KEYS);
-    if (!tile.rows) return;  // at once, to make room for the next kernels; the first block always waits
+    if (!tile.rows) return pdl_wait();
     const int key = threadIdx.x / 8;
     auto place_in = [&](int stage) {
         return [&, stage](int slab) { return &shared.entries[stage][key][64 * slab + threadIdx.x % 8 * 8]; };

@@ -29,8 +29,8 @@ __global__ __launch_bounds__(ENTRY_THREADS, 1) void attend_to_entries_wgmma(Step
 
     pdl_launch_dependents();
     const Tile tile(step, op, KEYS);
-    if (!tile.rows) return;  // at once, to make room for the next kernels; the first block always waits
     pdl_wait();
+    if (!tile.rows) return;
     const int group = warpgroup();
     const int member = threadIdx.x % WARPGROUP_THREADS;
     auto row_in = [&](int round) { return 16 * round + member / 8; };
