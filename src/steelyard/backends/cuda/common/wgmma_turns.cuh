@@ -43,9 +43,9 @@ struct TilesInTurn {
 
     // Only the LAST of the two tiles frees the stages. While one chunk's wgmmas run, the next is decoded.
     //
-    // All of a warp's loads share one scoreboard, so waiting for any of them waits for all. The other tile's therefore
-    // start only once this one's have been used. The loop in `stages.wait` keeps ptxas from moving them up, which is
-    // why the last tile waits again for a stage that has landed.
+    // All of a warp's loads share one scoreboard, so waiting for any of them waits for all. The other tile's must
+    // therefore start only once this one's have been used. To keep ptxas from moving them up, their column is offset
+    // by a zero that seems to depend on a weight: `columns` is even, which the compiler does not know.
     template <bool LAST, class Raw, class Stages, int COUNT, class LoadOther>
     static DEVICE void take_turn(const Raw& raw, Stages& stages, int columns, float (&sums)[COUNT],
                                  LoadOther load_other) {
@@ -58,13 +58,13 @@ struct TilesInTurn {
                 uint4 fragments[2];
                 raw.template decode<T>(2 * stage + chunk, fragments);
                 pin(fragments);
-                if (chunk == 0 && (!LAST || stage == 0)) stages.wait();
+                if (!LAST && chunk == 0) stages.wait();
                 wgmma_fence();
                 wgmma<T>(sums, fragments[0], moved(tokens, 2 * chunk * WGMMA_BYTES));
                 wgmma<T>(sums, fragments[1], moved(tokens, (2 * chunk + 1) * WGMMA_BYTES));
                 wgmma_commit();
                 wgmma_wait<1>();
-                if (stage == 0 && chunk == 0) load_other();
+                if (stage == 0 && chunk == 0) load_other(fragments[0].x & ((u32)columns << 31));
                 if (LAST && stage > 0 && chunk == 0) stages.release_previous();
             }
             stages.advance();
@@ -79,9 +79,10 @@ struct TilesInTurn {
             const bool ends = column + DEPTH >= width;
             RawTile<F1, DEPTH> second;
             Stages ahead = stages;
-            take_turn<false>(first, ahead, width - column, sums[0], [&] { second.load(strip_of(1, false), column); });
+            take_turn<false>(first, ahead, width - column, sums[0],
+                             [&](int zero) { second.load(strip_of(1, false), column + zero); });
             take_turn<true>(second, stages, width - column, sums[1],
-                            [&] { first.load(strip_of(0, ends), ends ? 0 : column + DEPTH); });
+                            [&](int zero) { first.load(strip_of(0, ends), (ends ? 0 : column + DEPTH) + zero); });
             finish_wgmmas(sums);
             stages.release_previous();
         }
