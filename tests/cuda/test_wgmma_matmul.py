@@ -108,7 +108,7 @@ def test_the_tiling_of_the_largest_steps(monkeypatch):
     steps = [step_of(rows) for rows in (65, 513)]
     with rig.open("cuda", [residual], LIMITS) as backend:
         usual = read_steps(backend, [residual], steps)
-    monkeypatch.setattr(linear_wgmma, "choose_tiling", lambda *_: linear_wgmma.Tiling(128, 2, 2, 0.6))
+    monkeypatch.setattr(linear_wgmma, "choose_tiling", lambda *_: linear_wgmma.Tiling(128, 128, 2, 2, 0.6))
     with rig.open("cuda", [residual], LIMITS) as backend:
         largest = read_steps(backend, [residual], steps)
     for (found,), (expected,) in zip(largest, usual, strict=True):

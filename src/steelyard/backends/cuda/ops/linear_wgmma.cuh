@@ -12,12 +12,14 @@ struct Formats {
     using Second = B;
 };
 
-// One block's part of the work. F0 to F2 are the matrices' decoders, or for FP8 operands the types of their scales.
-template <class T, OperandForm FORM, class Finish, int TOKENS, int TILES, int STAGES, int CLUSTER, class F0, class F1,
-          class F2>
+// One block's part of the work. Pieces have NARROW tokens instead of TOKENS where that wastes less.
+// F0 to F2 are the matrices' decoders, or for FP8 operands the types of their scales.
+template <class T, OperandForm FORM, class Finish, int TOKENS, int NARROW, int TILES, int STAGES, int CLUSTER, class F0,
+          class F1, class F2>
 struct WgmmaMatmul {
     static constexpr bool DECODES = FORM == FRAGMENT_ORDER;
     static constexpr bool TOKENS_AS_ROWS = !DECODES && TOKENS == WARPGROUPS * TILE_ROWS;
+    static_assert(DECODES || NARROW == TOKENS);
     static constexpr int BOX_BYTES = TOKENS * SWIZZLED_ROW;
     static constexpr int BOX_COLUMNS = FORM == FP8_GROUPS ? SWIZZLED_ROW : SWIZZLED_ROW / 2;
     static constexpr int BOXES = DECODES ? DECODED_BOXES : 1;
@@ -27,8 +29,7 @@ struct WgmmaMatmul {
     static constexpr int SCALES_OFFSET = BOXES * BOX_BYTES + WEIGHT_BYTES;
     static constexpr int STAGE_BYTES = SCALES_OFFSET + (FORM == FP8_GROUPS ? SWIZZLE_ALIGNMENT : 0);
     static constexpr int BLOCK_OUTPUTS = TILES * WARPGROUPS * TILE_ROWS / (Finish::GATED ? 2 : 1);
-    static constexpr int BAND = 2048 / TOKENS;                   // pieces along the tokens, whose operand L2 can keep
-    static constexpr int NARROW = TOKENS == 256 ? 192 : TOKENS;  // tokens of a piece, where that wastes less
+    static constexpr int BAND = 2048 / TOKENS;  // pieces along the tokens, whose operand L2 can keep
     static constexpr int PRODUCERS = DECODES ? 1 : 2;
 
     // What a block does of a `Work`.
@@ -234,13 +235,13 @@ struct WgmmaMatmul {
     }
 };
 
-template <class T, OperandForm FORM, class Finish, int TOKENS, int TILES, int STAGES, int CLUSTER, class F0,
+template <class T, OperandForm FORM, class Finish, int TOKENS, int NARROW, int TILES, int STAGES, int CLUSTER, class F0,
           class F1 = F0, class F2 = F1>
 __global__ __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREADS, 1) void matmul_wgmma(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w0, const __grid_constant__ TensorMap w1,
     const __grid_constant__ TensorMap w2, const __grid_constant__ Matmul matmul) {
     pdl_launch_dependents();
-    using Block = WgmmaMatmul<T, FORM, Finish, TOKENS, TILES, STAGES, CLUSTER, F0, F1, F2>;
+    using Block = WgmmaMatmul<T, FORM, Finish, TOKENS, NARROW, TILES, STAGES, CLUSTER, F0, F1, F2>;
     Block block(matmul, __shfl_sync(FULL_MASK, *matmul.live_rows, 0));
     const int group = warpgroup();
     if (group == 0) {

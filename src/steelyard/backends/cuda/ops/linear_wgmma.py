@@ -50,6 +50,7 @@ _SHARED_BYTES = 227 * _KIB  # the most for a block
 _BESIDE_STAGES = 2 * _KIB + PATCH_BYTES  # see pipeline.cuh
 _MOST_STAGES = 8
 _MOST_CUTS = 8
+_LARGE_STEP_ROWS = 1024
 _LONG_PRODUCT = 12e9  # multiplications, from which on an H100 pieces of 256 tokens end sooner
 _HANDED_FLAGS = Scratch("flags of handed sums", 16 * _KIB)
 
@@ -89,6 +90,7 @@ class Tiling(NamedTuple):
     """The shape of a piece of the output, and how pieces are dealt out."""
 
     tokens: int
+    narrow: int  # fewer tokens, which the kernel takes instead if they fit the live rows better
     tiles: int  # of weights, for each warpgroup
     cluster: int
     enough: float  # the share of workers that must be busy for cuts to fall alike in every piece
@@ -122,14 +124,17 @@ def choose_tiling(ctx: Context, op: Product, form: OperandForm, bucket: int) -> 
     rows = min(bucket, ctx.program.capacity(op.rows))
     outputs = sum(matrix.shape[0] for matrix in op.matrices)
     tokens = next((width for width in (32, 64) if rows <= width), 128)
+    # At the power limit, fewer trips to L2 leave more for the tensor cores.
+    cluster = 2 if rows > _LARGE_STEP_ROWS else 1
     if form is OperandForm.FRAGMENT_ORDER:
-        long = rows > 128 and rows * outputs * op.x.width >= _LONG_PRODUCT
-        return Tiling(256 if long else tokens, tiles=1, cluster=1, enough=0.85)
+        if rows <= 128 or rows * outputs * op.x.width < _LONG_PRODUCT:
+            return Tiling(tokens, narrow=tokens, tiles=1, cluster=1, enough=0.85)
+        narrow = 256 if rows > _LARGE_STEP_ROWS else 192  # among many pieces, a second loop saves little
+        return Tiling(256, narrow, tiles=1, cluster=cluster, enough=0.85)
     large_pieces = ceil_div(rows, tokens) * ceil_div(outputs, 2 * _BLOCK_ROWS)
     tiles = 2 if isinstance(op, ops.GatedLinear) or large_pieces >= 0.9 * ctx.num_sms else 1
-    cluster = 2 if form is OperandForm.FP8_GROUPS and rows > 1024 else 1  # FP8 asks the most of L2
     # These weights are larger, and pieces share them through L2 only if they reach the same columns together.
-    return Tiling(tokens, tiles, cluster, enough=0.6)
+    return Tiling(tokens, tokens, tiles, cluster if tiles == 2 else 1, enough=0.6)
 
 
 def _linears(op: Product) -> tuple[weights.Linear, ...]:
@@ -221,7 +226,7 @@ def lower(ctx: Context, op: Product, form: OperandForm, bucket: int) -> Iterator
         formats = formats[:1]  # so that ops share the kernel
     stage_bytes = _stage_bytes(form, tiling)
     stages = min((_SHARED_BYTES - _BESIDE_STAGES) // stage_bytes, _MOST_STAGES)
-    shape = (tiling.tokens, tiling.tiles, stages, tiling.cluster)
+    shape = (tiling.tokens, tiling.narrow, tiling.tiles, stages, tiling.cluster)
     grid = (ctx.num_sms // tiling.cluster * tiling.cluster,)
     yield Launch(
         MatmulWgmmaParams(x=x_map, w0=maps[0], w1=maps[1], w2=maps[2], matmul=_matmul(ctx, op, x, tiling)),
