@@ -40,6 +40,7 @@ def busy_rows(rng):
     yield dict.fromkeys(range(50), 4)  # as when drafts are verified
     yield {sequence: rng.integers(1, 9) if sequence < 20 else 1 for sequence in range(SEQUENCES)}
     yield dict.fromkeys(others, 1) | {0: 5, 1: 411}
+    yield dict.fromkeys(range(SEQUENCES), 1) | {SEQUENCES - 1: 20}  # little enough to prefill beside the decoding
     yield {0: 70}  # a short turn after a long history
     yield {1: 3, 0: 37, 2: 16}
     yield {0: 1}

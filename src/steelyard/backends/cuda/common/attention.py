@@ -10,6 +10,9 @@ from steelyard.spec import ops
 
 PARTIALS = "attention partials"
 COUNTERS = "attention counters"
+# Hopper's prefill kernel has its own, since it runs beside the decode kernel.
+PREFILL_PARTIALS = "attention prefill partials"
+PREFILL_COUNTERS = "attention prefill counters"
 
 
 class Attention(Struct):

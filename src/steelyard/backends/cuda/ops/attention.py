@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS
 from steelyard.backends.cuda.common import staged_operand
 from steelyard.backends.cuda.common.accepts import KV_CACHE, STEP_OPERAND, STEP_ROWS, VECTOR
-from steelyard.backends.cuda.common.attention import COUNTERS, PARTIALS
+from steelyard.backends.cuda.common.attention import COUNTERS, PARTIALS, PREFILL_COUNTERS, PREFILL_PARTIALS
 from steelyard.backends.cuda.common.structs import FP8_GROUP, OperandForm
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call
@@ -19,8 +19,9 @@ from steelyard.spec.program import Program
 def _scratch(program: Program, op: ops.PagedAttention) -> Iterator[Scratch]:
     yield Scratch(PARTIALS, attention_decode.partials_bytes(program, op))
     if program.limits.rows > DECODE_ATTENTION_ROWS:
-        yield Scratch(PARTIALS, attention_prefill_wgmma.partials_bytes(op))
-    yield Scratch(COUNTERS, 4 * attention_schedule.most_blocks(program, op))
+        yield Scratch(PREFILL_PARTIALS, attention_prefill_wgmma.partials_bytes(op))
+    for counters in (COUNTERS, PREFILL_COUNTERS):
+        yield Scratch(counters, 4 * attention_schedule.most_blocks(program, op))
     yield attention_schedule.scratch(program, op)
 
 
@@ -46,11 +47,12 @@ def _heads_hold_whole_groups(op: ops.PagedAttention, ctx: Context, form: Operand
     _scratch,
 )
 def paged_attention(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterator[Call]:
-    yield from attention_schedule.launches(ctx, op, bucket)
-    yield attention_decode.launch(ctx, op, bucket)
-    if bucket <= DECODE_ATTENTION_ROWS:
-        return
-    if attention_prefill_wgmma.takes(ctx, op):
+    prefills = bucket > DECODE_ATTENTION_ROWS
+    on_wgmma = prefills and attention_prefill_wgmma.takes(ctx, op)
+    shares_sms = on_wgmma and attention_prefill_wgmma.is_16_bit(ctx)  # an 8-bit cache needs every SM to widen it
+    yield from attention_schedule.launches(ctx, op, bucket, shares_sms)
+    if on_wgmma:
         yield attention_prefill_wgmma.launch(ctx, op, bucket)
-    else:
+    elif prefills:
         yield attention_prefill.launch(ctx, op)
+    yield attention_decode.launch(ctx, op, bucket, after_prefill=on_wgmma)

@@ -312,7 +312,8 @@ template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int WARPS, i
 __global__ __launch_bounds__(32 * WARPS, WARPS_PER_SM / WARPS) void attention_decode(StepView step, Attention attention,
                                                                                      KvCacheView cache_view,
                                                                                      const u8* schedules,
-                                                                                     L2Prefetch gate, L2Prefetch up) {
+                                                                                     int after_prefill, L2Prefetch gate,
+                                                                                     L2Prefetch up) {
     using Warps = DecodeWarps<HEAD_SIZE, WARPS, TEAM_WARPS>;
     const KvCache<C, HEAD_SIZE> cache{cache_view};
     __shared__ Warps warps;
@@ -338,7 +339,12 @@ __global__ __launch_bounds__(32 * WARPS, WARPS_PER_SM / WARPS) void attention_de
         prefetch_weights<Gate>(gate, gridDim.x - 1 - blockIdx.x, gridDim.x);
         prefetch_weights<Up>(up, gridDim.x - 1 - blockIdx.x, gridDim.x);
     }
-    pdl_wait();
+    // A prefill kernel that runs beside this one has waited for the queries, and only then let this one start.
+    const bool follows_prefill = after_prefill && num_decode_spans(step) < num_spans(step);
+    if (follows_prefill)
+        __threadfence();  // which drops what L1 still holds of an earlier layer's
+    else
+        pdl_wait();
 
     for (int turn = 0; segments[turn].queries.count; turn ^= 1) {
         attend<CAPPED>(attention, cache, segments[turn], warps);
@@ -348,4 +354,5 @@ __global__ __launch_bounds__(32 * WARPS, WARPS_PER_SM / WARPS) void attention_de
         finish<T, SINKS, HADAMARD, FORM>(attention, segments[turn], schedule.crew, warps);
         __syncthreads();
     }
+    if (blockIdx.x == 0) pdl_wait();  // so that this kernel does not end before that one
 }

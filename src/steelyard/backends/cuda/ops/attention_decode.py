@@ -1,5 +1,6 @@
 """Decode attention: split-KV, on a fixed grid whose blocks share out the step's contexts among themselves."""
 
+from steelyard.backends.abi import I32
 from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS
 from steelyard.backends.cuda.common import hadamard, l2_prefetch, staged_operand
 from steelyard.backends.cuda.common.attention import Attention, attention_of, queries_per_kv, types_of
@@ -26,6 +27,7 @@ class AttentionDecodeParams(Params):
     attention: Attention
     cache_view: KvCacheView
     schedules: ConstBytePtr
+    after_prefill: I32  # where a step has prefill spans, Hopper's kernel for them comes just before
     gate: L2Prefetch
     up: L2Prefetch
 
@@ -44,7 +46,7 @@ def _blocks_hold_whole_rotations(op: ops.PagedAttention, width: int, bucket: int
     return whole and bucket <= DECODE_ATTENTION_ROWS
 
 
-def launch(ctx: Context, op: ops.PagedAttention, bucket: int) -> Launch:
+def launch(ctx: Context, op: ops.PagedAttention, bucket: int, after_prefill: bool) -> Launch:
     every_span = bucket <= DECODE_ATTENTION_ROWS
     blocks = attention_schedule.num_blocks(op, bucket, ctx.num_sms)
     warps = attention_schedule.block_warps(op, bucket)
@@ -54,6 +56,7 @@ def launch(ctx: Context, op: ops.PagedAttention, bucket: int) -> Launch:
         attention=attention_of(ctx, op),
         cache_view=ctx.kv_cache(op.cache),
         schedules=ctx.address(attention_schedule.scratch(ctx.program, op).name),
+        after_prefill=after_prefill,
         gate=gate.rows,
         up=up.rows,
     )

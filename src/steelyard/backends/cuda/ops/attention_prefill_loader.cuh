@@ -106,12 +106,13 @@ struct Loader {
 
     Shared& shared;
     const Cache& cache;
+    const int blocks;  // that have work
     Ring<Shared::BUFFERS> ring;
     Ring<Shared::STAGES> staging;  // the stage that is widened next
     Ring<Shared::NUMBERS> passed;
 
     static DEVICE int rank() { return blockIdx.x % CLUSTER; }
-    static DEVICE int clusters() { return gridDim.x / CLUSTER; }
+    DEVICE int clusters() const { return blocks / CLUSTER; }
 
     // What a job's buffer number `index` holds.
     struct Load {
@@ -256,6 +257,7 @@ struct Loader {
             }
             sync_threads(LOADER_BARRIER, cache.QUANTIZED ? WARPGROUP_THREADS : 32);
             pdl_wait();
+            pdl_launch_dependents();
             if (!job.rounds) return;
             if constexpr (Cache::QUANTIZED)
                 stage_and_widen(job);

@@ -330,6 +330,7 @@ struct Consumer {
     DEVICE void run() {
         if (id == 1) pass_turn();
         pdl_wait();
+        pdl_launch_dependents();  // no sooner, since the decode kernel that follows does not wait
         for (Ring<2> slot;; slot.advance()) {
             const Job& job = shared.jobs[slot.stage];
             shared.job_full[slot.stage].wait(slot.parity);
@@ -349,13 +350,16 @@ struct Consumer {
 template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int PARTS, int CLUSTER, OperandForm FORM>
 __global__ __launch_bounds__(WGMMA_THREADS, 1) void attention_prefill_wgmma(const __grid_constant__ TensorMap pages,
                                                                             StepView step, Attention attention,
-                                                                            KvCacheView cache_view) {
+                                                                            KvCacheView cache_view,
+                                                                            const int* wanted_blocks) {
     using Shared = Pipeline<C, HEAD_SIZE, PARTS, CLUSTER>;
     static_assert(sizeof(Shared) <= WGMMA_SHARED_BYTES && Shared::BUFFERS >= 3);
     extern __shared__ __align__(1024) u8 memory[];
     Shared& shared = *(Shared*)memory;
     const KvCache<C, HEAD_SIZE> cache{cache_view};
-    pdl_launch_dependents();
+    const int wanted = __ldcg(wanted_blocks);  // see `sms_for_prefill`
+    const int blocks = wanted ? wanted : gridDim.x;
+    if (blockIdx.x >= blocks) return;
     if (threadIdx.x == 0) shared.init();
     if (CLUSTER > 1)
         cluster_sync();
@@ -367,8 +371,9 @@ __global__ __launch_bounds__(WGMMA_THREADS, 1) void attention_prefill_wgmma(cons
     const int role = warpgroup();
     if (role == 0) {
         shrink_registers<LOADER_REGISTERS>();
-        if (cache.QUANTIZED || warp() == 0) Loader<Shared>{shared, cache}.run(pages, step, attention);
+        if (cache.QUANTIZED || warp() == 0) Loader<Shared>{shared, cache, blocks}.run(pages, step, attention);
         pdl_wait();
+        pdl_launch_dependents();
     } else {
         grow_registers<(3 * 168 - LOADER_REGISTERS) / 2>();
         Consumer<T, CAPPED, SINKS, FORM, Shared>(shared, attention, role - 1).run();

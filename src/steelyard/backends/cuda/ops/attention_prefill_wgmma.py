@@ -1,10 +1,17 @@
 """Prefill attention on Hopper."""
 
 from steelyard.backends.cuda.common import staged_operand
-from steelyard.backends.cuda.common.attention import Attention, attention_of, types_of
-from steelyard.backends.cuda.common.structs import KvCacheView, StepView
+from steelyard.backends.cuda.common.attention import (
+    PREFILL_COUNTERS,
+    PREFILL_PARTIALS,
+    Attention,
+    attention_of,
+    types_of,
+)
+from steelyard.backends.cuda.common.structs import ConstIntPtr, KvCacheView, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Launch, Params, ceil_div
+from steelyard.backends.cuda.ops import attention_schedule
 from steelyard.backends.cuda.tensor_map import TensorMap, tensor_map
 from steelyard.spec import ops
 from steelyard.spec.formats import BF16, F16, F32
@@ -25,6 +32,7 @@ class AttentionPrefillWgmmaParams(Params):
     step: StepView
     attention: Attention
     cache_view: KvCacheView
+    wanted_blocks: ConstIntPtr
 
 
 def takes(ctx: Context, op: ops.PagedAttention) -> bool:
@@ -42,13 +50,13 @@ def partials_bytes(op: ops.PagedAttention) -> int:
     return F32.nbytes(_MOST_BLOCKS * 128 * (channels + 8)) if op.cache.head_size >= SLAB else 0
 
 
-def _is_16_bit(ctx: Context) -> bool:
+def is_16_bit(ctx: Context) -> bool:
     return ctx.program.cache_format in (F16, BF16)
 
 
 def _pages(ctx: Context, op: ops.PagedAttention) -> TensorMap:
     """A 16-bit cache as [page, plane and head][place][channel]. The kernel copies an 8-bit one's pages whole."""
-    if not _is_16_bit(ctx):
+    if not is_16_bit(ctx):
         return TensorMap()
     head_size = op.cache.head_size
     slices = op.cache.nbytes(F16, ctx.program.limits) // F16.nbytes(PAGE * head_size)
@@ -57,10 +65,17 @@ def _pages(ctx: Context, op: ops.PagedAttention) -> TensorMap:
 
 def launch(ctx: Context, op: ops.PagedAttention, bucket: int) -> Launch:
     """Each block has two counters, which is no more than the decode kernel has for each SM."""
-    cluster = 2 if _is_16_bit(ctx) else 1  # sharing reads of L2 saves power, and power sets the clock
+    cluster = 2 if is_16_bit(ctx) else 1  # sharing reads of L2 saves power, and power sets the clock
     blocks = min(ctx.num_sms, _MOST_BLOCKS) // cluster * cluster
+    attention = attention_of(ctx, op)
+    attention.partials = ctx.address(PREFILL_PARTIALS)
+    attention.counters = ctx.address(PREFILL_COUNTERS)
     params = AttentionPrefillWgmmaParams(
-        pages=_pages(ctx, op), step=ctx.step, attention=attention_of(ctx, op), cache_view=ctx.kv_cache(op.cache)
+        pages=_pages(ctx, op),
+        step=ctx.step,
+        attention=attention,
+        cache_view=ctx.kv_cache(op.cache),
+        wanted_blocks=attention_schedule.prefill_blocks(ctx, op),
     )
     return Launch(
         params,

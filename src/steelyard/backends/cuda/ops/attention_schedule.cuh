@@ -53,9 +53,9 @@ struct DecodeSchedule {
     }
     DEVICE int chunks_of(const Extent& extent) const { return min(divide_up(extent.tiles, chunk_tiles), most_chunks); }
 
-    // A whole warp plans for the first `spans` spans.
+    // A whole warp plans for the first `spans` spans, on the first `blocks` blocks.
     static DEVICE DecodeSchedule plan(const StepView& step, const Attention& attention, int kv_heads, int spans,
-                                      int least_chunk) {
+                                      int blocks, int least_chunk) {
         constexpr int MOST_CREW = 32;
         constexpr int MOST_SPLITS = 64;  // one block merges them all
         float tiles = 0;
@@ -73,7 +73,6 @@ struct DecodeSchedule {
         groups = __reduce_add_sync(FULL_MASK, groups) * kv_heads;
 
         DecodeSchedule plan;
-        const int blocks = gridDim.x;
         plan.crew = max(1, min(__float2int_rn(__fdividef(reads, tiles)), min(MOST_CREW, blocks)));
         // Where groups are few, chunks are made so large that there is a block for each. None then starts twice.
         const bool few = 2 * groups <= blocks;
@@ -143,6 +142,32 @@ struct DecodeSchedule {
     }
 };
 
+// Prefill is bound by arithmetic and decode by memory, which some of the SMs can keep busy. So where there is little
+// enough to prefill, that takes SMs of its own while the others decode. This gives their number, or 0, to a whole warp.
+DEVICE int sms_for_prefill(const StepView& step, const Attention& attention, int sms) {
+    // For heads of 128 on an H100, in microseconds. Only their ratios matter, and those hold for other heads.
+    constexpr float DECODE_TILE = 0.0028f;  // of the whole card
+    constexpr float PREFILL_KEY = 0.014f;   // of one SM, for a tile of 128 queries
+    constexpr float PREFILL_START = 7;
+    constexpr float MOST = 0.45f;   // of the SMs; the others must still keep memory busy
+    constexpr float LIMIT = 0.75f;  // of the SMs wanted, past which taking turns is as quick
+    float decode = 0;
+    float prefill = 0;
+#pragma unroll 1
+    for (int span = lane(); span < num_spans(step); span += 32) {
+        const int tiles = DecodeSchedule::extent_of(step, attention, span).tiles;
+        const int rows = step.spans[span].rows;
+        const int mean_keys = max(tiles * TILE - rows / 2, 0);
+        if (span < num_decode_spans(step))
+            decode += DECODE_TILE * tiles;
+        else
+            prefill += 2 * divide_up(rows * attention.queries_per_kv, 256) * (PREFILL_START + PREFILL_KEY * mean_keys);
+    }
+    const float wanted = warp_sum(prefill) / warp_sum(decode);
+    if (!(wanted < LIMIT * sms)) return 0;
+    return 2 * __float2int_ru(fminf(wanted, MOST * sms) / 2);  // in pairs
+}
+
 // What a block of `attention_decode` starts from.
 struct alignas(16) DecodeStart {
     Segment first;
@@ -151,19 +176,23 @@ struct alignas(16) DecodeStart {
 static_assert(sizeof(DecodeStart) <= SCHEDULE_BYTES && sizeof(DecodeStart) % 16 == 0);
 
 // Each block is one warp, and plans for the block of `attention_decode` that has its number. It clears that block's
-// counter too, since scratch is not trusted from one step to the next.
+// counters too, since scratch is not trusted from one step to the next.
 //
 // No later kernel starts until this one has written, so they may read the schedules before their `pdl_wait`.
 template <int LEAST_CHUNK>
 __global__ void schedule_attention(StepView step, Attention attention, KvCacheView cache, int every_span,
-                                   u8* schedules) {
+                                   int shared_sms, u8* schedules, int* prefill_blocks, u32* prefill_counters) {
     const int spans = every_span ? num_spans(step) : num_decode_spans(step);
-    DecodeSchedule schedule = DecodeSchedule::plan(step, attention, cache.heads, spans, LEAST_CHUNK);
+    const int prefill_sms = shared_sms && spans < num_spans(step) ? sms_for_prefill(step, attention, shared_sms) : 0;
+    const int blocks = gridDim.x - (prefill_sms ? gridDim.x / shared_sms * prefill_sms : 0);
+    DecodeSchedule schedule = DecodeSchedule::plan(step, attention, cache.heads, spans, blocks, LEAST_CHUNK);
     const Segment first = schedule.next(step, attention, cache);
     pdl_wait();
     if (lane() == 0) {
         ((DecodeStart*)schedules)[blockIdx.x] = {first, schedule};
         attention.counters[blockIdx.x] = 0;
+        prefill_counters[blockIdx.x] = 0;
+        if (blockIdx.x == 0) *prefill_blocks = prefill_sms;
         __threadfence();
     }
     __syncwarp();

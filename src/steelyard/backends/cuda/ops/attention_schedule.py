@@ -1,11 +1,12 @@
 """The small kernel that shares a step's decode attention out among blocks, once for all the layers that are alike."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
-from steelyard.backends.abi import I32
+from steelyard.backends.abi import I32, Pointer
 from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS, bucket_of
-from steelyard.backends.cuda.common.attention import Attention, attention_of, queries_per_kv
-from steelyard.backends.cuda.common.structs import BytePtr, KvCacheView, StepView
+from steelyard.backends.cuda.common.attention import PREFILL_COUNTERS, Attention, attention_of, queries_per_kv
+from steelyard.backends.cuda.common.structs import BytePtr, KvCacheView, StepView, WordPtr
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params
 from steelyard.backends.kernel import Scratch
@@ -28,7 +29,10 @@ class ScheduleAttentionParams(Params):
     attention: Attention
     cache: KvCacheView
     every_span: I32  # the decode kernel takes the prefill spans too
+    shared_sms: I32  # that prefill and decode may share out, or 0
     schedules: BytePtr
+    prefill_blocks: Annotated[int, Pointer("int")]
+    prefill_counters: WordPtr
 
 
 def team_warps(op: ops.PagedAttention) -> int:
@@ -57,12 +61,18 @@ def most_blocks(program: Program, op: ops.PagedAttention) -> int:
 def scratch(program: Program, op: ops.PagedAttention) -> Scratch:
     """The region of an op's schedules. It is named by all that decides them, so that like layers share it."""
     cache = op.cache
-    heads = (cache.heads.parts, queries_per_kv(op), team_warps(op))
+    heads = (cache.heads.parts, queries_per_kv(op), cache.head_size)
     mask = (cache.window, cache.rolls(program.limits), op.chunked, op.whole_span)
-    return Scratch(f"attention schedule {heads} {mask}", most_blocks(program, op) * SCHEDULE_BYTES)
+    return Scratch(f"attention schedule {heads} {mask}", most_blocks(program, op) * SCHEDULE_BYTES + 4)
 
 
-def launches(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterator[Launch]:
+def prefill_blocks(ctx: Context, op: ops.PagedAttention) -> int:
+    """The address of the word after the schedules: how many blocks the prefill kernel is to use, or 0 for all."""
+    region = scratch(ctx.program, op)
+    return ctx.address(region.name) + region.nbytes - 4
+
+
+def launches(ctx: Context, op: ops.PagedAttention, bucket: int, shares_sms: bool) -> Iterator[Launch]:
     """The launch that makes an op's schedules, unless an earlier op of its pass has made them."""
     if not _is_first_of_its_kind(ctx.program, op):
         return
@@ -71,6 +81,9 @@ def launches(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterator[Laun
         attention=attention_of(ctx, op),
         cache=ctx.kv_cache(op.cache),
         every_span=bucket <= DECODE_ATTENTION_ROWS,
+        shared_sms=min(ctx.num_sms, _MOST_SMS) if shares_sms else 0,
+        prefill_blocks=prefill_blocks(ctx, op),
+        prefill_counters=ctx.address(PREFILL_COUNTERS),
         schedules=ctx.address(scratch(ctx.program, op).name),
     )
     blocks = num_blocks(op, bucket, ctx.num_sms)
