@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 
 from steelyard.backends.cuda import transpose, weights
-from steelyard.backends.cuda.buckets import buckets_up_to
+from steelyard.backends.cuda.buckets import SMALL_M_ROWS, buckets_up_to
 from steelyard.backends.cuda.common import act_order, hadamard
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.fusion import fused_calls
 from steelyard.backends.cuda.graph_shapes import decode_shapes, mixed_shapes
 from steelyard.backends.cuda.launch import Call
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
-from steelyard.spec.formats import Format
-from steelyard.spec.ops import Op
+from steelyard.spec.formats import F32, Format
+from steelyard.spec.ops import GatedLinear, LinearAdd, Op, Project
 from steelyard.spec.program import Program, Space
 
 _FEW_GRAPHS = 10
@@ -49,9 +49,17 @@ class CudaRegistry(KernelRegistry):
         yield weights.MAGNITUDE
 
     def runtime_bytes(self, program: Program) -> int:
-        """On an H100 the driver's context, our modules and a few graphs take 530 MiB, and with cuBLAS 595."""
+        """On an H100 the driver's context, our modules and a few graphs take 530 MiB, and with cuBLAS 595 or more."""
         graphs = len(decode_shapes(program.limits)) + len(mixed_shapes(program.limits))
-        return 612 * MIB + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
+        fixed = (660 if _needs_cublas_on_every_card(program) else 612) * MIB
+        return fixed + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
 
     def arithmetic(self, format: Format) -> str:
         return "bf16"
+
+
+def _needs_cublas_on_every_card(program: Program) -> bool:
+    """Whether a large step multiplies by F32 weights, which Hopper's own matmul does not take."""
+    matmuls = (op for op in program.trace.ops if isinstance(op, Project | LinearAdd | GatedLinear))
+    large = (op for op in matmuls if program.capacity(op.rows) > SMALL_M_ROWS)
+    return any(program.formats[matrix] == F32 for op in large for matrix in op.matrices)
