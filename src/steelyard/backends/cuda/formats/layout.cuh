@@ -64,7 +64,8 @@ DEVICE Byte* element_at(Byte* first, u32 index, u32 size) {
 }
 
 // Walks one cell's planes in order. Wider fields come first, which keeps every plane aligned.
-template <class Move>
+// With ONE_OFFSET, the 16-byte planes share their address arithmetic. A K-quant has no registers to spare for more.
+template <class Move, bool ONE_OFFSET = false>
 struct Cell {
     u8* plane;
     u32 count, index;
@@ -78,7 +79,11 @@ struct Cell {
     // The cell holds COPIES values of the field, which the lanes of a quad share out.
     template <int COPIES, class Field>
     DEVICE void field(Field& value) {
-        Move()(value, element_at(plane + quad_lane() * COPIES / 4 * sizeof(Field), index, COPIES * sizeof(Field)));
+        const u32 copy = quad_lane() * COPIES / 4;
+        if constexpr (ONE_OFFSET && sizeof(Field) == sizeof(uint4))
+            Move()(value, plane + ((u64)index * COPIES + copy) * sizeof(Field));
+        else
+            Move()(value, element_at(plane + copy * sizeof(Field), index, COPIES * sizeof(Field)));
         plane += (u64)count * COPIES * sizeof(Field);
     }
 };
@@ -213,7 +218,7 @@ template <class F>
 struct Quantized {
     template <class Move, class Raw>
     static DEVICE void visit(Raw& raw, const Matrix& w, int row, int column) {
-        F::fields(raw, Cell<Move>(w, F::BLOCK, row, min(column, w.width - F::BLOCK)));
+        F::fields(raw, Cell<Move, F::BLOCK == 256>(w, F::BLOCK, row, min(column, w.width - F::BLOCK)));
     }
     template <class T, class Raw>
     static DEVICE uint4 decode(const Raw& raw, int chunk) {
