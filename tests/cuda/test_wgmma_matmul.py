@@ -8,7 +8,7 @@ from steelyard.backends.cuda.launch import Launch
 from steelyard.backends.cuda.ops import linear_wgmma
 from steelyard.backends.layout import Holds
 from steelyard.backends.registry import REGISTRIES
-from steelyard.spec.weights import Linear
+from steelyard.spec.weights import Axis, Linear
 from support.cuda_programs import context_of, finished, launches_of
 from support.packed import ALL_KINDS, random_packed, rounded_to_fp8
 from support.rig import Rig
@@ -67,6 +67,17 @@ def test_the_loops_for_weights_that_need_no_decoder_compile(format):
     assert [binary.pdl for binary in binaries.values()] == [True, True]
 
 
+def test_projections_keep_16_bit_activations():
+    rig = Rig(fp8_activations=True)
+    residual, *_ = record_mlp(rig, "FP8")
+    projected = rig.record.project(rig.record.normalize(residual, rig.norm(256)), rig.linear(256, 256, "FP8"))
+    program = finished(rig, *projected)
+    ctx = context_of(program, hopper=True)
+    products = [op for op in program.trace.ops if op.matrices]
+    forms = [staged_operand.form_of(ctx, op, 128).name for op in products]
+    assert forms == ["FP8_GROUPS", "FP8_GROUPS", "FRAGMENT_ORDER"]
+
+
 def known_linear(rig, shape, format):
     """A linear, and its values."""
     if format in ALL_KINDS:
@@ -85,7 +96,12 @@ def test_pieces_are_summed_rightly_and_alike_each_time(format, shape):
     rig = Rig(fp8_activations=True)
     x = rig.record.normalize(rig.input(rig.rng.normal(0, 1, (513, shape[1]))), rig.norm(shape[1]))
     linear, values = known_linear(rig, shape, format)
-    (out,) = rig.record.project(x, linear)
+    if format in ALL_KINDS:  # a projection would keep its 16 bits
+        padded = rig.input(np.zeros((513, (shape[0] // 8 + 1) * 8)))
+        out, _ = rig.record.split(padded, Axis("out", shape[0]), Axis("padding", padded.width - shape[0]))
+        rig.record.linear_add(out, x, linear)
+    else:
+        (out,) = rig.record.project(x, linear)
     with rig.open("cuda", [x, out], LIMITS) as backend:
         for rows in ROWS:
             for span in backend.layout.spans(Holds.SCRATCH):

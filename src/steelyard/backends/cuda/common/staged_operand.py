@@ -59,7 +59,14 @@ def form_of(ctx: Context, op: Product, bucket: int) -> OperandForm | None:
     formats = {ctx.program.formats[matrix] for matrix in op.matrices}
     if formats == {ctx.precision.operand(op.x).format}:
         return OperandForm.ROW_MAJOR
-    if len(formats) == 1 and all(takes_fp8(ctx, matrix) for matrix in op.matrices) and not _is_low_rank_factor(ctx, op):
+    # Queries, keys and a recurrence's inputs magnify an error, so rounding to FP8 costs most in a projection.
+    may_round = not isinstance(op, ops.Project)
+    if (
+        may_round
+        and len(formats) == 1
+        and all(takes_fp8(ctx, matrix) for matrix in op.matrices)
+        and not _is_low_rank_factor(ctx, op)
+    ):
         return OperandForm.FP8_GROUPS
     # Decoding these would take more registers than the kernel has.
     too_wide = F32 in formats or any(map(ctx.is_unsorted, op.matrices))
