@@ -15,7 +15,7 @@ def steelyard(*arguments, status=0, stdin=b"", env=None):
     result.stdout = result.stdout.decode()
     result.stderr = result.stderr.decode()
     assert "Traceback" not in result.stderr, result.stderr
-    assert result.returncode == status, result.stderr
+    assert result.returncode == status, result.stderr + result.stdout
     if "--json" in arguments:
         result.json = json.loads(result.stdout)
     return result
