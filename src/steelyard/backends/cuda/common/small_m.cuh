@@ -25,9 +25,8 @@ struct SmallMatmul {
     const u16* x;
     float x_scale;
     int first_token, tokens;
-    int index;              // of this block's weight rows
-    int starts[TILES];      // in x, of the token that this lane loads in each tile
-    int own_warp = warp();  // among the WARPS that share out the width
+    int index;          // of this block's weight rows
+    int starts[TILES];  // in x, of the token that this lane loads in each tile
     Sums sums[2] = {};
 
     DEVICE SmallMatmul(Operand x, int first_token, int tokens, int index)
@@ -140,7 +139,8 @@ struct SmallMatmul {
     DEVICE void multiply_as(const Tile* tiles, Sums* into) {
         const int width = tiles[0].w.width;
         typename F::Raw raw[N][2][F::STRIDE / F::BLOCK];
-        int column = own_warp * F::STRIDE;
+        // Even where a block has only WARPS warps: without the remainder, NVRTC 13.0 never ends for some formats.
+        int column = warp() % WARPS * F::STRIDE;
         load<F>(raw, tiles, column);
         Staged<F>::stage();
         pdl_wait();

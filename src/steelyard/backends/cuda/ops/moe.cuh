@@ -82,7 +82,6 @@ __global__ __launch_bounds__(32 * WARPS * TOP_K) void moe_down_one_row(Routing r
 
     // A pair of another rank's has no tokens, so its sums stay zero.
     SmallMatmul<T, 1, WARPS> matmul(x, pair, expert >= 0, blockIdx.x);
-    matmul.own_warp = warp() % WARPS;
     matmul.find_tokens(down.w.width, [](int place) { return place; });
     const Tile tile = {of_expert(down.w, max(expert, 0)), first_row};
     matmul.template multiply<F, 1>(&tile, matmul.sums);
