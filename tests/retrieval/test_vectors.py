@@ -134,7 +134,7 @@ def test_vectors_and_scores_on_a_gpu(family, pooling, tmp_path, monkeypatch):
     documents = [text(words) for words in (1, 7, 40, 560)]
     expected = 1 / (1 + np.exp(-saved.logits(text(9), documents)))
     with steelyard.load(saved.folder, device="cuda") as engine:
-        assert engine.rerank(text(9), documents) == pytest.approx(expected, abs=0.002)  # operands are F16
+        assert engine.rerank(text(9), documents) == pytest.approx(expected, abs=BOUNDS["cpu"] / 4)
 
 
 def test_auto_passes_over_a_gpu(embedder):
