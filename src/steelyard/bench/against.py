@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from steelyard.bench.measure import Workload
 from steelyard.bench.record import PHASES, Against, Record, parse
 from steelyard.errors import BadUsage, Refused
-from steelyard.signals import GRACE_S, cleaning_up
+from steelyard.signals import GRACE_S, cleaning_up, uninterrupted
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,13 @@ class Arm:
 def _run_to_the_end(command: list[str]) -> subprocess.CompletedProcess[str]:
     """Run a child that never outlives the command. It is asked to end, so that it ends its own children."""
     pipe = subprocess.PIPE
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True, errors="replace")
-    with child, cleaning_up(child.kill):
+    with ExitStack() as stack:
+        with uninterrupted():  # or a signal could come between the child's start and its cleanup's
+            child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True, errors="replace"
+            )
+            stack.enter_context(child)
+            stack.enter_context(cleaning_up(child.kill))
         try:
             stdout, stderr = child.communicate()
         finally:
