@@ -72,6 +72,7 @@ class Backend(Executor):
     """Runs one program in one zeroed arena. Construction allocates nothing, so `close` is always the way out."""
 
     gpu: str | None = None  # the UUID of the planned GPU; set before `open`, for a back end that runs on one
+    host_parts: "Sequence[Backend]" = ()  # once open, what holds the arena of each of `layout.parts`, in that order
     communicator: Communicator  # set before the first step, for a program that has exchanges
 
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:

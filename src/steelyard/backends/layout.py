@@ -2,10 +2,12 @@
 
 import ctypes
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
+from steelyard.backends.cpu.registry import CpuRegistry
 from steelyard.backends.kernel import KernelRegistry
+from steelyard.backends.offload import experts, layers
 from steelyard.backends.step_table import ResultEntry, StepTable
 from steelyard.spec.formats import F32
 from steelyard.spec.ops import Buffer
@@ -15,6 +17,7 @@ from steelyard.spec.state import FixedState, PagedCache
 from steelyard.spec.weights import Weight
 
 ALIGNMENT = 256
+HOST_KERNELS = CpuRegistry()  # which run what is offloaded
 
 STEP = "step"  # the step table
 RESULTS = "results"  # a `ResultEntry` for each output
@@ -23,9 +26,10 @@ Key = Weight | PagedCache | FixedState | Rope | Buffer | str
 
 
 class Holds(Enum):
-    """What a region is for. The ledger has a line for each of the first three."""
+    """What a region is for. The ledger has a line for each of the first four."""
 
     WEIGHTS = "weights"
+    EXPERT_CACHE = "expert cache"  # copies of some of the experts that are in host memory
     CACHE = "cache"
     STATE = "state"
     CONSTANTS = "constants"
@@ -48,12 +52,27 @@ class Region:
 
 
 @dataclass(frozen=True, eq=False)
+class Part:
+    """What the CPU runs of an offloaded program, in an arena of its own."""
+
+    program: Program
+    layout: "Layout"
+
+
+@dataclass(frozen=True, eq=False)
 class Layout:
     """The region of everything that a program needs, and the size of each arena."""
 
     regions: dict[Key, Region]  # buffers whose lifetimes are disjoint may overlap
     arenas: dict[Space, int]
     space: Space  # the back end's own, which has its weights, caches and buffers
+    device_program: Program  # whose regions these are: the program, less any layers that the CPU runs
+    cpu_layers: Part | None = None
+    host_experts: Part | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for part in (self.cpu_layers, self.host_experts) if part]
 
     @property
     def nbytes(self) -> int:
@@ -82,8 +101,12 @@ def _aligned(nbytes: int) -> int:
 
 
 def _permanent(program: Program) -> Iterator[tuple[Key, Holds, int]]:
+    cached = experts.cache_bytes(program)
     for weight in program.trace.weights:
-        yield weight, Holds.WEIGHTS, program.weight_bytes(weight)
+        if weight not in cached:
+            yield weight, Holds.WEIGHTS, program.weight_bytes(weight)
+    for weight, nbytes in cached.items():
+        yield weight, Holds.EXPERT_CACHE, nbytes
     for cache in program.trace.caches:
         yield cache, Holds.CACHE, cache.nbytes(program.cache_format, program.limits)
     for state in program.trace.states:
@@ -95,7 +118,17 @@ def _permanent(program: Program) -> Iterator[tuple[Key, Holds, int]]:
 
 
 def lay_out(program: Program, registry: KernelRegistry) -> Layout:
-    """Place a program in memory, for one back end."""
+    """Place a program in memory, for one back end, and what it offloads for the CPU."""
+
+    def part(on_cpu: Program | None) -> Part | None:
+        return Part(on_cpu, _lay_out(on_cpu, HOST_KERNELS)) if on_cpu else None
+
+    on_device, on_cpu = layers.cut(program)
+    layout = _lay_out(on_device, registry)
+    return replace(layout, cpu_layers=part(on_cpu), host_experts=part(experts.host_program(on_device)))
+
+
+def _lay_out(program: Program, registry: KernelRegistry) -> Layout:
     regions: dict[Key, Region] = {}
     arenas = {registry.space: 0}
 
@@ -103,14 +136,15 @@ def lay_out(program: Program, registry: KernelRegistry) -> Layout:
         regions[key] = Region(holds, space, arenas.setdefault(space, 0), nbytes)
         arenas[space] += _aligned(nbytes)
 
+    elsewhere = () if program.offload.tables is Space.DEVICE else program.trace.tables
     for key, holds, nbytes in _permanent(program):
-        append(key, holds, nbytes, registry.space)
+        append(key, holds, nbytes, program.offload.tables if key in elsewhere else registry.space)
     for scratch in registry.scratch(program):
         append(scratch.name, Holds.SCRATCH, scratch.nbytes, scratch.space or registry.space)
     for buffer, region in _buffers(program, registry, base=arenas[registry.space]):
         regions[buffer] = region
         arenas[registry.space] = max(arenas[registry.space], region.offset + _aligned(region.nbytes))
-    return Layout(regions, arenas, registry.space)
+    return Layout(regions, arenas, registry.space, program)
 
 
 def _buffers(program: Program, registry: KernelRegistry, base: int) -> Iterator[tuple[Buffer, Region]]:

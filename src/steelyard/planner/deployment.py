@@ -21,6 +21,7 @@ from steelyard.planner.estimator import Counts, MemoryEstimator
 from steelyard.planner.options import Options
 from steelyard.planner.placement import Placer, Stage
 from steelyard.planner.topology import Topology
+from steelyard.spec.program import Offload
 
 
 @dataclass
@@ -31,7 +32,7 @@ class _Memo:
     draft: Draft | None = None
     placer: Placer | None = None
     stages: dict[Topology, list[Stage]] = field(default_factory=dict)
-    counts: dict[tuple[Topology, str, str], Counts] = field(default_factory=dict)  # by layout, cache type and back end
+    counts: dict[object, Counts] = field(default_factory=dict)  # by layout, cache type, back end and offload
     formats: dict[str, tuple[Check, "_Memo"]] = field(default_factory=dict)  # the model as if quantized
 
 
@@ -84,7 +85,14 @@ class Deployment:
 
     def estimator(self, options: Options) -> MemoryEstimator:
         """The estimator for the options' layout, cache and budget."""
-        key = (options.topology, options.kv_dtype, options.cache_tokens, options.memory, options.reserve)
+        key = (
+            options.topology,
+            options.kv_dtype,
+            options.cache_tokens,
+            options.memory,
+            options.reserve,
+            options.offload,
+        )
         if key not in self._estimators:
             self._estimators[key] = self._new_estimator(options)
         return self._estimators[key]
@@ -108,6 +116,7 @@ class Deployment:
         else:
             extra_runtime_bytes = driver_bytes
 
+        offload = options.offload if isinstance(options.offload, Offload) else Offload()
         return MemoryEstimator(
             stages=stages,
             topology=topology,
@@ -118,7 +127,8 @@ class Deployment:
             cache_tokens=options.cache_tokens,
             stages_with_draft=[self.draft.added_to(stage) for stage in stages] if self.draft else (),
             num_draft_tokens=self.draft.longest if self.draft else 0,
-            counts=self._memo.counts.setdefault((topology, options.kv_dtype, device.backend), Counts()),
+            offload=offload,
+            counts=self._memo.counts.setdefault((topology, options.kv_dtype, device.backend, offload), Counts()),
         )
 
 

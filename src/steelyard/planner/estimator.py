@@ -1,16 +1,16 @@
 """The memory of one placed model, at any context and batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from steelyard.backends.kernel import KernelRegistry
-from steelyard.backends.layout import Layout, lay_out
+from steelyard.backends.layout import HOST_KERNELS, Layout, lay_out
 from steelyard.planner import ledger
 from steelyard.planner.ledger import Rank
 from steelyard.planner.placement import Stage
 from steelyard.planner.topology import Topology
 from steelyard.spec.formats import Format
-from steelyard.spec.program import Program
+from steelyard.spec.program import Offload, Program
 from steelyard.spec.state import PAGE, Limits
 from steelyard.spec.work import Load, Work
 
@@ -52,6 +52,7 @@ class MemoryEstimator:
     cache_tokens: int | None = None
     stages_with_draft: Sequence[Stage] = ()
     num_draft_tokens: int = 0
+    offload: Offload = field(default_factory=Offload)
     counts: Counts = field(default_factory=Counts, repr=False, compare=False)
 
     def unshared(self) -> "MemoryEstimator":
@@ -62,6 +63,8 @@ class MemoryEstimator:
     def chunk(self) -> int:
         """The rows of a full step. Each step reads every expert, which pays only if each gets enough of the rows."""
         kernels = self.kernels
+        if self.offload.expert_slots is not None:
+            return max(kernels.chunk, kernels.streaming_chunk)
         is_sparse = any(stage.trace.active_share < SPARSE_BELOW for stage in self.stages)
         return max(kernels.chunk, kernels.sparse_chunk) if is_sparse else kernels.chunk
 
@@ -82,7 +85,10 @@ class MemoryEstimator:
     def programs(self, context: int, batch: int) -> list[Program]:
         """Each stage's program, without the draft."""
         limits = self.limits(context, batch)
-        return [Program(stage.trace, stage.formats, self.cache_format, limits) for stage in self.stages]
+        return [self._program(stage, limits) for stage in self.stages]
+
+    def _program(self, stage: Stage, limits: Limits) -> Program:
+        return Program(stage.trace, stage.formats, self.cache_format, limits, offload=self.offload)
 
     def plan_stages(self, context: int, batch: int) -> list[StagePlan]:
         """The plan of each stage. It is kept, for admission and for other cards; a search keeps only totals."""
@@ -107,7 +113,7 @@ class MemoryEstimator:
         limits = plain.program.limits
         verified = min(VERIFIED_ROWS, limits.rows, limits.sequences * (1 + self.num_draft_tokens))
         limits = replace(limits, outputs=max(limits.outputs, verified), draft=self.num_draft_tokens)
-        program = Program(stage.trace, stage.formats, self.cache_format, limits)
+        program = self._program(stage, limits)
         layout = lay_out(program, self.kernels)
         return StagePlan(program, layout, ledger.with_draft(plain.rank, program, layout))
 
@@ -124,5 +130,13 @@ class MemoryEstimator:
         """A sentence for each thing that the planned stages need and the back end lacks."""
         limits = stages[0].program.limits
         if limits not in self.counts.missing:
-            self.counts.missing[limits] = [each for stage in stages for each in self.kernels.missing(stage.program)]
+            self.counts.missing[limits] = [each for stage in stages for each in self._missing(stage.layout)]
         return self.counts.missing[limits]
+
+    def _missing(self, layout: Layout) -> Iterator[str]:
+        for kind in self.offload.kinds:
+            if kind not in self.kernels.offloads:
+                yield f"the {self.kernels.name} back end cannot offload {kind.replace('_', ' ')}"
+        yield from self.kernels.missing(layout.device_program)
+        for part in layout.parts:
+            yield from HOST_KERNELS.missing(part.program)

@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 from steelyard.errors import BadUsage
 from steelyard.planner.topology import Topology
 from steelyard.spec.formats import BF16, CACHE_INT8, F16, F32, FP8, Format
+from steelyard.spec.program import Offload
 from steelyard.spec.weights import MAX_COUNT
 from steelyard.units import parse_bytes, parse_tokens, show_bytes, spell_bytes
 
@@ -54,6 +55,7 @@ class LoadArguments(TypedDict, total=False):
     pp: int | None
     ep: int | None
     dp: int | None
+    offload: bool | None
 
 
 class PlanArguments(LoadArguments, total=False):
@@ -125,6 +127,7 @@ class Options:
     pp: int = 1
     ep: int = 1
     dp: int = 1
+    offload: bool | Offload = True  # whether host memory may take what does not fit; or exactly what it takes
     prompt: int | None = None
     depth: int = 0
 
@@ -167,7 +170,9 @@ class Options:
         for field in fields(self):
             if field.name == "chat_template" and command not in ("run", "serve"):
                 continue
-            if (value := getattr(self, field.name)) != field.default:
+            if field.name == "offload":
+                words += [] if self.offload else ["--no-offload"]
+            elif (value := getattr(self, field.name)) != field.default:
                 is_size = field.name in ("memory", "reserve") and isinstance(value, int)
                 words += [f"--{field.name.replace('_', '-')}", spell_bytes(value) if is_size else str(value)]
         return shlex.join(words)

@@ -1,7 +1,7 @@
 """A program: named passes, each a flat list of ops, with the formats and limits that fix their sizes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import cached_property
 from itertools import pairwise
@@ -28,6 +28,21 @@ class Space(Enum):
 
     HOST = "host"
     DEVICE = "device"
+    DISK = "disk"  # left in the checkpoint's files, so nothing is allocated for it
+
+
+@dataclass(frozen=True)
+class Offload:
+    """What of a program is kept off its device. By default, nothing is."""
+
+    layers: int = 0  # the first so many run on the CPU, with all that comes before them
+    expert_slots: int | None = None  # the routed experts are in host memory, and the device caches so many a layer
+    tables: Space = Space.DEVICE  # where the weights are that are only read by rows
+
+    @property
+    def kinds(self) -> list[str]:
+        """The names of the fields that take something off the device."""
+        return [each.name for each in fields(self) if getattr(self, each.name) != each.default]
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +115,17 @@ class Trace:
         for op in self.ops:
             used += [op.table] if isinstance(op, Embed) else op.matrices
         return tuple(dict.fromkeys(used))
+
+    @cached_property
+    def tables(self) -> tuple[Weight, ...]:
+        """The matrices that are only read by rows. An embedding that is also the head is not one."""
+        multiplied = {matrix for op in self.ops for matrix in op.matrices}
+        return tuple(matrix for matrix in self.matrices if matrix not in multiplied)
+
+    @cached_property
+    def routed(self) -> tuple[Weight, ...]:
+        """The weights of the routed experts. The first axis of each is the experts."""
+        return tuple(dict.fromkeys(each for op in self.ops if isinstance(op, FusedMoe) for each in op.find(Weight)))
 
     @cached_property
     def readers(self) -> dict[Buffer, tuple[Weight, ...]]:
@@ -228,6 +254,7 @@ class Program:
     cache_format: Format
     limits: Limits
     shard: ShardPosition = field(default_factory=ShardPosition)
+    offload: Offload = field(default_factory=Offload)
 
     @cached_property
     def windows(self) -> list[int]:

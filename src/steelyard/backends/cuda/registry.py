@@ -24,6 +24,7 @@ class CudaRegistry(KernelRegistry):
     space = Space.DEVICE
     chunk = 2048
     sparse_chunk = 4096
+    streaming_chunk = 8192
     shared_chunk = 512
     shared_seconds = 0.032
     serving_batch = 64
