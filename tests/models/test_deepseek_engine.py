@@ -13,7 +13,7 @@ from models.deepseek_cases import tiny_model
 import steelyard
 from steelyard.backends.reference.registry import ReferenceRegistry
 from support import dflash, tiny
-from support.oracle import BOUNDS
+from support.oracle import BOUNDS, QUANTIZED_BOUND
 
 BOUND = BOUNDS["reference"]
 KINDS_OF_CACHE = ["v32", "v4", "v4-odd-ratios"]
@@ -101,6 +101,15 @@ def test_narrower_caches(case, name, kv_dtype, bound):
     tokens = tiny.tokens(140)
     with load(dense.folder, 256, kv_dtype=kv_dtype) as engine:
         assert tiny.mean_kl(tiny.logits(dense.model, tokens), engine.logits(tokens)) <= bound
+
+
+@pytest.mark.parametrize("name", ["v32", "v4"])
+def test_an_indexer_that_skips_most_entries_of_an_8_bit_cache(case, name, fast_device):
+    """No near tie is avoided. It chooses enough entries that none of them decides a row, as released models do."""
+    sparse = case(name, index_topk=64)
+    tokens = tiny.tokens(400)
+    with steelyard.load(sparse.folder, device=fast_device, context=512, kv_dtype="int8") as engine:
+        assert tiny.mean_kl(tiny.logits(sparse.model, tokens), engine.logits(tokens)) <= QUANTIZED_BOUND
 
 
 @pytest.mark.slow

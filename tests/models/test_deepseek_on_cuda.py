@@ -1,6 +1,5 @@
 """The families with latent or compressed attention on a GPU, against `transformers`."""
 
-import numpy as np
 import pytest
 import transformers
 from models import deepseek_cases
@@ -11,7 +10,7 @@ from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.engine.speculation.speculator import Speculator
 from support import command, tiny
 from support.headers import edit_config, edit_tensors
-from support.oracle import BOUNDS, QUANTIZED_BOUND
+from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_replies
 from support.packed_folder import pack_folder
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:backends/bounds.py")]
@@ -41,16 +40,6 @@ def saved(case, folder, **changes):
     model = deepseek_cases.tiny_model(case, **changes)
     model.save_pretrained(folder)
     return model
-
-
-def assert_replies(model, prompts, replies):
-    """Each token's log-probability is that of `transformers`, but where a near tie has tipped."""
-    for prompt, reply in zip(prompts, replies, strict=True):
-        logits = tiny.logits(model, prompt + reply.token_ids)[len(prompt) - 1 : -1]
-        expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        found = [token.chosen.logprob for token in reply.logprobs]
-        errors = np.abs(expected[np.arange(len(logits)), reply.token_ids] - found)
-        assert np.quantile(errors, 0.9) < 0.03
 
 
 @pytest.mark.parametrize("case", deepseek_cases.CASES)

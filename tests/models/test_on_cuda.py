@@ -1,6 +1,5 @@
 """Families on a GPU. tests/engine/test_families.py has the zoo's, and test_relatives.py its own."""
 
-import numpy as np
 import pytest
 from models import attention_cases, hybrid_cases, tail_cases
 
@@ -10,7 +9,7 @@ from steelyard.engine.speculation.speculator import Speculator
 from support import command, tiny, zoo
 from support.families import skip_unless_transformers_has
 from support.inside import scheduler_of
-from support.oracle import BOUNDS, QUANTIZED_BOUND
+from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_replies
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:backends/bounds.py")]
 
@@ -39,16 +38,6 @@ def saved(case, folder):
     model = MODULES[case].tiny_model(case)
     model.save_pretrained(folder)
     return model
-
-
-def assert_replies(model, prompts, replies):
-    """Each token's log-probability is that of `transformers`, but where a near tie between experts has tipped."""
-    for prompt, reply in zip(prompts, replies, strict=True):
-        logits = tiny.logits(model, prompt + reply.token_ids)[len(prompt) - 1 : -1]
-        expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        found = [token.chosen.logprob for token in reply.logprobs]
-        errors = np.abs(expected[np.arange(len(logits)), reply.token_ids] - found)
-        assert np.quantile(errors, 0.9) < 0.03
 
 
 @pytest.mark.parametrize("case", MODULES)

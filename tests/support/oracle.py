@@ -25,3 +25,13 @@ def assert_engine_matches(engine, logits_of, bound, prompt, generate):
     rows = expected[len(prompt) - 1 : -1]
     gaps = rows.max(1) - rows[np.arange(len(rows)), reply.token_ids]
     assert gaps.max() <= 2 * np.sqrt(2 * bound)
+
+
+def assert_replies(model, prompts, replies):
+    """Each token's log-probability is that of `transformers`, but where a near tie has tipped."""
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = tiny.logits(model, prompt + reply.token_ids)[len(prompt) - 1 : -1]
+        expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        found = [token.chosen.logprob for token in reply.logprobs]
+        errors = np.abs(expected[np.arange(len(logits)), reply.token_ids] - found)
+        assert np.quantile(errors, 0.9) < 0.03

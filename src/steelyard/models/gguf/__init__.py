@@ -104,10 +104,11 @@ def hybrid_keys(keys: Config, other_kind: str) -> dict[str, Any]:
     return plain_keys(keys.with_values(**{key: max(kv_heads, default=0) or None})) | {"layer_types": kinds}
 
 
-def window_keys(keys: Config, period: int, window: int = 0) -> dict[str, Any]:
+def window_keys(keys: Config, period: int, window: int = 0, *, full_first: bool = False) -> dict[str, Any]:
     """The sliding window, and which layers have it.
 
-    The pattern is a flag for each layer, or a period whose last layer has full attention. A window of 0 is none.
+    The pattern is a flag for each layer, or a period with one layer of full attention: its last, unless `full_first`.
+    A window of 0 is none.
     """
     key = "attention.sliding_window_pattern"
     layers = keys.count("block_count", most=MAX_LAYERS)
@@ -116,7 +117,8 @@ def window_keys(keys: Config, period: int, window: int = 0) -> dict[str, Any]:
         windowed = per_layer(keys, key)
     else:
         period = keys.count(key, period)
-        windowed = [(index + 1) % period for index in range(layers)]
+        full = 0 if full_first else period - 1
+        windowed = [index % period != full for index in range(layers)]
     kinds = ["sliding_attention" if window and each else "full_attention" for each in windowed]
     return {"sliding_window": window or None, "layer_types": kinds}
 

@@ -3,21 +3,8 @@
 from typing import Any
 
 from steelyard.models.config import Config
-from steelyard.models.gguf import Gguf, expert_keys, per_layer
+from steelyard.models.gguf import Gguf, expert_keys, per_layer, window_keys
 from steelyard.models.gguf.rope import rope_keys
-
-_PATTERN = "attention.sliding_window_pattern"
-
-
-def _layer_types(keys: Config, layers: int) -> list[str]:
-    """The pattern is a flag for each layer, or a period whose first layer has full attention."""
-    if not keys.count("attention.sliding_window", 0, least=0):
-        windowed = [0] * layers
-    elif keys.has(_PATTERN) and type(keys.values[_PATTERN]) is not int:
-        windowed = per_layer(keys, _PATTERN)
-    else:
-        windowed = [index % keys.count(_PATTERN, 4) for index in range(layers)]
-    return ["sliding_attention" if each else "full_attention" for each in windowed]
 
 
 def _ropes(keys: Config, head_size: int) -> dict[str, Any]:
@@ -45,8 +32,7 @@ def _read(keys: Config) -> dict[str, Any]:
         "num_key_value_heads": keys.count("attention.head_count_kv"),
         "head_dim": head_size,
         "gating": "per-element" if gate and gate.shape[0] > max(heads) else "per-head",
-        "sliding_window": keys.count("attention.sliding_window", 0, least=0) or None,
-        "layer_types": _layer_types(keys, len(heads)),
+        **window_keys(keys, 4, full_first=True),
         "rope_parameters": _ropes(keys, head_size),
         "intermediate_size": keys.count("feed_forward_length"),
         "mlp_layer_types": ["dense" if index < dense else "sparse" for index in range(len(heads))],

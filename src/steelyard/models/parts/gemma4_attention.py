@@ -7,7 +7,7 @@ from steelyard.blocks.attention import Attention
 from steelyard.models import gemma2
 from steelyard.models.config import Config
 from steelyard.models.parts.dense import Parts, layer_windows
-from steelyard.models.parts.rope import with_layer_rope
+from steelyard.models.parts.rope import kind_rope
 
 _ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -26,14 +26,11 @@ def attentions(config: Config) -> list[Attention]:
     windows[-1] = None  # whatever layer_types says, as in `transformers`
     overrides = _overrides(config, windows)
     first_shared = first_kv_shared_layer(config)
-    ropes = config.section("rope_parameters") if config.has("rope_parameters") else replace(config, values=_ROPES)
 
     @cache
     def parts_of(windowed: bool, head_dim: int, kv_heads: int) -> Parts:
         kind = "sliding_attention" if windowed else "full_attention"
-        if not ropes.has(kind):
-            raise ropes.refuse(kind, "an object")
-        layer_config = with_layer_rope(config, ropes.section(kind))
+        layer_config = kind_rope(config, kind, _ROPES)
         layer_config = layer_config.with_values(head_dim=head_dim, num_key_value_heads=kv_heads)
         if windowed:
             layer_config = replace(layer_config, names=())  # a GGUF's stored divisors are for the full layers
