@@ -8,12 +8,15 @@ import pytest
 import torch
 
 import steelyard
+from steelyard.backends.cuda.precision import choose_precision
 from steelyard.cli.page import write_page
 from steelyard.planner.deployment import deployment_for
 from steelyard.planner.devices import find_device
 from steelyard.planner.options import Options
 from steelyard.planner.question import Question
+from steelyard.spec.formats import F16
 from support import command, retrieval, tiny
+from support.bounds import bounds_of
 from support.retrieval import error, text
 
 BOUNDS = {"reference": 1e-4, "cpu": 3e-3}  # `cpu` keeps keys and values in 16 bits
@@ -118,6 +121,14 @@ def test_a_gguf_with_a_pooling_type_embeds(tmp_path, monkeypatch):
     with steelyard.load(tiny.save_gguf(model, tmp_path / "m.gguf"), context=64) as engine:
         last = model.model(torch.tensor([ids])).last_hidden_state[0, -1].numpy()
         assert error(engine.embed([ids])[0], last / np.linalg.norm(last)) < BOUNDS["cpu"]
+
+
+def test_a_gpu_would_hold_all_of_a_reranker_in_f16(reranker):
+    """An activation with no bound is held in BF16, which loses a score's third digit."""
+    with load(reranker, "reference") as engine:
+        backend = engine.core.local_backend
+        precision = choose_precision(backend.program, bounds_of(backend))
+    assert {operand.format for operand in precision.operands.values()} == {F16}
 
 
 @pytest.mark.cuda

@@ -218,6 +218,9 @@ class ActivationBounds:
                 bound[op.out] = self.states[op.state]
             case ops.NormalizeThenGate():
                 bound[op.out] = self._normed(op.norm) * bound[op.gate]
+            case ops.PoolRows():
+                longest = self._program.limits.context
+                bound[op.out] = bound[op.x] * (math.sqrt(longest) if op.pooling == "mean_sqrt_len_tokens" else 1)
             case _:
                 self._follow_entries(op)
 
