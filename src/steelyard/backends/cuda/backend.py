@@ -29,7 +29,7 @@ from steelyard.backends.step import SampledToken, Step
 from steelyard.backends.step_table import WORD, ResultEntry, StepTable, read_results
 from steelyard.spec.formats import F32
 from steelyard.spec.ops import Buffer, Rows
-from steelyard.spec.program import Program
+from steelyard.spec.program import Program, Space
 from steelyard.spec.weights import Weight
 
 
@@ -72,8 +72,11 @@ class CudaBackend(Backend):
         self._session = session
         self._base = session.allocate_zeroed(self.layout.nbytes)
         self._lanes = cycle([_Lane(session, self.layout, self._cleanup) for _ in range(2)])
+        pinned_base = 0
+        if nbytes := self.layout.arenas.get(Space.HOST):
+            pinned_base = self._cleanup.enter_context(session.pinned(nbytes)).ctypes.data
 
-        ctx = Context(program, self.layout, self._base, session.num_sms, session.hopper)
+        ctx = Context(program, self.layout, self._base, session.num_sms, session.hopper, pinned_base)
         upload_weights(session, ctx, reader)
         for rope in program.trace.ropes:
             frequencies = np.array(rope.all_frequencies, np.float32)

@@ -10,13 +10,15 @@ from steelyard.backends.cuda.precision import Precision
 from steelyard.backends.layout import STEP, Key, Layout
 from steelyard.backends.step_table import WORD, StepHeader, StepTable
 from steelyard.spec.ops import Buffer, Op, Rows
-from steelyard.spec.program import Program
+from steelyard.spec.program import Program, Space
 from steelyard.spec.state import PagedCache
 from steelyard.spec.weights import Linear, RmsNorm, Weight
 
 
 class Context:
-    def __init__(self, program: Program, layout: Layout, base: int, num_sms: int, hopper: bool = False) -> None:
+    def __init__(
+        self, program: Program, layout: Layout, base: int, num_sms: int, hopper: bool = False, pinned_base: int = 0
+    ) -> None:
         self.program = program
         self.num_sms = num_sms
         self.hopper = hopper  # kernels may use common/hopper.cuh; a plan's scratch must serve either way
@@ -24,7 +26,7 @@ class Context:
         self.sorted_matrices: set[Weight] = set()  # by common/act_order.py, once they are loaded
         self.precision = Precision(program)  # replaced once the weights are there to be measured
         self._layout = layout
-        self._base = base
+        self._bases = {Space.DEVICE: base, Space.HOST: pinned_base}
 
         sections = StepTable(program)
         table = self.address(STEP)
@@ -36,8 +38,9 @@ class Context:
         )
 
     def address(self, key: Key) -> int:
-        """The device address of a weight, cache, state, buffer or scratch region."""
-        return self._base + self._layout.regions[key].offset
+        """The address of a weight, cache, state, buffer or scratch region. Kernels can reach those on the host too."""
+        region = self._layout.regions[key]
+        return self._bases[region.space] + region.offset
 
     def are_apart(self, buffers: Sequence[Buffer]) -> bool:
         """Whether no two of the buffers share a byte, as those may whose lifetimes are disjoint."""
