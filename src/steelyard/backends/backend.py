@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,12 +10,14 @@ from numpy.typing import NDArray
 
 from steelyard.backends.layout import Holds, Layout, Region
 from steelyard.backends.step import SampledToken, Step
-from steelyard.spec.ops import Buffer, Exchange
+from steelyard.spec.ops import Buffer, Exchange, Handover
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
 # read(offset, into) fills `into` with a weight's stored bytes from `offset` on. Threads may call it at once.
 Read = Callable[[int, NDArray[np.uint8]], None]
+# gather(offsets, nbytes) returns so many of a weight's stored bytes from each offset on, as [offset, byte].
+Gather = Callable[[NDArray[np.int64], int], NDArray[np.uint8]]
 
 
 class Communicator(Protocol):
@@ -74,6 +77,9 @@ class Backend(Executor):
     gpu: str | None = None  # the UUID of the planned GPU; set before `open`, for a back end that runs on one
     host_parts: "Sequence[Backend]" = ()  # once open, what holds the arena of each of `layout.parts`, in that order
     communicator: Communicator  # set before the first step, for a program that has exchanges
+    hand_over: Callable[[Handover], None]  # set before `open`, for a program that has handovers
+    # Set before `open`: what keeps a table's files open. Without it, a table on disk is read through `open`'s reader.
+    open_table: Callable[[Weight], AbstractContextManager[Gather]] | None = None
 
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         self.program = program
@@ -88,6 +94,14 @@ class Backend(Executor):
         for holds in (Holds.CACHE, Holds.STATE, Holds.SCRATCH):
             for region in self.layout.spans(holds):
                 self.fill(region, 0)
+
+    @abstractmethod
+    def copy_out(self, buffer: Buffer, into: NDArray[np.float32]) -> None:
+        """Copy the first rows of a float32 buffer to the host, during a handover."""
+
+    @abstractmethod
+    def copy_in(self, buffer: Buffer, rows: NDArray[np.float32]) -> None:
+        """Copy rows from the host to the start of a float32 buffer. They may be overwritten once this returns."""
 
     @abstractmethod
     def raw(self, region: Region) -> NDArray[np.uint8]:

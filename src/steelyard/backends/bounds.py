@@ -75,6 +75,7 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.AllGather: "x out",
     ops.Send: "x",
     ops.Receive: "outs",
+    ops.Handover: "x outs look_up",
     Linear: "matrix bias",
     RmsNorm: "scale eps offset",
     LayerNorm: "scale bias eps centered",
@@ -161,6 +162,8 @@ class ActivationBounds:
         match op:
             case ops.Embed():
                 bound[op.out] = op.scale * self._weights.magnitude(op.table, None).peak
+            case ops.Handover():
+                bound |= dict.fromkeys(op.outs, math.inf)
             case ops.Normalize():
                 bound[op.out] = self._normed(op.norm)
                 self._norms[op.out] = op.norm

@@ -61,6 +61,12 @@ class HostBackend(Backend):
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self.rows_of(buffer, rows).copy()
 
+    def copy_out(self, buffer: Buffer, into: NDArray[np.float32]) -> None:
+        into[:] = self.rows_of(buffer, len(into))
+
+    def copy_in(self, buffer: Buffer, rows: NDArray[np.float32]) -> None:
+        self.rows_of(buffer, len(rows))[:] = rows
+
     def raw(self, region: Region) -> NDArray[np.uint8]:
         return self.arena[region.slice].copy()
 

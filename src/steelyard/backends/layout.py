@@ -7,7 +7,7 @@ from enum import Enum
 
 from steelyard.backends.cpu.registry import CpuRegistry
 from steelyard.backends.kernel import KernelRegistry
-from steelyard.backends.offload import experts, layers
+from steelyard.backends.offload import experts, layers, tables
 from steelyard.backends.step_table import ResultEntry, StepTable
 from steelyard.spec.formats import F32
 from steelyard.spec.ops import Buffer
@@ -66,13 +66,14 @@ class Layout:
     regions: dict[Key, Region]  # buffers whose lifetimes are disjoint may overlap
     arenas: dict[Space, int]
     space: Space  # the back end's own, which has its weights, caches and buffers
-    device_program: Program  # whose regions these are: the program, less any layers that the CPU runs
+    device_program: Program  # whose regions these are: the program, less any layers and tables that are off the device
     cpu_layers: Part | None = None
     host_experts: Part | None = None
+    tables: Part | None = None  # the look-ups in those that are in host memory or on disk
 
     @property
     def parts(self) -> list[Part]:
-        return [part for part in (self.cpu_layers, self.host_experts) if part]
+        return [part for part in (self.cpu_layers, self.host_experts, self.tables) if part]
 
     @property
     def nbytes(self) -> int:
@@ -123,9 +124,14 @@ def lay_out(program: Program, registry: KernelRegistry) -> Layout:
     def part(on_cpu: Program | None) -> Part | None:
         return Part(on_cpu, _lay_out(on_cpu, HOST_KERNELS)) if on_cpu else None
 
-    on_device, on_cpu = layers.cut(program)
-    layout = _lay_out(on_device, registry)
-    return replace(layout, cpu_layers=part(on_cpu), host_experts=part(experts.host_program(on_device)))
+    without_tables, look_ups = tables.cut(program)
+    on_device, on_cpu = layers.cut(without_tables)
+    return replace(
+        _lay_out(on_device, registry),
+        cpu_layers=part(on_cpu),
+        host_experts=part(experts.host_program(on_device)),
+        tables=part(look_ups),
+    )
 
 
 def _lay_out(program: Program, registry: KernelRegistry) -> Layout:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from steelyard.backends.backend import Backend, Read
+from steelyard.checkpoint.join import Model
+from steelyard.engine.table_reader import table_of
 from steelyard.engine.weight_loader import weights_of
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.planning import Admission
@@ -24,13 +26,19 @@ def open_backend(
     assert deployment.model and admission.estimator
     stage = admission.of_rank(rank)
     backend = deployment.device.new_backend(stage.program, stage.layout)
+    of_model = (deployment.model, admission.estimator.topology, rank)
+    draft = admission.draft.model if admission.draft else None
+
+    def source_of(weight: Weight) -> tuple[Model, Topology, int]:
+        return (draft, Topology(), 0) if draft and weight in draft.formats else of_model
+
     try:
         if stand_in:
             backend.open(stand_in(stage.program))
         else:
+            backend.open_table = lambda table: table_of(*source_of(table), table)
             with ExitStack() as files:
-                reader = files.enter_context(weights_of(deployment.model, admission.estimator.topology, rank, progress))
-                draft = admission.draft.model if admission.draft else None
+                reader = files.enter_context(weights_of(*of_model, progress))
                 if draft:
                     draft_reader = files.enter_context(weights_of(draft, Topology(), 0, progress))
                     backend.open(lambda weight: draft_reader(weight) if weight in draft.formats else reader(weight))

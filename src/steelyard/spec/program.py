@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Literal, TypeVar
 
 from steelyard.spec.formats import Format
-from steelyard.spec.ops import Buffer, Embed, Exchange, FusedMoe, Op, PagedAttention, PoolRows, Rows, Sample
+from steelyard.spec.ops import Buffer, Embed, Exchange, FusedMoe, Handover, Op, PagedAttention, PoolRows, Rows, Sample
 from steelyard.spec.rope import Rope
 from steelyard.spec.state import FixedState, Limits, PagedCache
 from steelyard.spec.weights import Across, Axis, Linear, Weight
@@ -194,14 +194,14 @@ class Trace:
         return ranges
 
     @cached_property
-    def segments(self) -> dict[str, list[tuple[range, Exchange | None]]]:
-        """Each of `op_ranges`, as runs of ops that a rank does alone, each with the exchange that follows it."""
-        segments: dict[str, list[tuple[range, Exchange | None]]] = {}
+    def segments(self) -> dict[str, list[tuple[range, Exchange | Handover | None]]]:
+        """Each of `op_ranges`, as runs of ops that a back end does alone, each with the op that follows it."""
+        segments: dict[str, list[tuple[range, Exchange | Handover | None]]] = {}
         for name, indices in self.op_ranges.items():
             segments[name] = []
             start = indices.start
             for index in indices:
-                if isinstance(op := self.ops[index], Exchange):
+                if isinstance(op := self.ops[index], Exchange | Handover):
                     segments[name].append((range(start, index), op))
                     start = index + 1
             segments[name].append((range(start, indices.stop), None))

@@ -59,10 +59,12 @@ class CpuBackend(HostBackend):
 
     def run(self, step: Step) -> list[SampledToken]:
         self._table.write(step, self.bytes_of(STEP).view(np.int32))
-        for native_ops, exchange in self.program.trace.segments[step.pass_name]:
+        for native_ops, then in self.program.trace.segments[step.pass_name]:
             self._lowered.run(native_ops.start, native_ops.stop)
-            if exchange:
-                self.exchange(exchange, step)
+            if isinstance(then, ops.Handover):
+                self.hand_over(then)
+            elif then:
+                self.exchange(then, step)
         sampler = self.program.trace.samplers.get(step.pass_name)
         return self.sample(sampler.logits, step) if sampler else []
 
@@ -70,6 +72,8 @@ class CpuBackend(HostBackend):
         op = self.program.trace.ops[index]
         if isinstance(op, ops.Sample):
             self.sample(op.logits, step)
+        elif isinstance(op, ops.Handover):
+            self.hand_over(op)
         else:
             self._lowered.run(index, index + 1)
 

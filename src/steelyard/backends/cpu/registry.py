@@ -17,6 +17,7 @@ class CpuRegistry(KernelRegistry):
     name = "cpu"
     package = "steelyard.backends.cpu.ops"
     chunk = 512
+    offloads = frozenset({"layers", "tables"})
     operand_bytes = F32.block_bytes
 
     def common_scratch(self, program: Program) -> Iterator[Scratch]:

@@ -28,7 +28,7 @@ from steelyard.backends.reference.decode import decode
 from steelyard.backends.step import SampledToken, Step
 from steelyard.backends.step_table import WORD, ResultEntry, StepTable, read_results
 from steelyard.spec.formats import F32
-from steelyard.spec.ops import Buffer, Rows
+from steelyard.spec.ops import Buffer, Handover, Rows
 from steelyard.spec.program import Program, Space
 from steelyard.spec.weights import Weight
 
@@ -149,7 +149,9 @@ class CudaBackend(Backend):
             session.record(lane.uploaded)
             for ops, exchange in self.program.trace.segments[step.pass_name]:
                 self._segments[ops].launch(*shapes)
-                if exchange and (live := rows if exchange.rows is Rows.STEP else outputs):
+                if isinstance(exchange, Handover):
+                    self.hand_over(exchange)
+                elif exchange and (live := rows if exchange.rows is Rows.STEP else outputs):
                     self.communicator.exchange(exchange, partial(self._rows, live), int(session.stream))
             if outputs and samples:
                 nbytes = ctypes.sizeof(ResultEntry) * outputs
@@ -174,6 +176,14 @@ class CudaBackend(Backend):
         format, scale = self.precision.operand(buffer) if buffer.operand else (F32, 1.0)
         live = replace(self.layout.regions[buffer], nbytes=format.nbytes(rows * buffer.width))
         return scale * decode(self.raw(live), format).reshape(rows, buffer.width)
+
+    def copy_out(self, buffer: Buffer, into: NDArray[np.float32]) -> None:
+        self._session.download(into.ctypes.data, self._base + self.layout.regions[buffer].offset, into.nbytes)
+        self._session.wait()
+
+    def copy_in(self, buffer: Buffer, rows: NDArray[np.float32]) -> None:
+        """The rows are not pinned, so the driver has taken them when it returns."""
+        self._session.upload(self._base + self.layout.regions[buffer].offset, rows.ctypes.data, rows.nbytes)
 
     def raw(self, region: Region) -> NDArray[np.uint8]:
         data = np.empty(region.nbytes, np.uint8)

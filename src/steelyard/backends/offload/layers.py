@@ -1,14 +1,17 @@
-"""Whole layers on the CPU: a program cut in two, as a pipeline is."""
+"""Whole layers on the CPU: a program cut in two, with a `Handover` in the place of the first layers."""
 
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 
-from steelyard.spec.ops import Receive, Send
+from steelyard.errors import Refused
+from steelyard.spec.ops import Buffer, Capture, Elementwise, Embed, Handover, Op
 from steelyard.spec.program import Offload, Program, Trace
+from steelyard.spec.state import FixedState, PagedCache
 
 
 def cut(program: Program) -> tuple[Program, Program | None]:
-    """The program that the device runs, and the one that the CPU runs before it, if any."""
+    """The program that the device runs, and the one that the CPU runs within it, if any."""
     if not program.offload.layers:
         return program, None
     on_device, on_cpu = _cut_trace(program.trace, program.offload.layers)
@@ -18,11 +21,68 @@ def cut(program: Program) -> tuple[Program, Program | None]:
     )
 
 
+@lru_cache(8)
+def cuts(trace: Trace) -> list[int]:
+    """The numbers of layers that the CPU can take, ascending. The last layer always stays on the device."""
+    start = _first_movable(trace)
+    first_uses: dict[object, int] = {}
+    reaches = list(range(len(trace.ops)))  # for each op, the last that must be on the same side as it
+    for index, op in enumerate(trace.ops[start:], start):
+        for shared in _unshareable(op, first_uses):
+            reaches[first_uses.setdefault(shared, index)] = index
+    furthest = list(accumulate(reaches, max))
+    return [layers for layers, at in enumerate(trace.model.layer_starts) if layers and furthest[at - 1] < at]
+
+
+def _unshareable(op: Op, known: dict[object, int]) -> list[object]:
+    """What of an op only one side may have: matrices are held once, and each back end has its own form of the rest."""
+    kept = [*op.find(PagedCache), *op.find(FixedState)]
+    if isinstance(op, Capture):  # it stays on the device
+        return []
+    # An op that reads a cache may write a list of its entries.
+    buffers = [each for each in op.buffers if each.operand or each in known or (kept and each is op.buffers[-1])]
+    return [*op.matrices, *kept, *buffers]
+
+
+def _first_movable(trace: Trace) -> int:
+    """The index of the first op that can leave the device. An embedding that the head or a draft uses too stays."""
+    first, *others = trace.ops
+    return int(isinstance(first, Embed) and any(first.table in op.nodes for op in others))
+
+
 @lru_cache(8)  # a search weighs one cut at many contexts
 def _cut_trace(trace: Trace, layers: int) -> tuple[Trace, Trace]:
     model = trace.model
-    at = model.layer_starts[layers]
-    lifetimes = Trace.of(model.ops).lifetimes
-    crossing = tuple(buffer for buffer, life in lifetimes.items() if life.start < at < life.stop)
-    rest = replace(model, ops=(Receive(crossing), *model.ops[at:]), layer_starts=())
-    return Trace((rest, *trace.passes[1:])), Trace.of((*model.ops[:at], Send(crossing)))
+    if layers not in cuts(trace):
+        allowed = ", ".join(map(str, cuts(trace))) or "none"
+        raise Refused(f"the CPU cannot take the first {layers} layers of this model; it can take {allowed}")
+    before = model.ops[: _first_movable(trace)]
+    end = model.layer_starts[layers]
+    moved, captures = _without_captures(model.ops[len(before) : end])
+    after = (*captures, *model.ops[end:])
+
+    on_cpu = _buffers(moved)
+    given = tuple(buffer for buffer in _buffers(before) if buffer in on_cpu)
+    needed = _buffers(after)
+    returned = tuple(buffer for buffer in on_cpu if buffer in needed)
+    rest = replace(model, ops=(*before, Handover(given, returned), *after), layer_starts=())
+    crossing = {f"crossing {index}": buffer for index, buffer in enumerate(given + returned)}  # so they keep their room
+    return Trace((rest, *trace.passes[1:])), Trace.of(moved, **crossing)
+
+
+def _without_captures(ops: tuple[Op, ...]) -> tuple[tuple[Op, ...], list[Op]]:
+    """Ops that set aside the hidden states that a draft reads, and the ops with which the device then captures them."""
+    moved: list[Op] = []
+    captures: list[Op] = []
+    for op in ops:
+        if isinstance(op, Capture):
+            copy = replace(op.x, name="tapped")
+            moved.append(Elementwise(x=op.x, out=copy))
+            captures.append(replace(op, x=copy))
+        else:
+            moved.append(op)
+    return tuple(moved), captures
+
+
+def _buffers(ops: tuple[Op, ...]) -> dict[Buffer, None]:
+    return dict.fromkeys(buffer for op in ops for buffer in op.buffers)

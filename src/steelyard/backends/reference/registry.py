@@ -11,6 +11,7 @@ class ReferenceRegistry(KernelRegistry):
     name = "reference"
     package = "steelyard.backends.reference.ops"
     chunk = 512
+    offloads = frozenset({"tables"})
     operand_bytes = 4
 
     def runtime_bytes(self, program: Program) -> int:

@@ -14,5 +14,6 @@ from steelyard.spec.ops.linear import *
 from steelyard.spec.ops.mla import *
 from steelyard.spec.ops.moe import *
 from steelyard.spec.ops.norm import *
+from steelyard.spec.ops.offload import *
 from steelyard.spec.ops.ssm import *
 from steelyard.spec.ops.tokens import *

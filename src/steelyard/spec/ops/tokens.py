@@ -27,6 +27,21 @@ class Embed(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class LookUpRows(Op):
+    """out = the table's rows that a row's int32 `ids` name, side by side. A negative id gives NaN.
+
+    The table's leading axes count as one, so it may be stored in shards. Every rank reads all of it.
+    """
+
+    ids: Buffer
+    table: Weight
+    out: Buffer
+
+    def count(self, work: Work, program: "Program", load: Load) -> None:
+        work.read += load.rows * self.ids.width * program.row_bytes(self.table)
+
+
+@dataclass(frozen=True, eq=False)
 class Sample(Op):
     """Sample one token from each row of logits, stamped with its step and owner. It may overwrite the logits."""
 
