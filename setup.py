@@ -79,6 +79,7 @@ class Library(Extension):
             libraries=["m"],
             py_limited_api=True,
         )
+        self.level = level
         self.probe = probe
 
 
@@ -92,6 +93,14 @@ def libraries() -> Iterator[Library]:
             yield Library(name, level.flags, ["-arch", level.architecture], level.probe)
         elif level.architecture == machine:
             yield Library(name, level.flags, probe=level.probe)
+
+
+def wanted_levels() -> list[str]:
+    """All of them, unless a developer names a few for a quicker build."""
+    names = os.environ.get("STEELYARD_BUILD_LEVELS", "").split() or list(LEVELS)
+    if unknown := [name for name in names if name not in LEVELS]:
+        sys.exit(f"STEELYARD_BUILD_LEVELS names {', '.join(unknown)}; it may name {', '.join(LEVELS)}")
+    return names
 
 
 def write_headers(folder: Path) -> list[Path]:
@@ -122,9 +131,14 @@ class BuildLevels(build_ext):
         self.remove_stale()  # in the source tree, for a build in place
 
     def build_extensions(self) -> None:
-        self.left_out = [ext for ext in self.extensions if ext.probe and not self.compiles_probe(ext)]
+        wanted = wanted_levels()
+        for ext in self.extensions:
+            if ext.probe and ext.level not in wanted:
+                self.left_out.append(ext)
+            elif ext.probe and not self.compiles_probe(ext):
+                self.warn(f"leaving out {ext.name}: this compiler lacks its instructions")
+                self.left_out.append(ext)
         for ext in self.left_out:
-            self.warn(f"leaving out {ext.name}: this compiler lacks its instructions")
             self.extensions.remove(ext)
         self.remove_stale()
         generated = Path(self.build_temp, "generated").resolve()

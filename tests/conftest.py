@@ -10,6 +10,7 @@ from steelyard.planner.devices import find_device
 from steelyard.planner.options import Options
 from support.downloads import download_failed
 from support.locks import locked
+from support.tiers import thinned_out
 
 gc.set_threshold(100_000)  # or each large header has the collector walk all of torch and transformers, many times
 
@@ -25,10 +26,17 @@ def why_no_cuda():
     return "; ".join(find_device(Options(device="cuda")).obstacles)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thin", action="store_true", help="run a third of the slow cases of each sweep, as CI does")
+
+
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """Tests that share ranks come last, so that no other test meets those processes."""
-    items.sort(key=lambda item: "lasting_ranks" in item.fixturenames)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--thin"):
+        left_out = thinned_out(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+    items.sort(key=lambda item: "lasting_ranks" in item.fixturenames)  # last, so no other test meets those processes
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 3 * * *"
 
 permissions:
   contents: read
@@ -15,7 +17,7 @@ concurrency:
 jobs:
   run:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v6
         with:
@@ -25,7 +27,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: .ci/requirements.txt
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && '--all' || '' }}
         env:
           # The lock is for torch's CPU build. PyPI's brings gigabytes of CUDA libraries.
           PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/

@@ -37,6 +37,7 @@ def test_the_product_is_clean(fast_device, tmp_path):
     assert any("jumped" in note for note in report["notes"])
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "phi3", "mixtral", "qwen3_next"])
 def test_windows_experts_and_recurrent_state_are_clean(fast_device, family, tmp_path):
@@ -46,6 +47,7 @@ def test_windows_experts_and_recurrent_state_are_clean(fast_device, family, tmp_
     ).json["ok"]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize(("format", "family", "kv_dtype"), [("r4", "qwen3_moe", "int8"), ("r8", "llama", "f16")])
 def test_rotated_formats_and_the_8_bit_cache_are_clean(fast_device, saved, format, family, kv_dtype, tmp_path):

@@ -53,6 +53,7 @@ def test_a_line_is_another_call_only_until_the_closing_marker():
     assert got == Reply(text=f"{call} is done.", calls=[CALLS[1]] * 2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", NAMES)
 def test_a_call_that_was_cut_off_is_never_whole(name):
     style = BY_NAME[name]

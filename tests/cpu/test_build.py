@@ -60,6 +60,12 @@ def test_a_level_that_the_compiler_lacks_is_left_out_and_its_old_library_removed
     assert build("-mavx512bf16").keys() == {"portable", "avx2", "avx512bw", "avx512vnni"}
 
 
+def test_a_developer_may_name_the_levels(build, monkeypatch):
+    (build.package / "_avx512.abi3.so").write_text("of older sources")
+    monkeypatch.setenv("STEELYARD_BUILD_LEVELS", "avx2")
+    assert build("matches no command").keys() == {"portable", "avx2"}
+
+
 @pytest.mark.parametrize("level", ["PORTABLE", "AVX2"])
 def test_an_error_in_the_kernels_fails_the_build(build, level):
     assert build(f"LEVEL_{level} .*ours.c") is None

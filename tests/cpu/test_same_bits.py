@@ -66,6 +66,7 @@ def logits_of_first(backend, logits, chunks, company=((0, 0),)):
         found.append(backend.read(logits, before + chunk)[before:])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("format", "cache_format"),
     slow_unless(

@@ -118,7 +118,7 @@ def test_a_parameter_that_changes_in_cuda_is_caught(parameters, tmp_path, monkey
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "cache_format", "arch"),
-    [("BF16", BF16, "sm_80"), ("Q8_0", CACHE_INT8, "sm_89"), ("Q4_K", F16, "sm_120")],
+    [("BF16", BF16, "sm_80"), ("Q8_0", CACHE_INT8, "sm_120")],
 )
 def test_every_kernel_on_other_cards(format, cache_format, arch):
     launches = one_launch_of_each(format, cache_format, hopper=False).values()

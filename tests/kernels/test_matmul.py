@@ -39,6 +39,7 @@ def widths(format):
 MATMUL_CASES = [(format, width) for format in [*GGUF_FORMATS, *KINDS] for width in widths(format)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("format", "width"), slow_unless(lambda format, width: width < 500, MATMUL_CASES))
 def test_every_matmul_equals_its_twin(kernels, format, width):
     rig = Rig()

@@ -87,6 +87,7 @@ def record_moe(rig, format, width):
 RECORDERS = [record_matmuls, record_elementwise, record_after_attention, record_moe]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("record", RECORDERS)
 @pytest.mark.parametrize("width", TIERED_WIDTHS)
 @pytest.mark.parametrize("format", ROTATED)
@@ -106,6 +107,7 @@ def pooled_errors(rig, device, results, expected):
     return [error(pooled(actual, index), pooled(expected, index)) for index in range(len(results))]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("record", RECORDERS)
 @pytest.mark.parametrize("width", TIERED_WIDTHS)
 @pytest.mark.parametrize("format", ROTATED)

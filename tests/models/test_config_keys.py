@@ -168,6 +168,7 @@ def changes(keys):
     return [(key, other) for key, value in keys.items() for other in key_probe.others(key, value)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", slow_unless(lambda family: family in ("llama", "qwen3_moe"), FAMILIES))
 def test_each_key_of_a_family(family, tmp_path):
     values = SMALL | FAMILIES[family] | {"model_type": family}
@@ -190,6 +191,7 @@ def test_each_key_of_a_family_of_the_long_tail(case, tmp_path):
     assert trial.effective & {"rms_norm_eps", "norm_eps", "layer_norm_eps"}
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_each_key_in_a_text_config_and_beside_it(wrapper, tmp_path):

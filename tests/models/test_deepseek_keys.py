@@ -42,6 +42,7 @@ def values_of(family):
     return FAMILIES[family] | {"model_type": family}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_key_of_a_family(family, tmp_path):
     values = values_of(family)
@@ -53,6 +54,7 @@ def test_each_key_of_a_family(family, tmp_path):
     assert {"rope_theta", "rms_norm_eps", "routed_scaling_factor"} <= trial.effective
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
 def test_each_key_of_yarn_and_each_other_rope(family, tmp_path):
     yarn = ROPES["yarn"] | {"rope_type": "yarn"}

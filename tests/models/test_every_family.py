@@ -73,6 +73,7 @@ def assert_logits(engine, model, count, bound=BOUND):
     assert tiny.mean_kl(expected[-20:], actual[-20:]) <= bound  # or the first chunk could hide a fault in the second
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", EVERY_CASE)
 def test_a_sequence_longer_than_a_window_and_a_chunk(case, tmp_path):
     model = saved(case, tmp_path)
@@ -80,6 +81,7 @@ def test_a_sequence_longer_than_a_window_and_a_chunk(case, tmp_path):
         assert_logits(engine, model, REGISTRIES["reference"].chunk + 45)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", EVERY_CASE)
 def test_a_batch_that_decodes_from_a_cached_prefix(case, tmp_path, monkeypatch):
     """From the other form in which `transformers` saves, which stacks the experts."""

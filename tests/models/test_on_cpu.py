@@ -99,6 +99,7 @@ def test_an_indexers_scores_are_in_the_plan(tmp_path):
     assert long.workspace - short.workspace == pytest.approx(8 * 4 * (1024 - 256), abs=512)
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.parametrize("case", ["gemma4-small", "nemotron-latent", "v3", "v32", "v4"])

@@ -34,6 +34,7 @@ def assert_runnable_on_h200s(path):
     assert plan.runnable, plan.missing_kernels or plan.reasons
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("source", sources("safetensors", "gguf"))
 def test_a_table_joins_to_the_byte_and_gives_the_recorded_figures(source, tmp_path):

@@ -42,6 +42,7 @@ def test_a_config_that_does_not_suit_is_refused(tmp_path, key, value, message):
     assert message in " ".join(command.steelyard("check", tmp_path / "m", "--json", status=1).json["reasons"])
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "mixtral", "qwen3_5_moe_text"])
 def test_calibration_beats_plain_rounding(saved, family, fast_device, tmp_path):

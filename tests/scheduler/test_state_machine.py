@@ -141,6 +141,7 @@ SEEDS = range(int(os.environ.get("STEELYARD_TEST_SEEDS", "3")))
 OVERLAPS = [(seed, seed % 2 == 0) for seed in SEEDS]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("seed", "overlap"), slow_unless(lambda seed, _: seed == 0, OVERLAPS))
 def test_pages_are_conserved_and_each_request_gets_the_tokens_that_it_gets_alone(engines, seed, overlap):
     machine = Machine(*engines, seed, overlap)
@@ -151,6 +152,7 @@ def test_pages_are_conserved_and_each_request_gets_the_tokens_that_it_gets_alone
     assert bool(machine.device.carried) == overlap
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_so_it_is_with_micro_batches_in_a_pipeline(engines):
     machine = Machine(*engines, seed=0, overlap=False, stages=3)

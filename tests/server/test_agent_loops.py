@@ -145,6 +145,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("api", "kind", "template"), slow_unless(lambda *case: case[1:] == ("hybrid", "strips"), CASES)
 )

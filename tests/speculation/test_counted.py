@@ -54,6 +54,7 @@ def test_a_budget_that_fits_the_target_alone_is_refused_with_the_draft_itemised(
         assert rank.draft_lines["weights"] == sum(each.nbytes for each in pair.weights.values())
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.parametrize(("family", "draft"), [("gemma2", "ngram"), ("qwen3_5_moe_text", "model"), ("qwen3", "block")])

@@ -30,6 +30,7 @@ CHOICES = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("draft", slow_unless(lambda draft: draft == "ngram", DRAFTS))
 @pytest.mark.parametrize("family", slow_unless(lambda family: family == "qwen3_5_moe_text", FAMILIES))
 def test_replies_are_the_plain_ones_alone_batched_and_from_the_prefix_cache(pairs, family, draft, monkeypatch):

@@ -1,6 +1,9 @@
-"""Splitting one test's cases between the fast tier and the slow one."""
+"""Splitting one test's cases between the tiers."""
 
+import math
 import os
+import zlib
+from collections import defaultdict
 
 import pytest
 
@@ -15,3 +18,17 @@ def slow_unless(is_fast, cases):
         marks = [] if is_fast(*values) else [pytest.mark.slow]
         marked.append(pytest.param(*values, marks=marks))
     return marked
+
+
+def thinned_out(items):
+    """Two thirds of each sweep's slow cases that need no GPU. They are the same in every run."""
+    sweeps = defaultdict(list)
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if marks >= {"sweep", "slow"} and "cuda" not in marks:
+            sweeps[item.function].append(item)
+    left_out = set()
+    for cases in sweeps.values():
+        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))  # so that no value of a parameter is favoured
+        left_out.update(cases[math.ceil(len(cases) / 3) :])
+    return left_out

@@ -136,6 +136,7 @@ def test_reasoning_is_free_and_the_answer_after_it_is_not(constrained, name):
         assert read(style, request, start + answer + style.answer.closing, tail).text == answer
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", EACH_KIND)
 def test_text_is_free_beside_a_strict_tool_and_so_are_the_arguments_of_another(constrained, name):
     style = replace(BY_NAME[name], thinking=None)
