@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
+from steelyard.backends.layout import lay_out
 from steelyard.checkpoint.yarn import takes_yarn
 from steelyard.planner import capacity
 from steelyard.planner.admission import Verdict, admit, obstacles_to_planning
@@ -53,7 +54,8 @@ class Admission:
         if topology.ranks == 1:
             return stage
         shard = ShardPosition(rank % topology.stage_ranks, {across: topology.index(across, rank) for across in Across})
-        return replace(stage, program=replace(stage.program, shard=shard))
+        program = replace(stage.program, shard=shard)
+        return replace(stage, program=program, layout=lay_out(program, self.estimator.kernels))
 
 
 def make_plan(deployment: Deployment, options: Options) -> Admission:
