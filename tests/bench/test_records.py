@@ -25,7 +25,7 @@ def edited(tmp_path, **sections):
 
 def test_version_1_opens_whole():
     record = records.read(VERSION_1)
-    assert asdict(record) == json.loads(VERSION_1.read_text()) | {"layout": None, "mixed": None}
+    assert asdict(record) == json.loads(VERSION_1.read_text()) | {"layout": None, "mixed": None, "host": None}
     assert (record.prefill.tok_s, record.prefill.ceiling_tok_s, record.current) == (200, 500, False)
 
 

@@ -98,7 +98,7 @@ def test_a_layout_in_two_spaces_is_consistent():
             assert isinstance(key, Buffer) and isinstance(other_key, Buffer)
             assert set(lifetimes[key]).isdisjoint(lifetimes[other_key])
 
-    rank = ledger.count(program, layout, runtime=0, stage=0, layers=4)
+    rank = ledger.count(layout, runtime=0, stage=0, layers=4)
     assert rank.weights + rank.kv_cache + rank.workspace == rank.total == layout.arenas[Space.DEVICE]
     assert rank.weights == sum(2 * weight.elements for weight in program.trace.weights)
     assert all(span.space is Space.DEVICE for holds in Holds for span in layout.spans(holds))

@@ -3,7 +3,7 @@
 import array
 import mmap
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from steelyard.auditor.walk import walk
 from steelyard.backends.backend import Backend
+from steelyard.backends.layout import Holds
 from steelyard.checkpoint.join import Model
 from steelyard.spec.weights import Weight
 
@@ -41,8 +42,8 @@ def _is_array(node: Any) -> bool:
     return issubclass(type(node), (*kinds, torch.Tensor) if torch else kinds)
 
 
-def census(roots: Mapping[str, Any], arena: range = range(0), *, into_classes: bool = False) -> dict[int, Held]:
-    """Find the arrays that the roots keep alive outside the arena. They are keyed by address, so views count once."""
+def census(roots: Mapping[str, Any], arenas: Sequence[range] = (), *, into_classes: bool = False) -> dict[int, Held]:
+    """Find the arrays that the roots keep alive outside the arenas. They are keyed by address, so views count once."""
     found: dict[int, Held] = {}
     for path, node in walk(roots, _is_array, into_classes=into_classes):
         while isinstance(node, np.ndarray) and isinstance(node.base, np.ndarray):
@@ -58,7 +59,7 @@ def census(roots: Mapping[str, Any], arena: range = range(0), *, into_classes: b
             address = node.ctypes.data
             nbytes = node.nbytes
             elements = node.size
-        if nbytes >= SMALLEST and address not in arena:
+        if nbytes >= SMALLEST and not any(address in arena for arena in arenas):
             found.setdefault(address, Held(path, node, nbytes, elements))
     return found
 
@@ -76,24 +77,30 @@ class WeightMatcher:
     """Recognizes a loaded model's matrices in other places."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
         self._program = backend.program
+        self._holders = {
+            matrix: holder
+            for holder in backend.arenas
+            for matrix in backend.program.trace.matrices
+            if (region := holder.layout.regions.get(matrix))
+            and region.holds is Holds.WEIGHTS
+            and region.space is holder.layout.space
+        }
         self._histograms: dict[Weight, bytes] = {}
 
     def _histogram(self, weight: Weight) -> bytes:
         if weight not in self._histograms:
-            region = self._backend.layout.regions[weight]
+            holder = self._holders[weight]
+            region = holder.layout.regions[weight]
             starts = range(0, region.nbytes, _PIECE)
             parts = (
                 replace(region, offset=region.offset + at, nbytes=min(_PIECE, region.nbytes - at)) for at in starts
             )
-            self._histograms[weight] = _histogram(map(self._backend.raw, parts))
+            self._histograms[weight] = _histogram(map(holder.raw, parts))
         return self._histograms[weight]
 
     def with_bytes_of(self, held: Held) -> Weight | None:
-        same_size = [
-            matrix for matrix in self._program.trace.matrices if self._program.weight_bytes(matrix) == held.nbytes
-        ]
+        same_size = [matrix for matrix in self._holders if self._program.weight_bytes(matrix) == held.nbytes]
         histogram = _histogram(held.pieces()) if same_size else None
         return next((matrix for matrix in same_size if self._histogram(matrix) == histogram), None)
 

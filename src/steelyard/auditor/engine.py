@@ -2,14 +2,14 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 from steelyard.auditor import census
 from steelyard.auditor.exercise import Exercise, Loaded
-from steelyard.auditor.meters import Meter, watching
+from steelyard.auditor.meters import HostMeter, Meter, watching
 from steelyard.auditor.oracles import check_accumulators
 from steelyard.auditor.report import STEP_SIZES, AfterStep, EngineAudit, Finding, Line, sum_over_ranks
 from steelyard.backends.backend import Backend
@@ -29,7 +29,12 @@ SLACK_SHARE = 0.01
 LONGEST_RUN_CHUNKS = 4  # a longer context is not run through, but jumped
 
 GARBAGE = {"NaN": 0xFFFFFFFF, "garbage": 1_206_993_233}  # as a float, 123,523; as two halves, about 3 and 8
-_PLACES = {Holds.CACHE: "free pages", Holds.STATE: "free slots of state", Holds.SCRATCH: "idle slots and the workspace"}
+_PLACES = {
+    Holds.CACHE: "free pages",
+    Holds.STATE: "free slots of state",
+    Holds.SCRATCH: "idle slots and the workspace",
+    Holds.EXPERT_CACHE: "an emptied expert cache",
+}
 
 
 @dataclass(frozen=True)
@@ -59,11 +64,11 @@ class _Log:
 
 
 class _MemoryWatch:
-    """Notices what appears outside the arena of one loaded engine."""
+    """Notices what appears outside the arenas of one loaded engine."""
 
-    def __init__(self, engine: Loaded, meter: Meter, log: _Log) -> None:
+    def __init__(self, engine: Loaded, meters: Sequence[Meter], log: _Log) -> None:
         self._engine = engine
-        self._meter = meter
+        self._meters = meters
         self._log = log
         self._backend = engine.core.local_backend
         self._weights = census.WeightMatcher(self._backend)
@@ -72,10 +77,13 @@ class _MemoryWatch:
         for held in self._known.values():
             if weight := self._weights.with_bytes_of(held):
                 self._second_layout(weight, f"{held.path} holds the bytes of", held.nbytes, "at load", None)
-        self._reading = meter.now(), meter.peak()
+        self._readings = self._read()
+
+    def _read(self) -> list[tuple[int, int]]:
+        return [(meter.now(), meter.peak()) for meter in self._meters]
 
     def _census(self) -> dict[int, census.Held]:
-        return census.census({"engine": self._engine.owner}, self._backend.addresses)
+        return census.census({"engine": self._engine.owner}, [each.addresses for each in self._backend.arenas])
 
     def _second_layout(self, weight: Weight, what: str, nbytes: int, when: str, size: int | None) -> None:
         self.copies[weight] += 1
@@ -89,9 +97,10 @@ class _MemoryWatch:
 
     def look(self, when: str, size: int | None = None) -> int:
         """Log what has appeared since the last look, and return how much memory has grown, if only at a peak."""
-        now = self._meter.now()
-        peak = self._meter.peak()
-        grown = max(now - self._reading[0], peak - self._reading[1])
+        growths = [
+            max(now - now_before, peak - peak_before)
+            for (now, peak), (now_before, peak_before) in zip(self._read(), self._readings, strict=True)
+        ]
         new = {address: held for address, held in self._census().items() if address not in self._known}
         self._known |= new
         for held in new.values():
@@ -101,22 +110,25 @@ class _MemoryWatch:
                 self._second_layout(weight, f"{held.path} appeared, of the size of", held.nbytes, when, size)
             else:
                 self._unplanned(f"{held.path} appeared", held.nbytes, when, size)
-        if grown > self._meter.noise and not new:
-            if weight := self._weights.with_size(grown, slack=self._meter.granule):
-                self._second_layout(weight, "memory grew by the size of", grown, when, size)
+        for meter, grown in zip(self._meters, growths, strict=True):
+            if grown <= meter.noise or new:
+                continue
+            if weight := self._weights.with_size(grown, slack=meter.granule):
+                self._second_layout(weight, f"{meter.what} grew by the size of", grown, when, size)
             else:
-                self._unplanned("memory outside the arena grew", grown, when, size)
-        self._reading = self._meter.now(), self._meter.peak()
-        return grown
+                self._unplanned(f"{meter.what} outside the arena grew", grown, when, size)
+        self._readings = self._read()
+        return max(growths)
 
 
-def _exercise(engine: Loaded, weight_bytes: int, meter: Meter, log: _Log) -> list[list[int]]:
+def _exercise(engine: Loaded, weight_bytes: int, meters: Sequence[Meter], log: _Log) -> list[list[int]]:
     """Run the engine down every path, watching its memory. Returns the replies that any fresh load must give."""
     exercise = Exercise(engine.core)
     limits = exercise.limits
     for holds in _PLACES:  # on a host, a page is not resident until it is written
         exercise.fill(holds, 0)
-    watch = _MemoryWatch(engine, meter, log)
+    exercise.reset_expert_cache()
+    watch = _MemoryWatch(engine, meters, log)
 
     log.begin("steps of 1 to 17, 63 to 65 and 513 tokens")
     largest = min(limits.rows, limits.context - 1)
@@ -164,7 +176,7 @@ def _look_for_stale_reads(exercise: Exercise, expected: list[list[int]], log: _L
     if differs(exercise.replies):
         log.findings.append(Finding("stale read", "the same request got other tokens after other requests had run"))
     for holds, place in _PLACES.items():
-        if holds is Holds.STATE and not exercise.core.program.trace.states:
+        if not any(backend.layout.held(holds) for backend in exercise.core.local_backend.arenas):
             continue
         for name, word in GARBAGE.items():
             poison = partial(exercise.fill, holds, word)
@@ -175,13 +187,16 @@ def _look_for_stale_reads(exercise: Exercise, expected: list[list[int]], log: _L
         exercise.fill(holds, 0)
 
 
-def _resident_lines(backend: Backend, ledger: Rank) -> dict[str, int]:
+def _resident_lines(backends: Sequence[Backend], ledger: Rank) -> dict[str, int]:
     """The resident bytes of each line. A draft's regions lie among the target's, so its planned bytes are moved."""
-    held = {holds: sum(map(backend.backed_bytes, backend.layout.spans(holds))) for holds in Holds}
+    held = {
+        holds: sum(each.backed_bytes(span) for each in backends for span in each.layout.spans(holds)) for holds in Holds
+    }
     drafts = Counter(ledger.draft_lines)
     workspace = held[Holds.CONSTANTS] + held[Holds.CARRIED] + held[Holds.SCRATCH]
     return {
         "weights": held[Holds.WEIGHTS] - drafts["weights"],
+        **({"expert_cache": held[Holds.EXPERT_CACHE]} if ledger.expert_cache else {}),
         "kv_cache": held[Holds.CACHE] - drafts["kv_cache"],
         "state": held[Holds.STATE] - drafts["rollback_state"],
         "workspace": workspace - drafts["hidden_states"] - drafts["workspace"],
@@ -196,20 +211,35 @@ def _reload(subject: Subject, expected: list[list[int]], log: _Log) -> None:
     gc.collect()
 
 
-def _look_for_leaks(reload: Callable[[], None], meter: Meter, log: _Log) -> None:
+def _look_for_leaks(reload: Callable[[], None], meters: Sequence[Meter], log: _Log) -> None:
     """Reload, and log what stays. An earlier unload is the baseline, since libraries keep some memory for good."""
     known = census.whole_process()
-    before = meter.now()
+    before = [meter.now() for meter in meters]
     for _ in range(RELOADS - 1):
         reload()
-    grown = meter.now() - before
+    growths = [meter.now() - was for meter, was in zip(meters, before, strict=True)]
     survivors = [held for address, held in census.whole_process().items() if address not in known]
     for held in survivors:
         message = f"{held.path} outlived its engine: {held.nbytes:,} bytes"
         log.findings.append(Finding("leak", message, held.nbytes, (held.path,)))
-    unnamed = grown - sum(held.nbytes for held in survivors)
-    if unnamed > meter.noise:
-        log.findings.append(Finding("leak", f"memory grew by {unnamed:,} bytes over {RELOADS - 1} reloads", unnamed))
+    for meter, grown in zip(meters, growths, strict=True):
+        unnamed = grown - sum(held.nbytes for held in survivors)
+        if unnamed > meter.noise:
+            message = f"{meter.what} grew by {unnamed:,} bytes over {RELOADS - 1} reloads"
+            log.findings.append(Finding("leak", message, unnamed))
+
+
+def _judged(resident: dict[str, int], peak: int, ledger: Rank, what: str, log: _Log, is_tight: bool) -> list[Line]:
+    """Hold one side's peak against its ledger. Unless that `is_tight`, it has an allowance that may go unused."""
+    planned = ledger.total
+    if peak > planned:
+        message = f"{what} is {peak - planned:,} bytes ({show_bytes(peak - planned)}) over the plan"
+        log.findings.append(Finding("over the plan", message, peak - planned))
+    elif is_tight and planned - peak > max(SLACK_BYTES, SLACK_SHARE * planned):
+        message = f"the plan asks for {show_bytes(planned - peak)} more than was ever used"
+        log.findings.append(Finding("under the plan", message, planned - peak))
+    measured = resident | {"runtime": peak - sum(resident.values()), "total": peak}
+    return [Line(name, getattr(ledger, name), nbytes) for name, nbytes in measured.items()]
 
 
 def audit_engine(prepared: Prepared, announce: Callable[[str], None] = lambda what: None) -> EngineAudit:
@@ -243,40 +273,47 @@ def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit
     ledger = subject.admission.plan.ranks[subject.rank]
     cache_format = subject.admission.stages[0].program.cache_format
     alone = len(subject.admission.plan.ranks) == 1  # else a GPU's runtime line has an estimate in it, for NCCL
+    host = subject.admission.plan.host
+    weight_bytes = sum(side.weights + side.draft_lines.get("weights", 0) for side in (ledger, host) if side)
     assert model
     with watching(device) as meter:
+        meters = [meter]
         with subject.load() as engine:
-            expected = _exercise(engine, ledger.weights + ledger.draft_lines.get("weights", 0), meter, log)
+            if host and device.uuid:
+                meters.append(host_meter := HostMeter("host memory"))
+                host_meter.forget_peak()  # of compiling kernels, which only a first start does; reloads are measured
+            expected = _exercise(engine, weight_bytes, meters, log)
             for path, nbytes in census.resident_source_bytes(model).items():
                 message = f"{nbytes:,} bytes of {path} are still mapped and resident"
                 log.findings.append(Finding("second layout", message, nbytes, (path,)))
-            lines = _resident_lines(engine.core.local_backend, ledger)
+            resident = _resident_lines([engine.core.local_backend], ledger)
+            on_host = _resident_lines(engine.core.local_backend.host_parts, host) if host else {}
         del engine
         log.begin(f"{RELOADS} unloads and reloads")
         reload = partial(_reload, subject, expected, log)
         reload()
-        planned = ledger.total
-        measured = meter.peak()  # before the search for leaks takes memory of its own
-        _look_for_leaks(reload, meter, log)
+        peaks = [each.peak() for each in meters]  # before the search for leaks takes memory of its own
+        _look_for_leaks(reload, meters, log)
         log.begin("attention's accumulators")
         log.findings += check_accumulators(device, cache_format)
 
-    lines |= {"runtime": measured - sum(lines.values()), "total": measured}
-    if measured > planned:
-        message = f"the peak is {measured - planned:,} bytes ({show_bytes(measured - planned)}) over the plan"
-        log.findings.append(Finding("over the plan", message, measured - planned))
-    elif planned - measured > max(SLACK_BYTES, SLACK_SHARE * planned) and (not device.uuid or alone):
-        message = f"the plan asks for {show_bytes(planned - measured)} more than was ever used"
-        log.findings.append(Finding("under the plan", message, planned - measured))
+    if not device.uuid:  # one meter has seen both sides
+        peaks = [peaks[0] - sum(on_host.values()), sum(on_host.values())]
+    planned = ledger.total
+    measured = peaks[0]
+    lines = _judged(resident, measured, ledger, "the peak", log, is_tight=not device.uuid or alone)
+    # What a driver and its libraries hold on the host differs between machines.
+    host_lines = _judged(on_host, peaks[1], host, "the host's peak", log, is_tight=False) if host else []
     return EngineAudit(
         ok=not log.findings,
         planned_bytes=planned,
         measured_bytes=measured,
-        unaccounted_bytes=max(0, measured - planned),
+        unaccounted_bytes=log.bytes_of("over the plan"),
         duplicated_bytes=log.bytes_of("second layout"),
         leaked_bytes=log.bytes_of("leak"),
         findings=log.findings,
-        lines=[Line(name, getattr(ledger, name), nbytes) for name, nbytes in lines.items()],
+        lines=lines,
+        host_lines=host_lines,
         steps=log.steps,
         exercised=log.exercised,
         notes=log.notes,

@@ -32,9 +32,13 @@ class Exercise:
         core.verify_every_draft_token()
 
     def fill(self, holds: Holds, word: int) -> None:
-        backend = self.core.local_backend
-        for region in backend.layout.spans(holds):
-            backend.fill(region, word)
+        for backend in self.core.local_backend.arenas:
+            for region in backend.layout.spans(holds):
+                backend.fill(region, word)
+
+    def reset_expert_cache(self) -> None:
+        if expert_cache := self.core.local_backend.expert_cache:
+            expert_cache.reset()
 
     def _request(self, prompt: int, reply: int, config: GenerationConfig = _EVERY_FILTER, seed: int = 0) -> Generation:
         """A request of these lengths, shortened to fit the context. The same arguments give the same request."""
@@ -65,6 +69,7 @@ class Exercise:
 
     def replies(self, before_step: Callable[[], None] = lambda: None) -> list[list[int]]:
         """Reply to a prompt that ends inside a page, with slots idle, and then to one that takes decode kernels."""
+        self.reset_expert_cache()  # the CPU and the GPU round differently, so the same experts must be on each
         generations = self._request(2 * PAGE + 7, _REPLY), self._request(5, _REPLY, _GREEDY)
         return [self._finish(generation, before_step=before_step)[0] for generation in generations]
 

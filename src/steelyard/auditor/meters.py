@@ -4,7 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from steelyard.errors import Refused
@@ -14,6 +14,7 @@ _SAMPLE_S = 0.002
 
 
 class Meter(ABC):
+    what = "memory"  # as a finding calls it
     noise: int  # a change that means nothing
     granule: int  # allocations are rounded up to this
 
@@ -30,11 +31,18 @@ class HostMeter(Meter):
     noise = 8 << 20
     granule = 2 << 20
 
+    def __init__(self, what: str = Meter.what) -> None:
+        self.what = what
+
     def _status(self, key: str) -> int:
         try:
             return 1024 * int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0])
         except (OSError, IndexError) as error:
             raise Refused("measuring memory needs Linux's /proc/self/status") from error
+
+    def forget_peak(self) -> None:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
     def now(self) -> int:
         return self._status("VmRSS")

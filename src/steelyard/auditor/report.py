@@ -49,6 +49,7 @@ class EngineAudit:
     exercised: list[str]
     notes: list[str]
     ranks: "list[EngineAudit]" = field(default_factory=list)  # where there are several; the rest is then their sum
+    host_lines: list[Line] = field(default_factory=list)  # of an offloaded model, whose `lines` are the card's
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "EngineAudit":

@@ -27,6 +27,20 @@ class Communicator(Protocol):
         """Run a collective. `live` gives a buffer's live rows on the host or the GPU, where work goes on `stream`."""
 
 
+class ExpertCache(Protocol):
+    """The device's copies of some of the experts that are in host memory."""
+
+    @property
+    def hits(self) -> int:
+        """Number of times that a row has found an expert of its on the device."""
+
+    @property
+    def misses(self) -> int: ...
+
+    def reset(self) -> None:
+        """Go back to the state at load, whatever the cache's bytes hold now. The same steps then do the same."""
+
+
 class Executor(ABC):
     """Runs steps: one back end, or several ranks as one."""
 
@@ -76,6 +90,7 @@ class Backend(Executor):
 
     gpu: str | None = None  # the UUID of the planned GPU; set before `open`, for a back end that runs on one
     host_parts: "Sequence[Backend]" = ()  # once open, what holds the arena of each of `layout.parts`, in that order
+    expert_cache: ExpertCache | None = None  # once open, where the experts are in host memory
     communicator: Communicator  # set before the first step, for a program that has exchanges
     hand_over: Callable[[Handover], None]  # set before `open`, for a program that has handovers
     # Set before `open`: what keeps a table's files open. Without it, a table on disk is read through `open`'s reader.
@@ -94,6 +109,11 @@ class Backend(Executor):
         for holds in (Holds.CACHE, Holds.STATE, Holds.SCRATCH):
             for region in self.layout.spans(holds):
                 self.fill(region, 0)
+
+    @property
+    def arenas(self) -> "list[Backend]":
+        """What holds each arena: this back end, and those of its parts in host memory."""
+        return [self, *self.host_parts]
 
     @abstractmethod
     def copy_out(self, buffer: Buffer, into: NDArray[np.float32]) -> None:

@@ -1,5 +1,6 @@
 """This machine's memory and cores as they are now, within a container's limits."""
 
+import ctypes
 import math
 import os
 import platform
@@ -41,6 +42,12 @@ def available_memory(root: Path = Path("/")) -> int:
         for limit in filter(str.isdecimal, limits):
             available = min(available, max(0, int(limit) - used + cache))
     return available
+
+
+def trim_heap() -> None:
+    """Give the system all that has been freed. `free` returns only the top of a heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_threads(root: Path = Path("/")) -> int:

@@ -129,6 +129,10 @@ class KernelRegistry(ABC):
     def runtime_bytes(self, program: Program) -> int:
         """The measured allowance for what the process holds on the device outside the arena."""
 
+    def host_runtime_bytes(self, program: Program) -> int:
+        """The same allowance on the host of a device that has its own memory. The planner adds the tokenizer."""
+        return 0
+
     @abstractmethod
     def arithmetic(self, format: Format) -> str:
         """Which of a device's peaks bounds a product with this format: 'f32', 'bf16' or 'int8'."""

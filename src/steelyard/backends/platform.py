@@ -32,6 +32,7 @@ class LocalDevice:
     product: str
     memory: int  # one rank's share of what is available now
     ranks_per_device: int = 1
+    host_memory: int = 0  # available now, for what is offloaded
     uuid: str | None = None  # of a GPU
     local_gpus: tuple[str, ...] = ()  # the UUIDs of all the GPUs that this machine's ranks use
     bandwidth: float | None = None  # bytes a second, as the driver reports it
@@ -79,4 +80,4 @@ class HostPlatform(Platform):
     def discover(self, query: DeviceQuery) -> LocalDevice:
         plural = "s" if query.threads > 1 else ""
         memory = host_resources.available_memory() // query.local_ranks
-        return LocalDevice(f"this CPU, {query.threads} thread{plural}", memory, query.local_ranks)
+        return LocalDevice(f"this CPU, {query.threads} thread{plural}", memory, query.local_ranks, memory)

@@ -13,7 +13,7 @@ from steelyard.auditor.meters import Meter
 from steelyard.backends import host_resources
 from steelyard.bench.ops import OpTime, time_ops
 from steelyard.bench.phases import Stopwatch
-from steelyard.bench.record import FORMAT_VERSION, Identity, Machine, MixedPhase, Phase, Record, code_digest
+from steelyard.bench.record import FORMAT_VERSION, Host, Identity, Machine, MixedPhase, Phase, Record, code_digest
 from steelyard.engine.load import Prepared
 from steelyard.engine.loaded import LoadedModel
 from steelyard.engine.sampling import GenerationConfig
@@ -81,9 +81,13 @@ class Benchmark:
         plan = self.engine.plan
         stopwatch = Stopwatch(self.engine.core, plan.batch, self.config, workload.depth, workload.repeats, tick)
         prefill = stopwatch.prefill(workload.prompt) if workload.prompt and not workload.mixed else []
+        hits, misses = self._hits_and_misses()
         decode = stopwatch.decode(workload.generate) if workload.generate and not workload.mixed else []
         prompt_lengths = workload.mixed_prompt_lengths(plan.batch)
         mixed = stopwatch.mixed(prompt_lengths, workload.generate) if workload.mixed else []
+        later_hits, later_misses = self._hits_and_misses()
+        look_ups = later_hits - hits + later_misses - misses
+        hit_rate = (later_hits - hits) / look_ups if look_ups else None
         greedy = stopwatch.greedy_tokens()
         identity = self._identity()
         measured = None
@@ -108,10 +112,11 @@ class Benchmark:
                 measured_bytes=measured,
                 layout=str(self.prepared.options.topology) if plan.cards > 1 else None,
                 mixed=self._mixed_phase(mixed, peaks, prompt_lengths) if mixed else None,
+                host=self._host(peaks, hit_rate),
             )
 
         # A probe that ran while the machine was busy reads low, so a CPU's is run again before a record is refused.
-        peaks = device.peaks()
+        peaks = self.prepared.admission.peaks()
         for _ in range(0 if device.rated else _PROBE_RETRIES):
             if any(judged_by(peaks).contradictions()):
                 peaks = peaks.or_better(device.peaks(fresh=True))
@@ -132,14 +137,24 @@ class Benchmark:
             if tokens
         }
 
+    def _hits_and_misses(self) -> tuple[int, int]:
+        cache = self.engine.core.local_backend.expert_cache if self.engine.plan.host else None
+        return (cache.hits, cache.misses) if cache else (0, 0)
+
+    def _host(self, peaks: Peaks, hit_rate: float | None) -> Host | None:
+        plan = self.engine.plan
+        if not (plan.host and peaks.host):
+            return None
+        assumed = self._roofline(peaks).hit_rate
+        return Host(str(plan.offload), plan.host.total, peaks.host.bandwidth, peaks.host.link, assumed, hit_rate)
+
     @property
     def _programs(self) -> list[Program]:
         """What a rank of each pipeline stage runs."""
         return [stage.program for stage in self.prepared.admission.stages]
 
     def _roofline(self, peaks: Peaks) -> Roofline:
-        assert self.prepared.admission.estimator
-        return Roofline(self.prepared.admission.estimator, peaks, self._programs)
+        return self.prepared.admission.roofline(peaks)
 
     def _phase(self, seconds: list[float], peaks: Peaks, tokens: int, passes: int) -> Phase:
         """The record of a phase of `passes` steps, in each of which every sequence gains `tokens`.
@@ -171,18 +186,13 @@ class Benchmark:
         rounds = len(prompt_lengths) / batch
         steps = rounds * (generate - 1)  # a reply's first token comes with its prompt
         prompt = sum(prompt_lengths) // len(prompt_lengths)
-        works = [
-            (
-                program.work(Load(rounds * sequences, prompt, 0)),
-                program.work(Load(sequences, 1, prompt + generate // 2)),
-            )
-            for program in self._programs
-        ]
+        loads = Load(rounds * sequences, prompt, 0), Load(sequences, 1, prompt + generate // 2)
+        works = [tuple(map(program.work, loads)) for program in self._programs]
         floors = []
-        for prefill, step in works if peaks.bandwidth else ():
-            reading, replying = map(self._roofline(peaks).bound, (prefill, step))
+        for reading, replying in zip(*map(self._roofline(peaks).bounds, loads), strict=True) if peaks.bandwidth else ():
             if reading.compute_s is not None and replying.compute_s is not None:
-                floors.append(max(reading.compute_s + steps * replying.compute_s, steps * replying.bandwidth_s))
+                waiting_s = replying.bandwidth_s + replying.host_s
+                floors.append(max(reading.compute_s + steps * replying.compute_s, steps * waiting_s))
         return MixedPhase(
             tokens=len(prompt_lengths) * generate,
             seconds=seconds,
@@ -230,7 +240,7 @@ class Benchmark:
             name=model.checkpoint.name,
             family=model.config.values["model_type"],
             formats=[name for name, _ in sizes.most_common()],
-            weight_bytes=sum(rank.weights for rank in self.engine.plan.ranks),
+            weight_bytes=sum(side.weights for side in self.engine.plan.sides),
             random_weights=self.random_weights,
             sha256=digest.hexdigest(),
         )

@@ -94,6 +94,18 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Host:
+    """The host's side of an offloaded model."""
+
+    split: str  # in words
+    planned_bytes: int
+    bandwidth: float  # what the ceilings used, as the next is
+    link: float
+    assumed_hit_rate: float | None  # of the expert cache, by the ceilings
+    hit_rate: float | None  # while decoding
+
+
+@dataclass(frozen=True)
 class Against:
     """Tokens a second by phase, of neighbouring runs of the record's own arm (A) and another (B)."""
 
@@ -126,6 +138,7 @@ class Record:
     against: Against | None = None
     layout: str | None = None  # of several ranks, such as "TP 2, DP 2"
     mixed: MixedPhase | None = None
+    host: Host | None = None
 
     @property
     def phases(self) -> dict[str, Phase]:
@@ -154,7 +167,8 @@ class Record:
         for name, phase in self.phases.items():
             if phase.floor_s and phase.flagged:
                 share = statistics.median(phase.seconds) / phase.floor_s
-                yield f"{name} took {share:.2f} of its floor; the model may fit in cache, or a peak was measured low"
+                cause = "the routing may favour the cached experts" if self.host else "the model may fit in cache"
+                yield f"{name} took {share:.2f} of its floor; {cause}, or a peak was measured low"
 
     def summary(self) -> dict[str, Any]:
         """The stored fields, with what follows from them."""

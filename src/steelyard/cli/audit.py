@@ -12,7 +12,7 @@ from steelyard.cli.terminal import download_with_notes, print_json, print_notes,
 from steelyard.units import show_bytes
 
 if TYPE_CHECKING:
-    from steelyard.auditor.report import EngineAudit
+    from steelyard.auditor.report import EngineAudit, Line
 
 
 @click.command(epilog=flags.MODEL_HELP)
@@ -48,15 +48,21 @@ def audit(model: str, json: bool, **arguments: Any) -> int:
     return 0 if report.ok else 1
 
 
-def _print_report(report: "EngineAudit") -> None:
-    lines = [("", "planned", "measured", "difference")]
-    for line in report.lines:
+def _print_lines(side: str, lines: "list[Line]") -> None:
+    rows = [(side, "planned", "measured", "difference")]
+    for line in lines:
         planned = line.planned_bytes
         measured = line.measured_bytes
         difference = f"{'-' if measured < planned else '+'}{show_bytes(abs(measured - planned))}"
-        lines.append((line.name, f"{planned:,}", f"{measured:,}", difference))
-    print_table(lines, "<>>>")
+        rows.append((line.name, f"{planned:,}", f"{measured:,}", difference))
+    print_table(rows, "<>>>")
     print()
+
+
+def _print_report(report: "EngineAudit") -> None:
+    _print_lines("card" if report.host_lines else "", report.lines)
+    if report.host_lines:
+        _print_lines("host", report.host_lines)
     steps = [("tokens in a step", "copies of a weight", "weight bytes")]
     for (copies, nbytes), alike in groupby(report.steps, lambda step: (step.weight_copies, step.weight_bytes)):
         steps.append((_ranges([step.rows for step in alike]), str(copies), f"{nbytes:,}"))

@@ -183,12 +183,16 @@ def _flags(arguments: dict[str, Any]) -> list[str]:
 
 def _measure_peaks(device: "Device", json: bool, alone: bool) -> None:
     from steelyard.cli.bench_text import print_peaks
+    from steelyard.planner.host import host_peaks
+    from steelyard.planner.options import Options
 
     if not device.present or device.obstacles:
         raise BadUsage("; ".join(device.obstacles) or f"{device.name} is not in this machine, so it cannot be measured")
     peaks = device.peaks(fresh=True)
     if peaks.basis != "measured":
         raise Refused(f"{device.product} could not be measured; the probe needs about 2 GiB of free memory")
+    if device.uuid and device.host_memory:
+        peaks = replace(peaks, host=host_peaks(device, Options(), fresh=True))
     if json and alone:
         print_json({"device": device.name, "product": device.product, "peaks": asdict(peaks)})
     else:
@@ -209,6 +213,7 @@ def _time(
     from steelyard.bench.random_weights import random_reader
     from steelyard.engine.load import prepare
     from steelyard.engine.ranks.launch import exec_worker_unless_driver
+    from steelyard.planner.host import host_peaks
 
     exec_worker_unless_driver(options)
     if options.context is not None and options.context < workload.context:
@@ -219,6 +224,9 @@ def _time(
         options = replace(options, cache_tokens=max(cache_tokens, options.context or 0))
     prepared = prepare(model, options, "plan", stand_in=random_reader if random_weights else None)
     prepared.text_processor.require("generate")
+    host = prepared.admission.peaks().host if prepared.admission.plan.host else None
+    if host and host.link_basis == "assumed" and prepared.deployment.device.uuid:
+        host_peaks(prepared.deployment.device, options, fresh=True)  # which keeps them, for the record's ceilings
     meter = None
     with suppress(Refused):  # the record then says that the memory is unknown
         if options.topology.ranks == 1:  # a meter sees only this process

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, TextIO
 
 from steelyard.bench import record as records
 from steelyard.bench.ops import OpTime
-from steelyard.bench.record import Against, Phase, Record
-from steelyard.cli.terminal import print_json, print_markdown, print_table, show_rate
+from steelyard.bench.record import Against, Host, Phase, Record
+from steelyard.cli.terminal import print_json, print_markdown, print_table, show_bandwidth, show_rate
 from steelyard.errors import Unreadable
 from steelyard.planner.devices import Device
 from steelyard.planner.peaks import Peaks
@@ -25,7 +25,7 @@ def print_record(record: Record) -> None:
     machine = record.machine
     model = record.model
     setting = [machine.product, *([record.layout] if record.layout else [])]
-    if machine.device != "cuda":
+    if machine.device != "cuda" or record.host:
         setting.append(f"{machine.threads} threads{' a rank' if record.layout else ''}")
     name = f"{model.name} with random weights" if model.random_weights else model.name
     print(f"{name} on {', '.join(setting)}: batch {record.batch}, depth {record.depth:,}\n")
@@ -40,8 +40,18 @@ def print_record(record: Record) -> None:
         )
     measured = show_bytes(record.measured_bytes) if record.measured_bytes else "unknown"
     print(f"\n  memory: {measured} measured, {show_bytes(record.planned_bytes)} planned")
+    if record.host:
+        _print_host(record.host)
     if record.against:
         _print_comparison(record.against)
+
+
+def _print_host(host: Host) -> None:
+    print(f"  host: {show_bytes(host.planned_bytes)} planned; {host.split}")
+    print(f"  the ceilings read it at {show_bandwidth(host.bandwidth)}, and its link at {show_bandwidth(host.link)}")
+    if host.assumed_hit_rate is not None:
+        measured = "unknown" if host.hit_rate is None else f"{host.hit_rate:.0%}"
+        print(f"  hit rate: {measured} measured, {host.assumed_hit_rate:.0%} assumed")
 
 
 def print_ops(phases: Mapping[str, Sequence[OpTime]]) -> None:
@@ -58,8 +68,10 @@ def print_ops(phases: Mapping[str, Sequence[OpTime]]) -> None:
 
 
 def print_peaks(device: Device, peaks: Peaks, file: TextIO) -> None:
-    rates = [f"{(peaks.bandwidth or 0) / 1e9:,.1f} GB/s"]
+    rates = [show_bandwidth(peaks.bandwidth or 0)]
     rates += [f"{kind} {rate / 1e12:,.3g} TOP/s" for kind, rate in peaks.operations.items()]
+    if peaks.host:
+        rates += [f"its host {show_bandwidth(peaks.host.bandwidth)}", f"their link {show_bandwidth(peaks.host.link)}"]
     print(f"{device.product}: {', '.join(rates)}; kept for later plans", file=file)
 
 
@@ -113,6 +125,8 @@ def _rows(record: Record) -> list[list[str]]:
         subject = f"Shapes of {subject}"
     if record.layout:
         subject += f", {record.layout}"
+    if record.host:
+        subject += f", offloaded from {show_bytes(record.planned_bytes)}"
     formats = ", ".join(model.formats)
     if record.kv_dtype != "f16":
         formats += f"; {record.kv_dtype} cache"

@@ -30,6 +30,7 @@ class _Fit:
     needs: int | None = None  # bytes, at that context
     trained_context: int | None = None
     reason: str | None = None  # why it cannot run, whatever the budget
+    offloaded: bool = False  # it fits only with part of it off the device
 
 
 @click.command("list")
@@ -91,6 +92,7 @@ def _weigh(download: "Download", options: "Options", device: "Device") -> _Fit:
     from steelyard.planner.admission import admit, obstacles_to_planning
     from steelyard.planner.capacity import choose_context
     from steelyard.planner.deployment import deployment_for
+    from steelyard.planner.offload import offloaded
     from steelyard.planner.reasons import Obstacle
 
     if not download.complete:
@@ -99,14 +101,18 @@ def _weigh(download: "Download", options: "Options", device: "Device") -> _Fit:
         deployment = deployment_for(download.path, options, device)
         if obstacles := obstacles_to_planning(deployment, options.topology):
             return _cannot_run(download, obstacles[0])
+        assert deployment.model
+        trained = deployment.model.decoder.context
         context = choose_context(deployment, options)
         verdict = admit(deployment, options, context)
+        split = None if verdict.admitted else offloaded(deployment, options)
+        if split and split.context and (with_host := admit(deployment, split, split.context)).admitted:
+            return _Fit(True, split.context, with_host.stages[0].rank.total, trained, offloaded=True)
     except Refused as refusal:
         return _cannot_run(download, refusal)
     if obstacles := [reason for reason in verdict.reasons if isinstance(reason, Obstacle)]:
         return _cannot_run(download, obstacles[0])
-    assert deployment.model
-    return _Fit(verdict.admitted, context, verdict.stages[0].rank.total, deployment.model.decoder.context)
+    return _Fit(verdict.admitted, context, verdict.stages[0].rank.total, trained)
 
 
 def _cannot_run(download: "Download", reason: object) -> _Fit:
@@ -126,5 +132,5 @@ def _verdict(download: "Download", fit: _Fit) -> str:
     if fit.fits and (fit.context or 0) > (fit.trained_context or 0):
         return f"yes, but it was made for {fit.trained_context:,} tokens"
     if fit.fits:
-        return f"yes, {fit.context:,} tokens"
+        return f"yes, {fit.context:,} tokens{', offloaded' * fit.offloaded}"
     return f"no, needs {show_bytes(fit.needs or 0)} for {fit.context:,} tokens"

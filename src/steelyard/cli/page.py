@@ -25,7 +25,7 @@ def write_page(path: Path, admission: Admission) -> None:
     rows = plan.layouts or []
     charts = []
     roofline = None
-    if admission.estimator:
+    if admission.estimator and not plan.host:  # an offloaded plan fills its card at any context, and has two roofs
         charts = memory_charts(plan, admission.estimator)
         roofline = roofline_chart(plan, admission.estimator, admission.device)
     script = _own_file(".js")

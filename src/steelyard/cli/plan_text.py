@@ -9,7 +9,7 @@ from steelyard.planner.plan import Plan
 from steelyard.units import show_bytes
 
 _BAR_WIDTH = 48
-_GLYPHS = dict(zip(LINES, "█▓▞▒▚░", strict=True))  # distinct without colour
+_GLYPHS = dict(zip(LINES, "█▄▓▞▒▚░", strict=True))  # distinct without colour
 
 
 def _bar(rank: Rank, scale: int) -> str:
@@ -17,6 +17,11 @@ def _bar(rank: Rank, scale: int) -> str:
     for line, end in zip(LINES, accumulate(getattr(rank, line) for line in LINES), strict=True):
         bar = bar.ljust(round(_BAR_WIDTH * end / scale), _GLYPHS[line])
     return bar.ljust(_BAR_WIDTH, "·")
+
+
+def _print_ledger(rows: list[tuple[str, ...]]) -> None:
+    print_table(((f"{_GLYPHS.get(line, ' ')} {line}", *figures) for line, *figures in rows), "<>><")
+    print()
 
 
 def _print_ranking(plan: Plan, rows: list[Plan]) -> None:
@@ -33,12 +38,13 @@ def print_plan(plan: Plan) -> None:
         return
     if plan.ranks:
         print(f"{plan.model} {words.setting(plan)}\n")
-        print_table(((_GLYPHS.get(row[0], " ") + " " + row[0], *row[1:]) for row in words.ledger_rows(plan)), "<>><")
-        print()
-        scale = max(plan.budget, words.fullest(plan).total)
+        _print_ledger(words.ledger_rows(plan))
+        if plan.host:
+            print("and on its host:\n")
+            _print_ledger(words.host_rows(plan))
         bars = [
-            (label, _bar(rank, scale), show_bytes(rank.total), "over budget" if rank.total > plan.budget else "")
-            for label, rank in words.labelled_ranks(plan)
+            (label, _bar(rank, scale), show_bytes(rank.total), "over budget" if rank.total > budget else "")
+            for label, rank, budget, scale in words.bars(plan)
         ]
         print_table(bars, "<<><")
         print()

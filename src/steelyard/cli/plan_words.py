@@ -1,6 +1,8 @@
 """A plan in words and rows, for the terminal and the page alike."""
 
-from steelyard.cli.terminal import show_rate
+from typing import NamedTuple
+
+from steelyard.cli.terminal import show_bandwidth, show_rate
 from steelyard.planner.ledger import LINES, Rank
 from steelyard.planner.plan import Plan
 from steelyard.planner.topology import Topology
@@ -18,8 +20,21 @@ LAYOUT_ALIGN = "><>>>>>><"
 CARD_ALIGN = "><<<>>>><<"
 
 
+class Bar(NamedTuple):
+    """A ledger to draw against its budget."""
+
+    label: str
+    rank: Rank
+    budget: int
+    scale: int  # the bytes that fill the bar
+
+
 def topology_of(plan: Plan) -> Topology:
     return Topology(plan.tp, plan.pp, plan.ep, plan.dp)
+
+
+def layout_of(plan: Plan) -> str:
+    return "offloaded" if plan.offload else str(topology_of(plan))
 
 
 def _shares_cache(plan: Plan) -> bool:
@@ -65,19 +80,37 @@ def fullest(plan: Plan) -> Rank:
 
 def ledger_rows(plan: Plan) -> list[tuple[str, ...]]:
     rank = fullest(plan)
-    share = f"{rank.total / max(plan.budget, 1):.0%} of the budget"
-    if plan.cards > 1:
-        share += ", on each rank" if plan.pp == 1 else f", on the fullest rank ({plan.ranks.index(rank)})"
+    where = ", on each rank" if plan.pp == 1 else f", on the fullest rank ({plan.ranks.index(rank)})"
+    return _rows_of(plan, rank, plan.budget, where if plan.cards > 1 else "")
+
+
+def host_rows(plan: Plan) -> list[tuple[str, ...]]:
+    assert plan.host and plan.host_budget is not None
+    return _rows_of(plan, plan.host, plan.host_budget)
+
+
+def _rows_of(plan: Plan, rank: Rank, budget: int, where: str = "") -> list[tuple[str, ...]]:
     lines = []
     for line in LINES:
+        if line == "expert_cache" and not rank.expert_cache:
+            continue
         lines.append((line, getattr(rank, line), _BASES[plan.basis[line]]))
         if line == "draft":
             lines += [(f"  {name}", nbytes, "") for name, nbytes in rank.draft_lines.items() if nbytes]
-    lines += [("total", rank.total, share), ("budget", plan.budget, "")]
+    lines += [("total", rank.total, f"{rank.total / max(budget, 1):.0%} of the budget{where}"), ("budget", budget, "")]
     return [(line, show_bytes(nbytes), f"{nbytes:,}", remark) for line, nbytes, remark in lines]
 
 
-def labelled_ranks(plan: Plan) -> list[tuple[str, Rank]]:
+def bars(plan: Plan) -> list[Bar]:
+    scale = max(plan.budget, fullest(plan).total)
+    if plan.host is None:
+        return [Bar(label, rank, plan.budget, scale) for label, rank in _labelled_ranks(plan)]
+    assert plan.host_budget is not None
+    on_host = Bar("host", plan.host, plan.host_budget, max(plan.host_budget, plan.host.total))
+    return [Bar("card", fullest(plan), plan.budget, scale), on_host]
+
+
+def _labelled_ranks(plan: Plan) -> list[tuple[str, Rank]]:
     """The ranks to draw, with labels. Where they are many, one stands for each pipeline stage."""
     stage_ranks = len(plan.ranks) // plan.pp
     if len(plan.ranks) <= _MOST_BARS or stage_ranks == 1:
@@ -92,7 +125,8 @@ def limit_rows(plan: Plan) -> list[tuple[str, ...]]:
     ceiling = plan.ceiling
 
     def bound(limit: str | None, case: str) -> str:
-        return f"{case}, bound by {limit}" if limit else "the device's peak for it is unknown"
+        whose = "CPU" if plan.offload and plan.offload.cpu_layers else "device"
+        return f"{case}, bound by {limit}" if limit else f"the {whose}'s peak for it is unknown"
 
     prefill = show_rate(ceiling.prefill_tok_s), bound(ceiling.prefill_limit, f"{ceiling.prompt:,} a prompt")
     if plan.task != "generate":
@@ -117,7 +151,23 @@ def limit_rows(plan: Plan) -> list[tuple[str, ...]]:
         ("", *decode(*full, "at full context")),
         ("prefill ceiling", *prefill),
         ("first token, at best", first_token, bound(ceiling.first_token_limit, "one such prompt")),
+        *_assumption_rows(plan),
     ]
+
+
+def _assumption_rows(plan: Plan) -> list[tuple[str, ...]]:
+    """What the ceilings of an offloaded model rest on."""
+    ceiling = plan.ceiling
+    if not (plan.host and ceiling.host):
+        return []
+    host = ceiling.host
+    rows: list[tuple[str, ...]] = [
+        ("host's bandwidth", show_bandwidth(host.bandwidth), f"{host.bandwidth_basis}; see --host-bandwidth"),
+        ("link's bandwidth", show_bandwidth(host.link), f"{host.link_basis}; see --link-bandwidth"),
+    ]
+    if ceiling.hit_rate is not None:
+        rows.append(("hit rate", f"{ceiling.hit_rate:.0%}", "assumed: the share of the experts that the card caches"))
+    return rows
 
 
 def compared(plan: Plan) -> str:
@@ -133,7 +183,7 @@ def layout_rows(layouts: list[Plan]) -> list[tuple[str, ...]]:
         ("cards", "layout", "rank", "context", _at_context(layouts[0]), "each user", "total", "ceiling", "runs it"),
     ]
     for plan in layouts:
-        place = str(plan.cards), str(topology_of(plan)), show_bytes(fullest(plan).total)
+        place = str(plan.cards), layout_of(plan), show_bytes(fullest(plan).total)
         rows.append((*place, *_capacities(plan), _rate(plan.ceiling.prefill_tok_s), runs(plan)))
     return rows
 
@@ -146,7 +196,7 @@ def card_rows(layouts: list[Plan]) -> list[tuple[str, ...]]:
         ("cards", "device", "layout", "format", "context", context, "each user", "total", "runs it", "cards"),
     ]
     for plan in layouts:
-        layout = str(topology_of(plan)) if plan.cards > 1 else ""
+        layout = layout_of(plan) if plan.cards > 1 or plan.offload else ""
         fewer = plan.fewer_cards.summary if plan.fewer_cards else ""
         capacities = _capacities(plan, in_ranking=True)
         rows.append((str(plan.cards), plan.device, layout, plan.format or "", *capacities, runs(plan), fewer))

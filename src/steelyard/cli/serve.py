@@ -145,7 +145,7 @@ def _print_lineup(lineup: "Lineup") -> None:
     rows = [
         (
             each.name,
-            show_bytes(each.planned_bytes),
+            show_bytes(each.planned_bytes) + (f" + {show_bytes(each.host_bytes)} host" if each.host_bytes else ""),
             f"{each.context:,}",
             "yes" if each in lineup.loaded else "on request",
         )

@@ -50,6 +50,10 @@ def show_rate(rate: float | None) -> str:
     return "unknown" if rate is None else f"{rate:,.{1 if rate < 1000 else 0}f} tokens/s"
 
 
+def show_bandwidth(bandwidth: float) -> str:
+    return f"{bandwidth / 1e9:,.1f} GB/s"
+
+
 @contextmanager
 def progress(description: str, total: int, logged: bool = False) -> Iterator[Callable[[int], None]]:
     """A bar that vanishes when done, or one plain line where standard error is not a terminal.
@@ -91,6 +95,6 @@ def load_with_progress(prepared: "Prepared") -> "LoadedModel":
 
     prepared = download_with_notes(prepared)
     plan = prepared.admission.plan
-    weights = sum(rank.weights + rank.draft_lines.get("weights", 0) for rank in plan.ranks)
+    weights = sum(rank.weights + rank.draft_lines.get("weights", 0) for rank in plan.sides)
     with progress(f"Loading {show_bytes(weights)} of weights on {plan.device}", weights) as advance:
         return prepared.load(advance)

@@ -15,6 +15,8 @@ from steelyard.planner.options import Options
 from steelyard.planner.reasons import Obstacle, Reason, Shortfall
 from steelyard.planner.topology import Topology
 
+ONE_RANK_OFFLOADS = "several ranks cannot offload to host memory; one can, without --tp, --pp, --ep and --dp"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -40,6 +42,8 @@ def admit(deployment: Deployment, options: Options, context: int) -> Verdict:
     if fullest.total > estimator.budget:
         rank = fullest.stage * options.topology.stage_ranks if options.topology.ranks > 1 else None
         reasons.append(Shortfall(fullest, estimator.budget, rank))
+    if (host := stages[0].host) and host.total > estimator.host_budget:
+        reasons.append(Shortfall(host, estimator.host_budget, None, on_host=True))
     if deployment.device.present:  # a named card may be planned for, to be run by another engine
         reasons += unsupported
     return Verdict(reasons, unsupported, stages)
@@ -76,6 +80,8 @@ def _unsupported(deployment: Deployment, estimator: MemoryEstimator, stages: Seq
     elif topology.has_exchanges and device.present and not find_spec("torch"):
         message = "several ranks need torch; install Steelyard with its extra, as `pip install '.[ranks]'`"
         yield Obstacle("layout", message)
+    if topology.ranks > 1 and estimator.offload.kinds:
+        yield Obstacle("layout", ONE_RANK_OFFLOADS)
     if deployment.text_refused:
         yield Obstacle("text", deployment.text_refused)
     missing = estimator.missing_kernels(stages)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from steelyard.errors import Refused
@@ -18,7 +18,7 @@ from steelyard.planner.plan import Plan
 from steelyard.planner.quantizable import obstacles_to_quantizing
 from steelyard.planner.quantizations import in_smaller_quantizations
 from steelyard.planner.reasons import Shortfall
-from steelyard.planner.remedies import USEFUL_CONTEXT, Remedies, mended
+from steelyard.planner.remedies import Remedies, mended
 from steelyard.planner.search import Candidate, admitted_layouts
 from steelyard.planner.topology import Topology
 from steelyard.units import show_bytes
@@ -27,6 +27,8 @@ MOST_CHOICES = 3
 
 _OWN_FORMATS = ("r8", "r4")
 _GGUF_FORMATS = ("Q8_0", "Q6_K", "Q4_K_M")
+_GIB = 1 << 30
+_COMMON_HOST_BYTES = 1024 * _GIB  # the most that a named card's host is supposed to have
 _WORTHWHILE = 0.9  # of the weights' bytes, at most, for a format to count as smaller
 
 
@@ -50,12 +52,27 @@ def _choices(asked: Candidate, command: str) -> Iterator[Choice]:
         return
     verdict = start.verdict()
     found = [start] if verdict.admitted else _remedies(start, command, must_run=not verdict.unsupported)
+    was_given_a_host = start.options.host_memory is not None
+    if not verdict.admitted and (was_given_a_host or len(found) < MOST_CHOICES):
+        with_host = _with_more_host_memory(start)
+        found = [*with_host, *found][:MOST_CHOICES] if was_given_a_host else [*found, *with_host]
     for candidate in found:
         yield _worded(asked, searched, candidate, command)
     if verdict.admitted or not start.deployment.device.present or len(found) == MOST_CHOICES:
         return
     if not any(_differs_only_in_budget(candidate, start) for candidate in found):
         yield from _other_hardware(start)
+
+
+def _with_more_host_memory(start: Candidate) -> Iterator[Candidate]:
+    """The candidate with the `--host-memory` that its fastest split takes, if a machine has so much."""
+    device = start.deployment.device
+    if not start.options.offload or (device.present and not start.options.host_memory):
+        return
+    roomy = start.but(host_memory=device.host_memory if device.present else _COMMON_HOST_BYTES).offloaded()
+    verdict = roomy and roomy.verdict()
+    if verdict and not verdict.unsupported and (host := verdict.stages[0].host):
+        yield start.but(host_memory=-(-host.total // _GIB) * _GIB)
 
 
 def _remedies(start: Candidate, command: str, must_run: bool) -> list[Candidate]:
@@ -69,8 +86,11 @@ def _remedies(start: Candidate, command: str, must_run: bool) -> list[Candidate]
 
 
 def _smaller_quantization(start: Candidate, must_run: bool) -> Candidate | None:
-    """The repository's largest GGUF that is admitted with nothing else changed, or else its smallest, cut down."""
-    smallest = None
+    """The repository's largest GGUF that is admitted with nothing else changed, or else its smallest, cut down.
+
+    One that must be offloaded is the last resort.
+    """
+    too_large = []
     for candidate in in_smaller_quantizations(start):
         verdict = candidate.verdict()
         if must_run and verdict.unsupported:
@@ -78,9 +98,10 @@ def _smaller_quantization(start: Candidate, must_run: bool) -> Candidate | None:
         if verdict.admitted:
             return candidate
         if all(isinstance(reason, Shortfall) for reason in verdict.reasons):
-            smallest = candidate
-    cut_down = Remedies(smallest, (), must_run).ranked(MOST_CHOICES) if smallest else []
-    return next((candidate for candidate in cut_down if _has_the_same_room(candidate, start)), None)
+            too_large.append(candidate)
+    cut_down = Remedies(too_large[-1], (), must_run).ranked(MOST_CHOICES) if too_large else []
+    on_the_card = (candidate for candidate in cut_down if _has_the_same_room(candidate, start))
+    return next(chain(on_the_card, filter(Candidate.offloaded, too_large)), None)
 
 
 def _has_the_same_room(candidate: Candidate, start: Candidate) -> bool:
@@ -96,7 +117,7 @@ def _differs_only_in_budget(candidate: Candidate, start: Candidate) -> bool:
 def _as_searched(asked: Candidate, command: str) -> Candidate:
     """The candidate with the context and the cache that were left to the command: the least that would be of use."""
     options = asked.options
-    useful = max(USEFUL_CONTEXT, options.depth + (options.prompt or 1))
+    useful = max(capacity.USEFUL_CONTEXT, options.timed_tokens)
     context = options.context or min(useful, capacity.context_limit(asked.deployment, options))
     shared = context if command == "serve" else None
     return asked.but(context=context, cache_tokens=options.cache_tokens or shared)
@@ -150,6 +171,8 @@ def _changes(before: Options, after: Options, cache_was_given: bool) -> Iterator
         yield f"{after.cache_tokens:,} tokens of cache"
     if after.draft != before.draft:
         yield "no draft"
+    if after.host_memory != before.host_memory and after.host_memory:
+        yield f"offloaded to {show_bytes(after.host_memory)} of host memory"
     if (after.memory, after.reserve) != (before.memory, before.reserve) and after.device == before.device:
         yield f"a budget of {show_bytes(after.memory)}" if after.memory else "the device's own memory as the budget"
 

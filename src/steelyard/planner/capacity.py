@@ -11,6 +11,7 @@ from steelyard.planner.options import MAX_BATCH, Options
 from steelyard.spec.state import PAGE, pages_for
 from steelyard.spec.weights import MAX_COUNT
 
+USEFUL_CONTEXT = 4096  # sequences are given up, or cards added, before a context is cut to less
 SHORTEST_DEFAULT_CONTEXT = 256  # below this, shortening would admit a model that is of no use
 
 _INTERPOLATIONS = 4
@@ -25,8 +26,9 @@ def choose_context(deployment: Deployment, options: Options) -> int:
     else:
         longest = context_limit(deployment, options)
         fitting = max_context(deployment.estimator(options), longest, options.batch)
-        context = max(fitting, min(longest, SHORTEST_DEFAULT_CONTEXT))
-    if options.depth + (options.prompt or 1) > context:
+        shortest = SHORTEST_DEFAULT_CONTEXT if fitting else max(SHORTEST_DEFAULT_CONTEXT, options.timed_tokens)
+        context = max(fitting, min(longest, shortest))
+    if options.timed_tokens > context:
         raise BadUsage(f"--depth and --prompt together are more than the context of {context:,} tokens")
     return context
 
@@ -46,10 +48,10 @@ def _hard_limit(deployment: Deployment) -> int:
 
 def max_context(estimator: MemoryEstimator, limit: int, batch: int) -> int:
     def total(context: int) -> int:
-        return estimator.peak_bytes(context, batch)
+        return estimator.needed_budget(context, batch)
 
     # Below one chunk of a prompt, the workspace grows with the context too.
-    return _largest(limit, total, estimator.budget, start=estimator.chunk, step=PAGE)
+    return largest(limit, total, estimator.budget, start=estimator.chunk, step=PAGE)
 
 
 def max_sequences(estimator: MemoryEstimator, context: int) -> int:
@@ -61,21 +63,21 @@ def max_batch(estimator: MemoryEstimator, context: int, limit: int) -> int:
     replicas = estimator.topology.dp
 
     def total(sequences: int) -> int:
-        return estimator.peak_bytes(context, sequences * replicas)
+        return estimator.needed_budget(context, sequences * replicas)
 
-    return replicas * _largest(max(1, limit // replicas), total, estimator.budget)
+    return replicas * largest(max(1, limit // replicas), total, estimator.budget)
 
 
 def max_cache_tokens(estimator: MemoryEstimator, limit: int, context: int, batch: int) -> int:
     """The largest shared KV cache, in whole pages. It is 0 where not even one context fits."""
 
     def total(pages: int) -> int:
-        return replace(estimator, cache_tokens=PAGE * pages).peak_bytes(context, batch)
+        return replace(estimator, cache_tokens=PAGE * pages).needed_budget(context, batch)
 
-    return PAGE * _largest(pages_for(limit), total, estimator.budget)
+    return PAGE * largest(pages_for(limit), total, estimator.budget)
 
 
-def _largest(limit: int, total: Callable[[int], int], budget: int, start: int = 1, step: int = 1) -> int:
+def largest(limit: int, total: Callable[[int], int], budget: int, start: int = 1, step: int = 1) -> int:
     """The largest n up to `limit` whose total is within the budget, or 0.
 
     A total takes milliseconds. From `start` on it is nearly linear in n, rising after each multiple of `step`, so

@@ -205,6 +205,11 @@ def _capability(value: object, key: str) -> tuple[int, int] | None:
     raise BadUsage(f'{key} is {value!r}; give the major and minor number, such as "8.9"')
 
 
+def read_bandwidth(value: object, key: str) -> float:
+    """Read bytes a second as a card's file has them, such as "80 GB/s"."""
+    return _quantity(value, key, _LINK)
+
+
 def _quantity(value: object, key: str, measure: _Measure) -> float:
     def mistake(fix: str) -> BadUsage:
         return BadUsage(f"{key} is {value!r}; {fix}")

@@ -2,14 +2,19 @@
 
 The three are taken to overlap perfectly, and activations and latencies are left out, so a run is slower.
 Only a model that fits in the processor's cache, or routing that is far from uniform, can beat one.
+An offloaded model also waits for its host, since each layer needs the result of the one before.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from steelyard.backends.kernel import KernelRegistry
+from steelyard.backends.layout import HOST_KERNELS, Layout, lay_out
 from steelyard.planner.estimator import MemoryEstimator
-from steelyard.planner.peaks import Peaks
-from steelyard.spec.program import Program
+from steelyard.planner.peaks import HostPeaks, Peaks
+from steelyard.spec.ops import FusedMoe
+from steelyard.spec.program import MODEL, Program
 from steelyard.spec.work import Load, Work
 
 _MOST_MICRO_BATCHES = 8  # counts that are tried, from one up to the pipeline's depth
@@ -25,6 +30,8 @@ class Bound:
     bandwidth_s: float
     compute_s: float | None
     link_s: float | None
+    host_read_bytes: float = 0  # by the CPU, or for the link to the card
+    host_s: float = 0  # for which the device waits for the CPU, besides the longest of the other times
 
     @property
     def times(self) -> dict[str, float]:
@@ -32,11 +39,12 @@ class Bound:
 
     @property
     def seconds(self) -> float:
-        return max(self.times.values())
+        return max(self.times.values()) + self.host_s
 
     @property
     def limit(self) -> str:
-        return max(self.times, key=self.times.__getitem__)
+        times = self.times | {"host": self.host_s}
+        return max(times, key=times.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Ceiling:
 
     decode_tok_s: float | None = None
     user_decode_tok_s: float | None = None
-    decode_limit: str | None = None  # bandwidth, compute or link
+    decode_limit: str | None = None  # bandwidth, compute, link or host
     full_context_decode_tok_s: float | None = None
     full_context_user_decode_tok_s: float | None = None
     full_context_decode_limit: str | None = None
@@ -61,6 +69,8 @@ class Ceiling:
     basis: str = "unknown"
     decode_stages: Sequence[Bound] = ()  # of each rank in each pipeline stage
     prefill_stages: Sequence[Bound] = ()
+    host: HostPeaks | None = None  # the rates that an offloaded model's host is taken to have
+    hit_rate: float | None = None  # of its expert cache, as routing is taken to be uniform
 
 
 @dataclass(frozen=True)
@@ -70,20 +80,71 @@ class Roofline:
     programs: Sequence[Program]
 
     def bounds(self, load: Load) -> list[Bound]:
-        return [self.bound(program.work(load)) for program in self.programs]
+        if self.peaks.host:
+            return [self._offloaded_bound(self.peaks.host, load)]
+        return [self.bound(work) for work in self._works(load)]
+
+    def _works(self, load: Load) -> list[Work]:
+        return [program.work(load) for program in self.programs]
 
     def bound(self, work: Work) -> Bound:
         peaks = self.peaks
         assert peaks.bandwidth
-        compute: float | None = 0.0
-        for format, operations in work.operations.items():
-            native = peaks.operations.get(format.arithmetic or "")
-            peak = native or peaks.operations.get(self.estimator.kernels.arithmetic(format))
-            compute = compute + operations / peak if peak and compute is not None else None
+        compute = _compute_s(work, peaks.operations, self.estimator.kernels)
         link: float | None = 0.0
         if work.sent:
             link = work.sent / peaks.link if peaks.link else None
         return Bound(work.read, sum(work.operations.values()), work.sent, work.read / peaks.bandwidth, compute, link)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return lay_out(self.programs[0], self.estimator.kernels)
+
+    @property
+    def hit_rate(self) -> float | None:
+        """The share of the experts that the card caches, which under uniform routing is the share of hits."""
+        program = self.programs[0]
+        slots = program.offload.expert_slots
+        return None if slots is None else slots / program.trace.experts
+
+    def _offloaded_bound(self, host: HostPeaks, load: Load) -> Bound:
+        layout = self._layout
+        work = layout.device_program.work(load)
+        misses = self._misses(load)
+        on_cpu = layout.cpu_layers.program.work(load) if layout.cpu_layers else Work()
+        streams = layout.host_experts is not None and load.rows > layout.host_experts.program.limits.rows
+        if streams:  # the card computes every expert, while the link brings those that are not cached
+            work.sent += misses.read
+        else:
+            work.add(misses, -1)
+            on_cpu.add(misses)
+        bound = self.bound(replace(work, sent=0))
+        cpu_compute_s = _compute_s(on_cpu, host.operations, HOST_KERNELS)
+        cpu_s = max(on_cpu.read / host.bandwidth, cpu_compute_s or 0)
+        if misses.read and not streams:  # the card reads the hits meanwhile
+            assert self.peaks.bandwidth and self.hit_rate is not None
+            hits_s = misses.read * self.hit_rate / (1 - self.hit_rate) / self.peaks.bandwidth
+            cpu_s -= min(hits_s, misses.read / host.bandwidth)
+        return replace(
+            bound,
+            sent_bytes=work.sent,
+            link_s=work.sent / host.link,
+            compute_s=None if cpu_compute_s is None and layout.cpu_layers else bound.compute_s,
+            host_read_bytes=on_cpu.read + streams * misses.read,
+            host_s=cpu_s,
+        )
+
+    def _misses(self, load: Load) -> Work:
+        """The work of the experts that the card does not cache."""
+        program = self._layout.device_program
+        routed = Work()
+        for index in program.trace.op_ranges[MODEL]:
+            if isinstance(op := program.trace.ops[index], FusedMoe):
+                op.count(routed, program, load)
+        misses = Work()
+        if self.hit_rate is not None and self.hit_rate < 1:
+            misses.add(routed, 1 - self.hit_rate)
+        return misses
 
     def decode(self, sequences: int, depth: float) -> tuple[float, list[Bound]]:
         """Seconds for each sequence of one replica to gain a token, with the best count of micro-batches."""
@@ -107,12 +168,22 @@ class Roofline:
 class _KeptRoofline(Roofline):
     """A roofline that keeps the work that it counts, for other cards. A server, whose loads never repeat, must not."""
 
-    def bounds(self, load: Load) -> list[Bound]:
+    def _works(self, load: Load) -> list[Work]:
         kept = self.estimator.counts.work
         key = (self.programs[0].limits, load)
         if key not in kept:
-            kept[key] = [program.work(load) for program in self.programs]
-        return [self.bound(work) for work in kept[key]]
+            kept[key] = super()._works(load)
+        return kept[key]
+
+
+def _compute_s(work: Work, peaks: Mapping[str, float], kernels: KernelRegistry) -> float | None:
+    seconds = 0.0
+    for format, operations in work.operations.items():
+        peak = peaks.get(format.arithmetic or "") or peaks.get(kernels.arithmetic(format))
+        if not peak:
+            return None
+        seconds += operations / peak
+    return seconds
 
 
 def _limit(bounds: Sequence[Bound]) -> str:
@@ -159,4 +230,6 @@ def ceiling(estimator: MemoryEstimator, peaks: Peaks, context: int, batch: int, 
         basis=peaks.basis,
         decode_stages=decoding,
         prefill_stages=prefilling,
+        host=peaks.host,
+        hit_rate=roofline.hit_rate,
     )

@@ -85,14 +85,8 @@ class Deployment:
 
     def estimator(self, options: Options) -> MemoryEstimator:
         """The estimator for the options' layout, cache and budget."""
-        key = (
-            options.topology,
-            options.kv_dtype,
-            options.cache_tokens,
-            options.memory,
-            options.reserve,
-            options.offload,
-        )
+        budgets = (options.memory, options.reserve, options.host_memory)
+        key = (options.topology, options.offload, options.kv_dtype, options.cache_tokens, budgets)
         if key not in self._estimators:
             self._estimators[key] = self._new_estimator(options)
         return self._estimators[key]
@@ -103,7 +97,7 @@ class Deployment:
         assert self.model
         device = self.device
         on_host = device.kernels.on_host
-        driver_bytes = tokenizer_bytes(self.model.checkpoint) + self.extra_host_bytes if on_host else 0
+        driver_bytes = tokenizer_bytes(self.model.checkpoint) + self.extra_host_bytes
 
         available = device.memory
         if topology.ranks > 1:
@@ -114,9 +108,10 @@ class Deployment:
             holds_torch = topology.has_exchanges or (on_host and DistributedEnv.among(topology.ranks).launched)
             extra_runtime_bytes = communicator_bytes(on_host, device.ranks_per_device > 1) if holds_torch else 0
         else:
-            extra_runtime_bytes = driver_bytes
+            extra_runtime_bytes = driver_bytes if on_host else 0
 
         offload = options.offload if isinstance(options.offload, Offload) else Offload()
+        counted = (topology, options.kv_dtype, device.backend, offload)
         return MemoryEstimator(
             stages=stages,
             topology=topology,
@@ -128,7 +123,9 @@ class Deployment:
             stages_with_draft=[self.draft.added_to(stage) for stage in stages] if self.draft else (),
             num_draft_tokens=self.draft.longest if self.draft else 0,
             offload=offload,
-            counts=self._memo.counts.setdefault((topology, options.kv_dtype, device.backend, offload), Counts()),
+            host_budget=options.host_memory or device.host_memory,
+            extra_host_bytes=0 if on_host else driver_bytes,
+            counts=self._memo.counts.setdefault(counted, Counts()),
         )
 
 

@@ -41,6 +41,7 @@ class Device:
     unsupported: tuple[str, ...] = ()  # why Steelyard could run nothing on a named card
     notes: tuple[str, ...] = ()
     ranks_per_device: int = 1  # `memory` and the default `threads` are one rank's share
+    host_memory: int = 0  # available now for what is offloaded; a named card has only what the options give it
 
     @property
     def platform(self) -> Platform:
@@ -130,6 +131,7 @@ def _local_device(backend: str, found: LocalDevice, threads: int) -> Device:
         obstacles=found.obstacles,
         notes=found.notes,
         ranks_per_device=found.ranks_per_device,
+        host_memory=found.host_memory,
     )
 
 

@@ -27,14 +27,15 @@ class StagePlan:
     program: Program
     layout: Layout
     rank: Rank
+    host: Rank | None = None  # where part of it is in host memory
 
 
 @dataclass(frozen=True)
 class Counts:
     """What has been worked out for one layout on one back end. None of it depends on the budget or on the card."""
 
-    plans: dict[tuple[Limits, int], list[StagePlan]] = field(default_factory=dict)  # by `extra_runtime_bytes` too
-    totals: dict[Limits, int] = field(default_factory=dict)  # of the fullest rank, less `extra_runtime_bytes`
+    plans: dict[tuple[Limits, int, int], list[StagePlan]] = field(default_factory=dict)  # by the extra bytes too
+    totals: dict[Limits, tuple[int, int]] = field(default_factory=dict)  # the fullest rank's and the host's, less those
     missing: dict[Limits, list[str]] = field(default_factory=dict)  # kernels
     work: dict[tuple[Limits, Load], list[Work]] = field(default_factory=dict)  # of each stage
 
@@ -53,6 +54,8 @@ class MemoryEstimator:
     stages_with_draft: Sequence[Stage] = ()
     num_draft_tokens: int = 0
     offload: Offload = field(default_factory=Offload)
+    host_budget: int = 0
+    extra_host_bytes: int = 0  # added to the host's runtime line
     counts: Counts = field(default_factory=Counts, repr=False, compare=False)
 
     def unshared(self) -> "MemoryEstimator":
@@ -60,10 +63,15 @@ class MemoryEstimator:
         return replace(self, cache_tokens=None)
 
     @property
+    def drafted_stages(self) -> Sequence[Stage]:
+        """The stages as they run: with the draft, if there is one."""
+        return self.stages_with_draft or self.stages
+
+    @property
     def chunk(self) -> int:
         """The rows of a full step. Each step reads every expert, which pays only if each gets enough of the rows."""
         kernels = self.kernels
-        if self.offload.expert_slots is not None:
+        if self.offload.expert_slots is not None and not self.offload.layers:  # which would set the pace instead
             return max(kernels.chunk, kernels.streaming_chunk)
         is_sparse = any(stage.trace.active_share < SPARSE_BELOW for stage in self.stages)
         return max(kernels.chunk, kernels.sparse_chunk) if is_sparse else kernels.chunk
@@ -92,39 +100,64 @@ class MemoryEstimator:
 
     def plan_stages(self, context: int, batch: int) -> list[StagePlan]:
         """The plan of each stage. It is kept, for admission and for other cards; a search keeps only totals."""
-        key = (self.limits(context, batch), self.extra_runtime_bytes)
+        key = self._key(self.limits(context, batch))
         if key not in self.counts.plans:
             self.counts.plans[key] = self._count_stages(context, batch)
         return self.counts.plans[key]
 
+    def _key(self, limits: Limits) -> tuple[Limits, int, int]:
+        return limits, self.extra_runtime_bytes, self.extra_host_bytes
+
     def _count_stages(self, context: int, batch: int) -> list[StagePlan]:
         plans = []
         for index, program in enumerate(self.programs(context, batch)):
-            layout = lay_out(program, self.kernels)
-            runtime = self.kernels.runtime_bytes(program) + self.extra_runtime_bytes
-            rank = ledger.count(program, layout, runtime, index, len(self.stages[index].layers))
-            plan = StagePlan(program, layout, rank)
+            plan = self._count(program, index, self.kernels.runtime_bytes(program) + self.extra_runtime_bytes)
             if self.stages_with_draft:
                 plan = self._with_draft(plan, self.stages_with_draft[index])
             plans.append(plan)
         return plans
 
+    def _count(self, program: Program, index: int, runtime: int) -> StagePlan:
+        layout = lay_out(program, self.kernels)
+        on_cpu = self.offload.layers
+        rank = ledger.count(layout, runtime, index, len(self.stages[index].layers) - on_cpu)
+        if not (self.offload.kinds and (layout.parts or not self.kernels.on_host)):
+            return StagePlan(program, layout, rank)
+        host_runtime = self.kernels.host_runtime_bytes(program) + self.extra_host_bytes
+        return StagePlan(program, layout, rank, ledger.count_host(layout, host_runtime, on_cpu))
+
     def _with_draft(self, plain: StagePlan, stage: Stage) -> StagePlan:
         limits = plain.program.limits
         verified = min(VERIFIED_ROWS, limits.rows, limits.sequences * (1 + self.num_draft_tokens))
         limits = replace(limits, outputs=max(limits.outputs, verified), draft=self.num_draft_tokens)
-        program = self._program(stage, limits)
-        layout = lay_out(program, self.kernels)
-        return StagePlan(program, layout, ledger.with_draft(plain.rank, program, layout))
+        both = self._count(self._program(stage, limits), plain.rank.stage, plain.rank.runtime)
+        rank = ledger.with_draft(plain.rank, both.rank, ledger.handed_over_bytes(both.layout))
+        host = ledger.with_draft(plain.host, both.host) if plain.host and both.host else both.host
+        return replace(both, rank=rank, host=host)
 
     def peak_bytes(self, context: int, batch: int) -> int:
         """The total of the fullest rank."""
+        return self._totals(context, batch)[0] + self.extra_runtime_bytes
+
+    def host_bytes(self, context: int, batch: int) -> int:
+        """The total of the host's side; 0 where there is none."""
+        total = self._totals(context, batch)[1]
+        return total and total + self.extra_host_bytes
+
+    def needed_budget(self, context: int, batch: int) -> int:
+        """The total of the fullest rank; or where the host is short, as much over the budget as that is."""
+        short = self.host_bytes(context, batch) - self.host_budget
+        return max(self.peak_bytes(context, batch), self.budget + short if short > 0 else 0)
+
+    def _totals(self, context: int, batch: int) -> tuple[int, int]:
         limits = self.limits(context, batch)
         totals = self.counts.totals
         if limits not in totals:
-            stages = self.counts.plans.get((limits, self.extra_runtime_bytes)) or self._count_stages(context, batch)
-            totals[limits] = max(stage.rank.total for stage in stages) - self.extra_runtime_bytes
-        return totals[limits] + self.extra_runtime_bytes
+            stages = self.counts.plans.get(self._key(limits)) or self._count_stages(context, batch)
+            fullest = max(stage.rank.total for stage in stages) - self.extra_runtime_bytes
+            host = stages[0].host
+            totals[limits] = fullest, host.total - self.extra_host_bytes if host else 0
+        return totals[limits]
 
     def missing_kernels(self, stages: Sequence[StagePlan]) -> list[str]:
         """A sentence for each thing that the planned stages need and the back end lacks."""

@@ -1,18 +1,20 @@
-"""A rank's memory, line by line. Every line but `runtime` is a sum over the arena's own regions."""
+"""The memory of a rank, or of its host, line by line. Every line but `runtime` is a sum over the arenas' regions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from steelyard.backends.layout import Holds, Layout
-from steelyard.spec.program import Program
+from steelyard.spec.program import Space
 
-LINES = ("weights", "kv_cache", "state", "workspace", "draft", "runtime")
+LINES = ("weights", "expert_cache", "kv_cache", "state", "workspace", "draft", "runtime")
 
 
 @dataclass(frozen=True)
 class Rank:
-    """The bytes that one rank holds. `total` is the sum of the six lines before it."""
+    """The bytes that one rank holds, on its device or on its host. `total` is the sum of the lines before it."""
 
     weights: int
+    expert_cache: int  # copies of experts that are in host memory
     kv_cache: int  # windows included
     state: int  # fixed for each sequence, whatever its length
     workspace: int
@@ -25,30 +27,48 @@ class Rank:
     draft_lines: dict[str, int] = field(default_factory=dict, hash=False)  # what `draft` is the sum of
 
 
-def count(program: Program, layout: Layout, runtime: int, stage: int, layers: int) -> Rank:
-    weights = layout.held(Holds.WEIGHTS)
-    cache = layout.held(Holds.CACHE)
-    state = layout.held(Holds.STATE)
+def count(layout: Layout, runtime: int, stage: int, layers: int) -> Rank:
+    """The device's side."""
+    return _sum([layout], layout.nbytes, runtime, stage, layers)
+
+
+def count_host(layout: Layout, runtime: int, layers: int) -> Rank:
+    """The host's side of an offloaded program: the arena of each part, and what the device's kernels keep there."""
+    parts = [part.layout for part in layout.parts]
+    pinned = 0 if layout.space is Space.HOST else layout.arenas.get(Space.HOST, 0)
+    return _sum(parts, pinned + sum(part.nbytes for part in parts), runtime, 0, layers)
+
+
+def _sum(layouts: Sequence[Layout], nbytes: int, runtime: int, stage: int, layers: int) -> Rank:
+    kinds = (Holds.WEIGHTS, Holds.EXPERT_CACHE, Holds.CACHE, Holds.STATE)
+    held = {holds: sum(layout.held(holds) for layout in layouts) for holds in kinds}
+    programs = [layout.device_program for layout in layouts]
+    growth = sum(cache.growth(program.cache_format) for program in programs for cache in program.trace.caches)
     return Rank(
-        weights=weights,
-        kv_cache=cache,
-        state=state,
-        workspace=layout.nbytes - weights - cache - state,  # alignment included
+        weights=held[Holds.WEIGHTS],
+        expert_cache=held[Holds.EXPERT_CACHE],
+        kv_cache=held[Holds.CACHE],
+        state=held[Holds.STATE],
+        workspace=nbytes - sum(held.values()),  # alignment included
         draft=0,
         runtime=runtime,
-        total=layout.nbytes + runtime,
-        kv_bytes_per_token=round(sum(cache.growth(program.cache_format) for cache in program.trace.caches)),
+        total=nbytes + runtime,
+        kv_bytes_per_token=round(growth),
         stage=stage,
         layers=layers,
     )
 
 
-def with_draft(plain: Rank, program: Program, layout: Layout) -> Rank:
-    """Add the `draft` line: all that the arena with a draft holds beyond the one without."""
-    both = count(program, layout, plain.runtime, plain.stage, plain.layers)
+def handed_over_bytes(layout: Layout) -> int:
+    """The size of the buffers that a draft's passes take from the model's."""
+    buffers = {buffer for each in layout.device_program.trace.passes for buffer in each.inputs}
+    return sum(layout.regions[buffer].nbytes for buffer in buffers)
+
+
+def with_draft(plain: Rank, both: Rank, handed_over: int = 0) -> Rank:
+    """Add the `draft` line: all that the arenas with a draft hold beyond those without."""
     scratch = both.workspace - plain.workspace
-    handed_over = {buffer for each in program.trace.passes for buffer in each.inputs}
-    hidden_states = min(scratch, sum(layout.regions[buffer].nbytes for buffer in handed_over))
+    hidden_states = min(scratch, handed_over)
     lines = {
         "weights": both.weights - plain.weights,
         "kv_cache": both.kv_cache - plain.kv_cache,
@@ -56,4 +76,6 @@ def with_draft(plain: Rank, program: Program, layout: Layout) -> Rank:
         "rollback_state": both.state - plain.state,
         "workspace": scratch - hidden_states,
     }
-    return replace(plain, draft=sum(lines.values()), total=both.total, draft_lines=lines)
+    return replace(
+        plain, expert_cache=both.expert_cache, draft=sum(lines.values()), total=both.total, draft_lines=lines
+    )

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypedDict
 
 from steelyard.errors import BadUsage
+from steelyard.planner.cards import read_bandwidth
 from steelyard.planner.topology import Topology
 from steelyard.spec.formats import BF16, CACHE_INT8, F16, F32, FP8, Format
 from steelyard.spec.program import Offload
@@ -56,6 +57,9 @@ class LoadArguments(TypedDict, total=False):
     ep: int | None
     dp: int | None
     offload: bool | None
+    host_memory: int | str | None
+    host_bandwidth: float | str | None
+    link_bandwidth: float | str | None
 
 
 class PlanArguments(LoadArguments, total=False):
@@ -84,6 +88,12 @@ def _yarn(value: object, name: str) -> float:
     return int(value) if value == int(value) else value  # a command then says 4, and not 4.0
 
 
+def _offload(value: object, name: str) -> bool | Offload:
+    if not isinstance(value, bool | Offload):
+        raise BadUsage(f"offload is {value!r}; it must be True or False")
+    return value
+
+
 _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "device": lambda value, name: str(value),
     "devices": lambda value, name: str(value),
@@ -98,6 +108,10 @@ _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "prompt": parse_tokens,
     "depth": partial(parse_tokens, least=0),
     "kv_dtype": _cache_name,
+    "offload": _offload,
+    "host_memory": lambda value, name: parse_bytes(value, "host-memory"),
+    "host_bandwidth": lambda value, name: read_bandwidth(value, "host-bandwidth"),
+    "link_bandwidth": lambda value, name: read_bandwidth(value, "link-bandwidth"),
 }
 
 
@@ -128,12 +142,17 @@ class Options:
     ep: int = 1
     dp: int = 1
     offload: bool | Offload = True  # whether host memory may take what does not fit; or exactly what it takes
+    host_memory: int | None = None  # the budget there; default: what is available now, or for a named card none
+    host_bandwidth: float | None = None  # bytes a second, for the ceilings
+    link_bandwidth: float | None = None
     prompt: int | None = None
     depth: int = 0
 
     @classmethod
     def read(cls, **arguments: Any) -> "Options":
         given = {key: value for key, value in arguments.items() if value is not None}
+        if given.pop("no_offload", False):  # the flag
+            given["offload"] = False
         given |= {key: parse(given[key], key) for key, parse in _PARSERS.items() if key in given}
         return cls(**given)
 
@@ -145,6 +164,8 @@ class Options:
                 raise BadUsage(f"{name} is {value!r}; it must be a whole number from 1 to {most:,}")
         if self.yarn_context and not self.yarn:
             raise BadUsage("--yarn-context goes with --yarn")
+        if self.host_memory and not self.offload:
+            raise BadUsage("--host-memory does not go with --no-offload")
         if self.topology.ranks > MAX_RANKS:
             raise BadUsage(f"{self.topology} is {self.topology.ranks:,} ranks; the limit is {MAX_RANKS:,}")
 
@@ -155,6 +176,11 @@ class Options:
     @property
     def cache_format(self) -> Format:
         return CACHE_FORMATS[self.kv_dtype]
+
+    @property
+    def timed_tokens(self) -> int:
+        """The least context that holds the case which the ceilings are for."""
+        return self.depth + (self.prompt or 1)
 
     def budget(self, available: int) -> int:
         memory = self.memory or available
@@ -173,6 +199,12 @@ class Options:
             if field.name == "offload":
                 words += [] if self.offload else ["--no-offload"]
             elif (value := getattr(self, field.name)) != field.default:
-                is_size = field.name in ("memory", "reserve") and isinstance(value, int)
-                words += [f"--{field.name.replace('_', '-')}", spell_bytes(value) if is_size else str(value)]
+                words += [f"--{field.name.replace('_', '-')}", _spelt(field.name, value)]
         return shlex.join(words)
+
+
+def _spelt(name: str, value: Any) -> str:
+    if name.endswith("_bandwidth"):
+        return f"{spell_bytes(round(value))}/s" if value % 10**6 == 0 else f"{value:.0f}"
+    is_size = name in ("memory", "reserve", "host_memory") and isinstance(value, int)
+    return spell_bytes(value) if is_size else str(value)

@@ -18,11 +18,23 @@ _BUSY_KEPT_S = 600
 
 
 @dataclass(frozen=True)
+class HostPeaks:
+    """The rates of a card's host. Each basis is given, measured or assumed."""
+
+    bandwidth: float  # bytes a second that its CPU reads
+    bandwidth_basis: str
+    link: float  # bytes a second that it can send to the card
+    link_basis: str
+    operations: Mapping[str, float]  # of its CPU, where that was measured
+
+
+@dataclass(frozen=True)
 class Peaks:
     bandwidth: float | None  # bytes a second
     operations: Mapping[str, float]  # dense, a second, by arithmetic; an unknown one is left out
     basis: str
     link: float | None = None  # bytes a second that one rank can send
+    host: HostPeaks | None = None  # for a program that is offloaded
 
     def or_better(self, other: "Peaks") -> "Peaks":
         operations = {kind: max(rate, other.operations.get(kind, 0)) for kind, rate in self.operations.items()}
@@ -39,7 +51,7 @@ def _as_peaks(rates: Mapping[str, float]) -> Peaks:
 
 
 def cached_peaks(device_id: str) -> Peaks | None:
-    """The peaks that were measured earlier. `device_id` is a GPU's UUID, or a CPU's thread count."""
+    """The peaks that were measured earlier. `device_id` is a CPU's thread count, or a GPU's UUID and perhaps "link"."""
     stored = recall("peaks", _key(device_id))
     if not stored:
         return None

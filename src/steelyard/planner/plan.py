@@ -9,13 +9,38 @@ from steelyard.planner.ceiling import Ceiling
 from steelyard.planner.choice import Choice
 from steelyard.planner.ledger import Rank
 from steelyard.spec.program import Task
+from steelyard.units import show_bytes
 
 # The keys of each of `layouts` in the JSON, besides `total`.
 _SUMMARY = (
     *("device", "product", "format", "kv_dtype", "cards", "tp", "pp", "ep", "dp", "context", "batch", "cache_tokens"),
     *("admitted", "runnable", "missing_kernels", "budget", "max_context", "max_sequences", "ceiling"),
-    *("command", "fewer_cards"),
+    *("command", "fewer_cards", "offload", "host"),
 )
+
+
+@dataclass(frozen=True)
+class Split:
+    """What a plan keeps off its device."""
+
+    cpu_layers: int
+    experts: int | None  # of each layer, where they are in host memory
+    cached_experts: int | None  # how many of those the card has room for
+    tables: str  # where the tables that are only read by rows are: device, host or disk
+    disk_bytes: int
+
+    def __str__(self) -> str:
+        clauses = []
+        if self.cpu_layers:
+            clauses.append(f"the CPU runs {self.cpu_layers:,} layer{'s' * (self.cpu_layers > 1)}")
+        if self.experts:
+            cached = f"{self.cached_experts:,} of each layer's {self.experts:,} cached on the card"
+            clauses.append(f"the experts are in host memory, with {cached}")
+        if self.disk_bytes:
+            clauses.append(f"{show_bytes(self.disk_bytes)} of embeddings are read from disk")
+        elif self.tables == "host" and not self.cpu_layers:
+            clauses.append("the embeddings are in host memory")
+        return ", and ".join(clauses)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +78,9 @@ class Plan:
     max_context: int | None = None
     max_sequences: int | None = None  # with a whole context of cache each
     ranks: list[Rank] = field(default_factory=list)
+    offload: Split | None = None
+    host: Rank | None = None  # what is in host memory, where the plan offloads
+    host_budget: int | None = None
     layouts: "list[Plan] | None" = None  # of a search: those that fit, fewest cards first
     ranking: bool = False  # `layouts` has one row for each kind of card
     fewer_cards: Choice | None = None  # in a row of a ranking: how few would do in 4 bits
@@ -65,6 +93,11 @@ class Plan:
         return self._ceiling()
 
     @property
+    def sides(self) -> list[Rank]:
+        """Every ledger: those of the ranks, and then any of the host."""
+        return [*self.ranks, self.host] if self.host else self.ranks
+
+    @property
     def refusal(self) -> str:
         """The reasons as one message, with the choices."""
         heading = ["This fits:" if len(self.choices) == 1 else "These fit:"] if self.choices else []
@@ -74,7 +107,7 @@ class Plan:
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.repr}
         values |= {"ranks": [asdict(rank) for rank in self.ranks], "ceiling": asdict(self.ceiling)}
         values["choices"] = [asdict(choice) for choice in self.choices]
-        values["fewer_cards"] = self.fewer_cards and asdict(self.fewer_cards)
+        values |= {name: values[name] and asdict(values[name]) for name in ("fewer_cards", "offload", "host")}
         if self.layouts is not None:
             values["layouts"] = [_summary(layout) for layout in self.layouts]
         return values

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from steelyard.planner.admission import ONE_RANK_OFFLOADS
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.draft import Draft
+from steelyard.planner.offload import could_offload, offloaded
 from steelyard.planner.options import Options
 from steelyard.planner.planning import Admission, make_plan
 
@@ -19,10 +21,20 @@ def plan_deployment(deployment: Deployment, options: Options, command: str = "pl
 
 
 def plan_without_advice(deployment: Deployment, options: Options) -> tuple[Deployment, Admission]:
-    """The plan, and the deployment that it is of: `--draft auto` falls back on the look-up, which has no weights."""
+    """The plan, and the deployment that it is of.
+
+    Where it does not fit, `--draft auto` falls back on the look-up, which has no weights, and then it is offloaded.
+    """
     admission = make_plan(deployment, options)
     draft = deployment.draft
     if not admission.plan.admitted and draft and draft.chosen and draft.model:
         why = f"{draft.name} would suit, but with it {admission.plan.reasons[0]}"
         return plan_without_advice(replace(deployment, draft=Draft(chosen=why)), options)
+    plan = admission.plan
+    if not any(rank.total > plan.budget for rank in plan.ranks):
+        return deployment, admission
+    if split := offloaded(deployment, options):
+        return deployment, make_plan(deployment, split, asked=options)
+    if plan.cards > 1 and could_offload(deployment, options) and not deployment.device.kernels.on_host:
+        return deployment, replace(admission, plan=replace(plan, reasons=[*plan.reasons, ONE_RANK_OFFLOADS]))
     return deployment, admission

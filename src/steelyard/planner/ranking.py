@@ -24,6 +24,8 @@ def rank_layouts(deployment: Deployment, options: Options, kept: Degrees) -> Adm
     compared, notes = _at_one_context(deployment, options)
     layouts = admitted_layouts(Candidate(deployment, compared), kept)
     rows = [make_plan(layout.deployment, layout.options) for layout in layouts]
+    if row := _offloaded_row(Candidate(deployment, compared)):
+        rows.append(row)
     rows.sort(key=lambda row: (row.plan.cards, not row.plan.runnable))
     if rows:
         return _with_rows(rows, notes)
@@ -61,8 +63,7 @@ def _at_one_context(deployment: Deployment, options: Options) -> tuple[Options, 
     """The options with the context at which every row is weighed, and a note if the user did not choose it."""
     if options.context or deployment.model is None:
         return options, []
-    needed = options.depth + (options.prompt or 1)
-    context = min(capacity.context_limit(deployment, options), max(COMPARED_CONTEXT, needed))
+    context = min(capacity.context_limit(deployment, options), max(COMPARED_CONTEXT, options.timed_tokens))
     return replace(options, context=context), [f"every row is for a context of {context:,} tokens; see --context"]
 
 
@@ -72,6 +73,8 @@ def _row(asked: Candidate, kept: Degrees) -> Admission | None:
         asked.options.budget(asked.deployment.device.memory)
     except BadUsage:  # the reserve is all of this card
         return None
+    if row := _offloaded_row(asked):
+        return row
     layouts = _on_fewest_cards(asked, kept)
     first = next(layouts, None)
     if first is None:
@@ -81,6 +84,12 @@ def _row(asked: Candidate, kept: Degrees) -> Admission | None:
         runnable = next((layout for layout in layouts if not layout.verdict().unsupported), first)
         row = make_plan(runnable.deployment, runnable.options)
     return replace(row, plan=replace(row.plan, fewer_cards=_in_four_bits(asked, kept, row.plan)))
+
+
+def _offloaded_row(asked: Candidate) -> Admission | None:
+    """The plan on one card with its host, where the card alone is too small."""
+    split = asked.offloaded()
+    return make_plan(split.deployment, split.options, asked.options) if split else None
 
 
 def _on_fewest_cards(asked: Candidate, kept: Degrees) -> Iterator[Candidate]:
@@ -114,7 +123,7 @@ def _place_in_ranking(plan: Plan) -> tuple[int, bool, float]:
 
 def _with_rows(rows: Sequence[Admission], notes: Sequence[str]) -> Admission:
     first = rows[0]
-    of_rows = dict.fromkeys(note for row in rows for note in row.plan.notes)
+    of_rows = dict.fromkeys(note for row in rows if row is first or not row.plan.offload for note in row.plan.notes)
     plan = replace(first.plan, layouts=[row.plan for row in rows], notes=[*of_rows, *notes])
     return replace(first, plan=plan)
 

@@ -7,7 +7,7 @@ from steelyard.planner.ledger import Rank
 from steelyard.units import show_bytes
 
 # The order in which lines are given their part of the budget: the one that can shrink least comes first.
-_FILL_ORDER = ("weights", "runtime", "draft", "workspace", "state", "kv_cache")
+_FILL_ORDER = ("weights", "runtime", "draft", "workspace", "state", "kv_cache", "expert_cache")
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,12 @@ class Obstacle:
 
 @dataclass(frozen=True)
 class Shortfall:
-    """A rank that needs more than the budget."""
+    """A rank, or its host, that needs more than the budget."""
 
     ledger: Rank
     budget: int
     rank: int | None  # its number, where there are several
+    on_host: bool = False
 
     @property
     def excess(self) -> int:
@@ -47,6 +48,7 @@ class Shortfall:
         line, left = self.first_short_line()
         needed = getattr(self.ledger, line)
         message = "" if self.rank is None else f"on rank {self.rank}, "
+        message += "it does not fit the card alone, and on the host " if self.on_host else ""
         message += f"{line} is short by {_exactly(needed - left)}"
         if needed - left != self.excess:
             message += f", and the whole plan by {_exactly(self.excess)}"

@@ -6,14 +6,13 @@ from dataclasses import asdict, dataclass, replace
 
 from steelyard.errors import Refused
 from steelyard.planner import capacity
+from steelyard.planner.capacity import USEFUL_CONTEXT
 from steelyard.planner.devices import find_device
 from steelyard.planner.options import CACHE_FORMATS, Options
 from steelyard.planner.reasons import Shortfall
 from steelyard.planner.search import Candidate, admitted_layouts
 from steelyard.planner.topology import Topology
 from steelyard.spec.state import PAGE
-
-USEFUL_CONTEXT = 4096  # sequences are given up, or cards added, before a context is cut to less
 
 _ROUND_TOKENS = 1024
 _ROUND_BYTES = 1 << 20
@@ -191,7 +190,7 @@ def _smaller_loads(candidate: Candidate) -> Iterator[Candidate]:
 def _resized(candidate: Candidate, context: int, batch: int) -> Candidate:
     """The candidate with a smaller load. A shared cache then holds one context."""
     options = candidate.options
-    if options.depth + (options.prompt or 1) > context:
+    if options.timed_tokens > context:
         candidate = candidate.but(depth=0, prompt=None)
     return candidate.but(context=context, batch=batch, cache_tokens=options.cache_tokens and context)
 

@@ -9,6 +9,7 @@ from steelyard.planner.admission import Verdict, admit, obstacles_to_planning
 from steelyard.planner.capacity import choose_context
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.devices import find_device
+from steelyard.planner.offload import offloaded
 from steelyard.planner.options import Options
 from steelyard.planner.placement import Placer
 from steelyard.planner.topology import Topology
@@ -39,6 +40,12 @@ class Candidate:
 
     def in_format(self, name: str) -> "Candidate":
         return Candidate(self.deployment.in_format(name), replace(self.options, format=name))
+
+    def offloaded(self) -> "Candidate | None":
+        """The candidate as the planner would offload it, if it must and that is then admitted."""
+        options = None if self.fits() else offloaded(self.deployment, self.options)
+        split = options and replace(self, options=options)
+        return split if split and split.verdict().admitted else None
 
     def verdict(self) -> Verdict:
         """Admission's answer, at the context that a plan would take."""

@@ -7,9 +7,12 @@ from steelyard.planner.allowances import server_bytes
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.options import Options
 from steelyard.planner.planner import plan_without_advice
+from steelyard.planner.planning import Admission
 
 _TOKENS_PER_SEQUENCE = 1024  # of cache: a fair length
 _MODEST_CONTEXT = 32_768
+_OFFLOADED_BATCHES = (8, 4, 2, 1)
+_OFFLOADED_BATCH_SHARE = 0.05  # of the budget
 
 
 def with_server_memory(deployment: Deployment) -> Deployment:
@@ -18,20 +21,27 @@ def with_server_memory(deployment: Deployment) -> Deployment:
     return replace(deployment, extra_host_bytes=server_bytes(deployment.model.trace.vocabulary))
 
 
-def serving_batch(deployment: Deployment, options: Options) -> int:
-    """The batch that `serve` takes by default for a model that has the device to itself: a power of two a replica.
+def serving_batch(deployment: Deployment, options: Options, *, one_of_several: bool = False) -> int:
+    """The batch that `serve` takes by default: a power of two a replica. One of several models has the usual one.
 
     Its own memory, such as recurrent state and windows, takes at most half of what one sequence would leave free.
     It is above the device's usual batch only if the cache then holds a fair length for every sequence.
+    An offloaded model has a small one, since each sequence brings experts of its own to the CPU.
     """
     kernels = deployment.device.kernels
     _, alone = plan_without_advice(deployment, replace(options, batch=1))
     if not (kernels.largest_serving_batch and alone.plan.admitted and deployment.model) or deployment.model.recipe:
         return options.batch
     assert alone.estimator and alone.plan.context
+    if alone.plan.host:
+        return _offloaded_batch(alone)
     context = options.context or min(alone.plan.context, _TOKENS_PER_SEQUENCE)
     replicas = options.topology.dp
     least = replace(alone.estimator, cache_tokens=options.cache_tokens or context)
+    if one_of_several:  # less than the usual batch is better than offloading
+        shortest = options.context or min(context, capacity.SHORTEST_DEFAULT_CONTEXT)
+        least = replace(least, cache_tokens=options.cache_tokens or shortest)
+        return capacity.max_batch(least, shortest, options.batch) or options.batch
     halfway = (least.peak_bytes(context, 1) + least.budget) // 2
 
     def suits(sequences: int) -> bool:
@@ -48,6 +58,15 @@ def serving_batch(deployment: Deployment, options: Options) -> int:
     return sequences * replicas
 
 
+def _offloaded_batch(alone: Admission) -> int:
+    """The largest batch that takes little of the card from the weights."""
+    estimator = alone.estimator
+    context = alone.plan.context
+    assert estimator and context
+    most = estimator.peak_bytes(context, 1) + _OFFLOADED_BATCH_SHARE * estimator.budget
+    return next(batch for batch in _OFFLOADED_BATCHES if estimator.peak_bytes(context, batch) <= most)
+
+
 def serving_options(
     deployment: Deployment, options: Options, *, one_of_several: bool = False
 ) -> tuple[Options, list[str]]:
@@ -62,6 +81,8 @@ def serving_options(
     _, alone = plan_without_advice(deployment, replace(options, batch=1))
     if not alone.plan.admitted:  # the refusal is to count the least cache that a server would take
         return replace(options, cache_tokens=options.cache_tokens or options.context), []
+    if alone.plan.offload:  # which has defaults of its own
+        return options, []
     assert alone.estimator and alone.plan.context and deployment.model
     estimator = alone.estimator
     modest = one_of_several or (estimator.kernels.on_host and options.memory is None)

@@ -34,8 +34,8 @@ class Source:
         """Raises `Refused` unless the model can run with the whole budget. It fetches no weights and allocates none."""
         deployment = with_server_memory(deployment_for(self.model, self.options, self._device_now()))
         options = self.options
-        if self.chooses_batch and not self.one_of_several:
-            options = replace(options, batch=serving_batch(deployment, options))
+        if self.chooses_batch:
+            options = replace(options, batch=serving_batch(deployment, options, one_of_several=self.one_of_several))
         options, notes = serving_options(deployment, options, one_of_several=self.one_of_several)
         prepared = admit(deployment, options, "serve")
         prepared.admission.plan.notes.extend(notes)
@@ -47,10 +47,12 @@ class Source:
         Other programs may have grown since the server started. A GPU then refuses an allocation, but a host grants it
         and later kills the process.
         """
-        if not self.device.kernels.on_host or self.options.topology.ranks > 1:
-            return self.device
-        ours = psutil.Process().memory_info().rss
-        return replace(self.device, memory=min(self.device.memory, available_memory() + ours))
+        device = self.device
+        if self.options.topology.ranks > 1:
+            return device
+        free = available_memory() + psutil.Process().memory_info().rss
+        device = replace(device, host_memory=min(device.host_memory, free))
+        return replace(device, memory=min(device.memory, free)) if device.kernels.on_host else device
 
     def on_this_machine(self, downloaded: Prepared) -> "Source":
         """The same model and draft by their absolute paths, which unlike a hub id can never start a download."""
@@ -125,3 +127,5 @@ class ListedModel:
         self.context = plan.context
         self.budget = plan.budget
         self.planned_bytes = max(rank.total for rank in plan.ranks)
+        self.host_budget = plan.host_budget or 0
+        self.host_bytes = plan.host.total if plan.host else 0  # of a model that is offloaded

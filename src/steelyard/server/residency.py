@@ -18,6 +18,7 @@ from steelyard.server.listing import ListedModel
 from steelyard.server.served_model import ServedModel
 from steelyard.server.stepper import Stepper
 from steelyard.server.tuning import release_freed_memory
+from steelyard.spec.program import Space
 from steelyard.units import show_bytes
 
 
@@ -264,19 +265,22 @@ def _read_again(listed: ListedModel) -> Prepared:
 
 
 def must_leave(newcomer: ListedModel, loaded: Sequence[ListedModel]) -> list[ListedModel]:
-    """The models to unload so that all plans together stay within the budget that has just admitted a newcomer.
+    """The models to unload so that all plans together stay within the budgets that have just admitted a newcomer.
 
     `loaded` has first the model that would be missed least.
     """
     if newcomer.source.options.topology.ranks > 1:  # two groups of ranks could each wait in a collective for the other
         return list(loaded)
-    room = newcomer.budget - newcomer.planned_bytes
+    device = newcomer.source.device
+    room = {device.kernels.space: newcomer.budget - newcomer.planned_bytes}
+    if newcomer.host_bytes:  # it is offloaded only because the whole card is too small, so it has all of that
+        room = {device.kernels.space: 0, Space.HOST: newcomer.host_budget - newcomer.host_bytes}
     leaving = []
     for model in reversed(loaded):
-        if model.source.device.backend != newcomer.source.device.backend:  # it is in another memory
-            continue
-        if model.planned_bytes <= room:
-            room -= model.planned_bytes
+        held = {Space.HOST: model.host_bytes, model.source.device.kernels.space: model.planned_bytes}
+        left = {space: nbytes - held.get(space, 0) for space, nbytes in room.items()}
+        if min(left.values()) >= 0:
+            room = left
         else:
             leaving.append(model)
     return leaving

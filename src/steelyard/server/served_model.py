@@ -8,7 +8,6 @@ from steelyard.chat.layer import ChatLayer
 from steelyard.engine.load import Prepared
 from steelyard.engine.loaded import LoadedModel
 from steelyard.engine.retrieval import Retriever
-from steelyard.planner.ceiling import Roofline
 from steelyard.text.detokenizer import TokenBytes
 
 
@@ -18,13 +17,11 @@ class ServedModel:
         self.prepared = prepared
         self.text_processor = prepared.text_processor
         self.plan = prepared.admission.plan
-        peaks = prepared.deployment.device.peaks()  # before the load, which may leave a probe no room
+        peaks = prepared.admission.peaks()  # before the load, which may leave a probe no room
         self._engine = load(prepared)
         self.core = self._engine.core
         self.context = self.core.limits.context
-        assert prepared.admission.estimator
-        programs = [stage.program for stage in prepared.admission.stages]
-        self._roofline = Roofline(prepared.admission.estimator, peaks, programs)
+        self._roofline = prepared.admission.roofline(peaks)
         self.core.make_resident()  # now, and not in the middle of a reply
         # Where the checkpoint asks for no sampling of its own, the temperature is the APIs' default.
         defaults = self.text_processor.defaults

@@ -5,6 +5,8 @@ import gc
 import platform
 import sys
 
+from steelyard.backends.host_resources import trim_heap
+
 _SWITCH_S = 0.001
 _YOUNG_OBJECTS = 20_000
 
@@ -28,5 +30,4 @@ def tune_for_serving() -> None:
 def release_freed_memory() -> None:
     """Give the system what an unloaded model has left in the heap: its tokenizer, headers and programs."""
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)  # `free` returns only the top of a heap
+    trim_heap()

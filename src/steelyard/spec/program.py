@@ -127,6 +127,11 @@ class Trace:
         """The weights of the routed experts. The first axis of each is the experts."""
         return tuple(dict.fromkeys(each for op in self.ops if isinstance(op, FusedMoe) for each in op.find(Weight)))
 
+    @property
+    def experts(self) -> int:
+        """Number of routed experts in a layer, at most."""
+        return max((weight.shape[0] for weight in self.routed), default=0)
+
     @cached_property
     def readers(self) -> dict[Buffer, tuple[Weight, ...]]:
         """The matrices that multiply each buffer."""

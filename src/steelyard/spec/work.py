@@ -38,3 +38,9 @@ class Work:
     read: float = 0  # bytes of weights and state; activations are left out
     sent: float = 0  # bytes to other ranks
     operations: defaultdict[Format, float] = field(default_factory=lambda: defaultdict(float))  # by the stored operand
+
+    def add(self, other: "Work", share: float = 1) -> None:
+        self.read += share * other.read
+        self.sent += share * other.sent
+        for format, operations in other.operations.items():
+            self.operations[format] += share * operations

@@ -13,11 +13,13 @@ from typing import NamedTuple
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
-from steelyard.backends import abi, step_table
+from steelyard.backends import abi, host_resources, step_table
 from steelyard.backends.cuda.common import structs
 from steelyard.backends.cuda.launch import Instantiation, Params
 from steelyard.backends.cuda.tensor_map import TensorMap
 from steelyard.disk_cache import remembered
+
+_BYTES_A_COMPILE = 256 << 20  # NVRTC takes 150 MiB for a large kernel
 
 SOURCES = Path(__file__).parent  # kernels include one another by their paths from here
 
@@ -113,5 +115,8 @@ def _cached(kernel: Instantiation, arch: str) -> Binary:
 def binaries(kernels: Iterable[Instantiation], arch: str) -> dict[Instantiation, Binary]:
     """Each distinct kernel's binary, from the cache or compiled in parallel."""
     wanted = list(dict.fromkeys(kernels))
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return dict(zip(wanted, pool.map(lambda kernel: _cached(kernel, arch), wanted), strict=True))
+    room = host_resources.available_memory() // _BYTES_A_COMPILE  # little, on a host that is full of offloaded weights
+    with ThreadPoolExecutor(max(1, min(16, os.cpu_count() or 1, room))) as pool:
+        compiled = dict(zip(wanted, pool.map(lambda kernel: _cached(kernel, arch), wanted), strict=True))
+    host_resources.trim_heap()
+    return compiled

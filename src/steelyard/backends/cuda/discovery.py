@@ -64,6 +64,7 @@ def choose_gpu(query: DeviceQuery) -> LocalDevice | None:
         product=gpu.product,
         memory=min(each.free for each in used) // ranks_per_gpu,
         ranks_per_device=ranks_per_gpu,
+        host_memory=0 if gpu.unified else host_resources.available_memory(),
         uuid=gpu.uuid,
         local_gpus=tuple(each.uuid for each in used),
         bandwidth=gpu.bandwidth,

@@ -1,4 +1,7 @@
-"""What a GPU can do at best. `python -m steelyard.backends.cuda.probe UUID` prints it as JSON."""
+"""What a GPU can do at best. `python -m steelyard.backends.cuda.probe UUID` prints it as JSON.
+
+With "UUID link" as its argument, it measures the link from the host instead.
+"""
 
 import json
 import sys
@@ -15,6 +18,7 @@ from steelyard.spec.formats import BF16
 
 _SIDE = 8192  # of the square matrices that are multiplied
 _TRIES = 5
+_COPIED_BYTES = 128 << 20
 
 
 def measure(uuid: str) -> dict[str, float]:
@@ -49,5 +53,15 @@ def measure(uuid: str) -> dict[str, float]:
         return {"bandwidth": READ_BYTES / best_seconds(session.bind(read)), "bf16": 2 * _SIDE**3 / best_seconds(matmul)}
 
 
+def measure_link(uuid: str) -> dict[str, float]:
+    """Bytes a second that are copied to the GPU from pinned memory."""
+    with ExitStack() as cleanup:
+        session = Session(cleanup, uuid)
+        source = cleanup.enter_context(session.pinned(_COPIED_BYTES))
+        copy = partial(session.upload, session.allocate_zeroed(_COPIED_BYTES), source.ctypes.data, _COPIED_BYTES)
+        return {"bandwidth": _COPIED_BYTES / min(session.time(copy) for _ in range(_TRIES))}
+
+
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1])))
+    uuid, _, link = sys.argv[1].partition(" ")
+    print(json.dumps(measure_link(uuid) if link else measure(uuid)))

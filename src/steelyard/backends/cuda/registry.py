@@ -55,6 +55,10 @@ class CudaRegistry(KernelRegistry):
         fixed = (660 if _needs_cublas_on_every_card(program) else 612) * MIB
         return fixed + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
 
+    def host_runtime_bytes(self, program: Program) -> int:
+        """The interpreter, the driver and its libraries, and the pieces that a load has in flight."""
+        return 1024 * MIB
+
     def arithmetic(self, format: Format) -> str:
         return "bf16"
 

@@ -47,6 +47,7 @@ class OffloadingBackend(Backend):
             backend.hand_over = partial(self._hand_over, backend)
             backend.open(reader)
         self.host_parts = [each for each in (self._cpu, *self._device.host_parts, self._tables) if each]
+        self.expert_cache = self._device.expert_cache
 
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
         self._step = step

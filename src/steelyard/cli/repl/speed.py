@@ -10,11 +10,8 @@ from steelyard.planner.ceiling import Roofline
 
 def roofline_of(prepared: Prepared) -> Roofline | None:
     """None where the device's bandwidth is unknown. Ask before the load, which may leave a probe no room."""
-    admission = prepared.admission
-    assert admission.estimator
-    peaks = prepared.deployment.device.peaks()
-    programs = [stage.program for stage in admission.stages]
-    return Roofline(admission.estimator, peaks, programs) if peaks.bandwidth else None
+    peaks = prepared.admission.peaks()
+    return prepared.admission.roofline(peaks) if peaks.bandwidth else None
 
 
 class Stopwatch:
