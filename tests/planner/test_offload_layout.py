@@ -3,6 +3,7 @@
 import pytest
 
 from steelyard.backends.layout import Holds
+from steelyard.backends.offload.experts import STAGE, UNBORROWED
 from steelyard.planner.deployment import deployment_for
 from steelyard.planner.options import Options
 from steelyard.spec.program import Offload, Space
@@ -29,7 +30,9 @@ def test_experts_move_to_the_host_and_the_card_has_room_for_some(model, layout_o
     experts = nbytes(model, ".experts.")
     assert layout.host_experts.layout.held(Holds.WEIGHTS) == experts
     assert layout.held(Holds.WEIGHTS) == nbytes(model, "") - experts
-    assert layout.held(Holds.EXPERT_CACHE) == experts * 2 // model.config.num_experts
+    assert layout.held(Holds.EXPERT_CACHE) - layout.regions[STAGE].nbytes - layout.regions[UNBORROWED].nbytes == (
+        experts * 2 // model.config.num_experts
+    )
 
 
 def test_a_layer_takes_its_weights_and_its_kv_cache_to_the_cpu(model, layout_of):

@@ -10,7 +10,7 @@ from steelyard.backends.registry import REGISTRIES
 from steelyard.planner.devices import find_device
 from steelyard.planner.options import Options
 from steelyard.spec.formats import F16
-from steelyard.spec.program import Program, ShardPosition
+from steelyard.spec.program import Offload, Program, ShardPosition
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.weights import Axis, Linear, RmsNorm, Weight
 from support.packed import ALL_KINDS, packing_of, random_packed
@@ -69,18 +69,18 @@ class Rig:
     def finish(self, *results):
         return self.record.finish(**{f"result_{index}": result for index, result in enumerate(results)})
 
+    def reader(self, weight):
+        return lambda offset, into: np.copyto(into, self.data[weight][offset : offset + len(into)])
+
     @contextmanager
-    def open(self, device, results, limits, cache_format=F16, threads=2, shard=None):
-        program = Program(self.finish(*results), self.formats, cache_format, limits, shard or ShardPosition())
+    def open(self, device, results, limits, cache_format=F16, threads=2, shard=None, offload=None):
+        trace = self.finish(*results)
+        program = Program(trace, self.formats, cache_format, limits, shard or ShardPosition(), offload or Offload())
         assert REGISTRIES[device].missing(program) == []
         found = find_device(Options(device, threads=threads), only_planning=True)
         backend = found.new_backend(program, lay_out(program, REGISTRIES[device]))
-
-        def reader(weight):
-            return lambda offset, into: np.copyto(into, self.data[weight][offset : offset + len(into)])
-
         try:
-            backend.open(reader)
+            backend.open(self.reader)
             yield backend
         finally:
             backend.close()

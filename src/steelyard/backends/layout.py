@@ -80,6 +80,11 @@ class Layout:
         """The size of the arena in the back end's own space."""
         return self.arenas[self.space]
 
+    @property
+    def weights(self) -> list[Weight]:
+        """Those that are loaded whole into the back end's own arena."""
+        return [weight for weight in self.device_program.trace.weights if self.regions[weight].holds is Holds.WEIGHTS]
+
     def held(self, holds: Holds) -> int:
         """The bytes of one kind of region in the back end's own space."""
         return sum(region.nbytes for region in self._holding(holds))
@@ -106,8 +111,8 @@ def _permanent(program: Program) -> Iterator[tuple[Key, Holds, int]]:
     for weight in program.trace.weights:
         if weight not in cached:
             yield weight, Holds.WEIGHTS, program.weight_bytes(weight)
-    for weight, nbytes in cached.items():
-        yield weight, Holds.EXPERT_CACHE, nbytes
+    for key, nbytes in cached.items():
+        yield key, Holds.EXPERT_CACHE, nbytes
     for cache in program.trace.caches:
         yield cache, Holds.CACHE, cache.nbytes(program.cache_format, program.limits)
     for state in program.trace.states:

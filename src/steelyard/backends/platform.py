@@ -13,6 +13,8 @@ from steelyard.backends.kernel import KernelRegistry
 
 if TYPE_CHECKING:
     from steelyard.backends.backend import Backend
+    from steelyard.backends.layout import Layout
+    from steelyard.spec.program import Program
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ class Platform(ABC):
     @abstractmethod
     def backend_class(self) -> "type[Backend]":
         """Import the back end, with its libraries."""
+
+    def new_backend(self, program: "Program", layout: "Layout", threads: int) -> "Backend":
+        return self.backend_class()(program, layout, threads)
 
     def runs_on(self, card: CardSpec) -> bool:
         """Whether the back end would run on a card that is not in this machine."""

@@ -53,7 +53,7 @@ class Device:
 
     def new_backend(self, program: "Program", layout: "Layout") -> "Backend":
         """Make a back end that will open on this very device."""
-        backend = self.platform.backend_class()(layout.device_program, layout, self.threads)
+        backend = self.platform.new_backend(layout.device_program, layout, self.threads)
         if self.uuid:
             backend.gpu = self.uuid
         if layout.cpu_layers or layout.tables:

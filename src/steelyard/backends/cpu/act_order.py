@@ -22,7 +22,7 @@ def sort_columns(
     """Each matrix that can be sorted, as it will then be. Its group index, which must be loaded, becomes its order."""
     for op in trace.ops:
         for matrices in op.products.values():
-            if not all(stacks[matrix].coding.endswith(REORDERED) for matrix in matrices):
+            if not all(matrix in stacks and stacks[matrix].coding.endswith(REORDERED) for matrix in matrices):
                 continue
             indices = [_group_index(stacks[matrix], bytes_of(matrix)) for matrix in matrices]
             if not can_be_sorted([stacks[matrix] for matrix in matrices], indices):

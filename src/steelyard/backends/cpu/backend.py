@@ -24,6 +24,7 @@ from steelyard.spec.weights import Weight
 
 class CpuBackend(HostBackend):
     level: str  # of instruction set, once open
+    is_copied = False  # a device copies its weights, so their pages are pinned and their columns must stay in order
 
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         super().__init__(program, layout, threads)
@@ -32,18 +33,22 @@ class CpuBackend(HostBackend):
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
         self.level = native.chosen_level()
-        library = native.library(self.level)
-        pool = self._resources.enter_context(native.thread_pool(library, self.threads))
+        self.library = library = native.library(self.level)
+        self.pool = self._resources.enter_context(native.thread_pool(library, self.threads))
         self.allocate()
-        ctx = LoweringContext(library, self.program, self.layout, self.arena.ctypes.data)
-        reads = {weight: reader(weight) for weight in self.program.trace.weights}
+        if self.is_copied:
+            self._ask_for_huge_pages()  # Linux cannot merge pages once they are pinned
+        self.context = ctx = LoweringContext(library, self.program, self.layout, self.arena.ctypes.data)
+        reads = {weight: reader(weight) for weight in self.layout.weights}
         for weight, read in reads.items():
             # Vectors, and the tables that follow a packed matrix's codes, are read straight to their places.
             repacked = ctx.stacks[weight].code_bytes if weight in ctx.stacks else 0
             read(repacked, self.bytes_of(weight)[repacked:])
-        ctx.stacks.update(sort_columns(self.program.trace, ctx.stacks, self.bytes_of))
-        self._lowered = LoweredProgram(library, pool, ctx)
-        matrices = [(ctx.weight(weight), ctx.stacks[weight], reads[weight]) for weight in reads if weight in ctx.stacks]
+        stacks = {weight: ctx.stacks[weight] for weight in reads if weight in ctx.stacks}
+        if not self.is_copied:
+            ctx.stacks.update(sort_columns(self.program.trace, stacks, self.bytes_of))
+        self._lowered = LoweredProgram(library, self.pool, ctx)
+        matrices = [(ctx.weight(weight), ctx.stacks[weight], reads[weight]) for weight in stacks]
         load_matrices(library, matrices, self.bytes_of(STAGING), self.threads)
         self._ask_for_huge_pages()
 
@@ -60,13 +65,16 @@ class CpuBackend(HostBackend):
     def run(self, step: Step) -> list[SampledToken]:
         self._table.write(step, self.bytes_of(STEP).view(np.int32))
         for native_ops, then in self.program.trace.segments[step.pass_name]:
-            self._lowered.run(native_ops.start, native_ops.stop)
+            self._run_ops(native_ops, step)
             if isinstance(then, ops.Handover):
                 self.hand_over(then)
             elif then:
                 self.exchange(then, step)
         sampler = self.program.trace.samplers.get(step.pass_name)
         return self.sample(sampler.logits, step) if sampler else []
+
+    def _run_ops(self, indices: range, step: Step) -> None:
+        self._lowered.run(indices.start, indices.stop)
 
     def run_op(self, index: int, step: Step) -> None:
         op = self.program.trace.ops[index]
@@ -75,7 +83,7 @@ class CpuBackend(HostBackend):
         elif isinstance(op, ops.Handover):
             self.hand_over(op)
         else:
-            self._lowered.run(index, index + 1)
+            self._run_ops(range(index, index + 1), step)
 
     def close(self) -> None:
         self._resources.close()

@@ -33,6 +33,10 @@ class LoweredProgram:
                 call.function = ctypes.cast(getattr(library, args.function), ctypes.c_void_p)
                 call.args = ctypes.addressof(args)
 
+    def call(self, args: OpArgs) -> None:
+        """Run an op that is none of the program's own."""
+        getattr(self._library, args.function)(ctypes.byref(self._context), ctypes.byref(args))
+
     def run(self, first: int, end: int) -> None:
         """Run the ops from `first` up to `end` on the step that the table holds."""
         while first < end:  # once, unless the step is so long that it returns early to let Python handle signals

@@ -25,7 +25,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "pool_close": (None, c_void_p),
     "find_format": (c_void_p, c_char_p),
     "repack": (None, c_void_p, c_int, c_int, c_int, c_int, c_void_p, c_size_t),
+    "plane_bytes_of": (c_size_t, c_void_p),
     "run_step": (c_int, c_void_p, c_void_p, c_int, c_int),
+    "moe_worker_open": (c_void_p, c_void_p),
+    "moe_worker_wake": (None, c_void_p),
+    "moe_worker_close": (None, c_void_p),
     "probe_reading": (c_double, c_void_p, c_void_p, c_size_t, c_int, c_int),
     "probe_arithmetic": (c_double, c_void_p, c_int, c_int),
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from steelyard.backends.cpu.structs import PANEL
 from steelyard.backends.kernel import KernelRegistry, Scratch, host_runtime_bytes
 from steelyard.backends.matrices import distinct_stacks
+from steelyard.backends.offload import experts
 from steelyard.spec.formats import BF16, F32, FP8, Format, Packing, PartRole
 from steelyard.spec.program import Program
 
@@ -17,12 +18,14 @@ class CpuRegistry(KernelRegistry):
     name = "cpu"
     package = "steelyard.backends.cpu.ops"
     chunk = 512
-    offloads = frozenset({"layers", "tables"})
+    offloads = frozenset({"layers", "expert_slots", "tables"})
     operand_bytes = F32.block_bytes
 
     def common_scratch(self, program: Program) -> Iterator[Scratch]:
         largest = max((stack.staging_bytes(PIECE_BYTES, PANEL) for stack in distinct_stacks(program)), default=0)
         yield Scratch(STAGING, LOADERS * largest)
+        for op in experts.layers_of(program.trace).values() if experts.are_offloaded(program) else ():
+            yield from experts.scratch(program, op)
 
     def runtime_bytes(self, program: Program) -> int:
         return host_runtime_bytes(program)

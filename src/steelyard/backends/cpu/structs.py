@@ -10,11 +10,13 @@ from steelyard.spec.formats.rotated import ROTATIONS
 from steelyard.spec.state import PAGE
 
 PANEL = 32  # rows of a matrix that are interleaved; see common/formats.h
+PLANES = 4  # to which a row's fields are dealt
 GROUP = 32  # activations that share a scale in 8 bits
 MAX_HEAD_SIZE = 576  # a latent of 512 with its RoPE key
 
 CONSTANTS = {
     "PANEL": PANEL,
+    "PLANES": PLANES,
     "GROUP": GROUP,
     "MAX_HEAD_SIZE": MAX_HEAD_SIZE,
     "PAGE": PAGE,

@@ -25,9 +25,14 @@ Weight expert_of(const Weight* experts, size_t index) {
     return expert;
 }
 
+// What one row gives each plane.
+EXPORT size_t plane_bytes_of(const Weight* matrix) {
+    return (size_t)(matrix->width / matrix->format->block) * matrix->format->plane_bytes;
+}
+
 Panel panel_of(const Weight* matrix, int index) {
     size_t first = (size_t)index * PANEL;
-    size_t plane_row_bytes = (size_t)(matrix->width / matrix->format->block) * matrix->format->plane_bytes;
+    size_t plane_row_bytes = plane_bytes_of(matrix);
     size_t side_row_bytes = matrix->row_bytes - PLANES * plane_row_bytes;
     size_t pitch = matrix->rows * plane_row_bytes;
     return (Panel){

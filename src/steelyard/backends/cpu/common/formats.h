@@ -17,7 +17,6 @@
 #include "common/vector.h"
 
 enum {
-    PLANES = 4,
     PANEL_VECTORS = PANEL / LANES,
     TILE_ROWS = 64,        // the most rows of activations that meet a panel at once
     GRID_TILE_ROWS = 256,  // the same where weights are looked up in a grid, which takes more rows to repay

@@ -4,7 +4,6 @@
 #include "common/pool.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -56,14 +55,6 @@ typedef bool Ready(const Share* share);
 
 static bool has_work(const Share* share) { return share->unclaimed > 0 || share->pool->closing; }
 static bool is_finished(const Share* share) { return share->pool->unfinished == 0; }
-
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-}
 
 // Polls for up to `timeout` nanoseconds. After SPIN_NS it yields the core between polls.
 static bool poll_until(Ready* ready, const Share* share, int64_t timeout) {
@@ -167,8 +158,7 @@ static void event_destroy(Event* event) {
     pthread_mutex_destroy(&event->mutex);
 }
 
-// Workers block every signal, so that Ctrl-C reaches the interpreter's thread.
-static int start_worker(Share* share) {
+int start_thread(pthread_t* thread, void* (*run)(void*), void* argument) {
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
@@ -176,7 +166,7 @@ static int start_worker(Share* share) {
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = pthread_create(&share->thread, &attributes, worker_main, share);
+    int error = pthread_create(thread, &attributes, run, argument);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     pthread_attr_destroy(&attributes);
     return error;
@@ -193,7 +183,8 @@ Pool* pool_open(int threads) {
     for (int index = 0; index < threads; index++) pool->shares[index].pool = pool;
     // Workers read the count only once they have a job.
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
-        int error = start_worker(&pool->shares[pool->threads]);
+        Share* share = &pool->shares[pool->threads];
+        int error = start_thread(&share->thread, worker_main, share);
         if (error) {
             pool_close(pool);
             errno = error;
