@@ -33,7 +33,7 @@ CpuBackend.run = planted
 """
 
 
-def report_of(*arguments, split="layers=1, tables=Space.HOST", fault=""):
+def report_of(*arguments, split="layers=1, expert_slots=2, tables=Space.HOST", fault=""):
     program = COMMAND.format(split=split, fault=fault)
     result = subprocess.run([sys.executable, "-c", program, *map(str, arguments), "--json"], capture_output=True)
     assert result.stdout, result.stderr.decode()
@@ -63,4 +63,5 @@ def test_a_benchmark_records_its_host(fast_device, folder):
     sizes = "--prompt=8", "--generate=4", "--repeats=1", "--host-bandwidth=2GB/s"
     report = report_of("bench", folder, "--device", fast_device, *sizes)
     host = record.parse(report, "the report").host
-    assert (host.bandwidth, host.split) == (2e9, "the CPU runs 1 layer")
+    assert host.bandwidth == 2e9 and host.split.startswith("the CPU runs 1 layer; the experts")
+    assert 0 < host.assumed_hit_rate < 1 and 0 <= host.hit_rate <= 1

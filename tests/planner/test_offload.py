@@ -15,7 +15,7 @@ from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.layout import HOST_KERNELS
 from steelyard.cli.plan import plan as plan_command
 from steelyard.cli.plan_text import print_plan
-from steelyard.planner import host
+from steelyard.planner import devices, host
 from steelyard.planner.deployment import deployment_for
 from steelyard.planner.ledger import LINES
 from steelyard.planner.options import Options
@@ -70,6 +70,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(discovery, "find_spec", lambda name: True)
         nvml.install(monkeypatch, nvml.FakeGpu("GPU-1", free=free))
         monkeypatch.setattr(host_resources, "available_memory", lambda: host_memory)
+        monkeypatch.setattr(devices, "cached_peaks", lambda name: Peaks(50e9, {}, "measured"))
         monkeypatch.setattr(host, "cached_peaks", lambda name: None if "link" in name else Peaks(50e9, {}, "measured"))
 
     return install
@@ -120,6 +121,15 @@ def test_a_table_goes_first_and_to_disk_if_the_host_is_small(folder):
     assert on_host.admitted and on_disk.admitted
     assert (on_host.offload.tables, on_host.offload.cpu_layers, on_host.host.weights) == ("host", 0, 2_000_000 * WIDTH)
     assert (on_disk.offload.tables, on_disk.offload.disk_bytes, on_disk.host.weights) == ("disk", 2_000_000 * WIDTH, 0)
+
+
+def test_a_cpu_that_is_short_leaves_a_large_table_on_disk_and_keeps_to_its_budget(folder, gpu):
+    gpu(32 * GIB)
+    path = folder(DENSE | {"vocab_size": 1_000_000, "intermediate_size": 1024})
+    plan = steelyard.plan(path, device="cpu", memory="5GiB", context=4096)
+    assert plan.admitted and plan.offload.disk_bytes == 2_000_000 * WIDTH
+    needed = sum(side.total for side in plan.sides)
+    assert not steelyard.plan(path, device="cpu", memory=needed - 1, context=4096).admitted
 
 
 def test_a_host_that_cannot_hold_every_expert_takes_layers(folder):
@@ -216,6 +226,7 @@ def test_the_text_states_what_it_assumes(folder, capsys):
     [
         ({"host_bandwidth": "80"}, "host-bandwidth is '80'"),
         ({"link_bandwidth": "32Gb/s"}, "a small b means bits"),
+        ({"device": "cpu", "host_memory": "8GiB"}, "does not go with --device cpu"),
         ({"offload": "no"}, "True or False"),
         ({"offload": False, "host_memory": "8GiB"}, "does not go with --no-offload"),
     ],

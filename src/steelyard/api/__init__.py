@@ -37,12 +37,12 @@ def load(model: str | os.PathLike[str], **arguments: Unpack[LoadArguments]) -> "
     options = Options.read(**arguments)
     exec_worker_unless_driver(options)
     prepared = prepare(model, options)
-    about_the_device = prepared.deployment.device.notes  # the others are final only once the weights are here
-    for note in about_the_device:
+    early_notes = prepared.early_notes
+    for note in early_notes:
         warnings.warn(note, stacklevel=2)
     prepared = prepared.download()
     for note in prepared.admission.plan.notes:
-        if note not in about_the_device:
+        if note not in early_notes:
             warnings.warn(note, stacklevel=2)
     return Engine(prepared.load())
 

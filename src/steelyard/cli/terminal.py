@@ -82,11 +82,10 @@ def progress(description: str, total: int, logged: bool = False) -> Iterator[Cal
 
 
 def download_with_notes(prepared: "Prepared") -> "Prepared":
-    """Fetch the weights. The device's notes come first, as a reason not to wait; the others are final only after."""
-    device_notes = prepared.deployment.device.notes
-    print_notes(device_notes)
+    early_notes = prepared.early_notes
+    print_notes(early_notes)
     prepared = prepared.download()
-    print_notes(note for note in prepared.admission.plan.notes if note not in device_notes)
+    print_notes(note for note in prepared.admission.plan.notes if note not in early_notes)
     return prepared
 
 

@@ -32,6 +32,11 @@ class Prepared:
     command: str  # the subcommand that a refusal suggests
     stand_in: StandIn | None = None
 
+    @property
+    def early_notes(self) -> list[str]:
+        """The notes that may be a reason not to wait for the download. The others are final only after it."""
+        return [*self.deployment.device.notes, *filter(None, [self.admission.offload_note])]
+
     def download(self) -> "Prepared":
         """Fetch the weights. A stored head that may only be a copy of the embedding is then compared, and replanned."""
         if self.stand_in:

@@ -42,8 +42,8 @@ def admit(deployment: Deployment, options: Options, context: int) -> Verdict:
     if fullest.total > estimator.budget:
         rank = fullest.stage * options.topology.stage_ranks if options.topology.ranks > 1 else None
         reasons.append(Shortfall(fullest, estimator.budget, rank))
-    if (host := stages[0].host) and host.total > estimator.host_budget:
-        reasons.append(Shortfall(host, estimator.host_budget, None, on_host=True))
+    if (host := stages[0].host) and host.total > (budget := estimator.host_budget(context, options.batch)):
+        reasons.append(Shortfall(host, budget, None, on_host=True))
     if deployment.device.present:  # a named card may be planned for, to be run by another engine
         reasons += unsupported
     return Verdict(reasons, unsupported, stages)

@@ -97,7 +97,8 @@ class Deployment:
         assert self.model
         device = self.device
         on_host = device.kernels.on_host
-        driver_bytes = tokenizer_bytes(self.model.checkpoint) + self.extra_host_bytes
+        offload = options.offload if isinstance(options.offload, Offload) else Offload()
+        driver_bytes = tokenizer_bytes(self.model.checkpoint) + self.extra_host_bytes if on_host or offload.kinds else 0
 
         available = device.memory
         if topology.ranks > 1:
@@ -110,7 +111,6 @@ class Deployment:
         else:
             extra_runtime_bytes = driver_bytes if on_host else 0
 
-        offload = options.offload if isinstance(options.offload, Offload) else Offload()
         counted = (topology, options.kv_dtype, device.backend, offload)
         return MemoryEstimator(
             stages=stages,
@@ -123,7 +123,7 @@ class Deployment:
             stages_with_draft=[self.draft.added_to(stage) for stage in stages] if self.draft else (),
             num_draft_tokens=self.draft.longest if self.draft else 0,
             offload=offload,
-            host_budget=options.host_memory or device.host_memory,
+            host_memory=options.host_memory or device.host_memory,
             extra_host_bytes=0 if on_host else driver_bytes,
             counts=self._memo.counts.setdefault(counted, Counts()),
         )

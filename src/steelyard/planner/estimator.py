@@ -54,7 +54,7 @@ class MemoryEstimator:
     stages_with_draft: Sequence[Stage] = ()
     num_draft_tokens: int = 0
     offload: Offload = field(default_factory=Offload)
-    host_budget: int = 0
+    host_memory: int = 0  # the budget of a card's host
     extra_host_bytes: int = 0  # added to the host's runtime line
     counts: Counts = field(default_factory=Counts, repr=False, compare=False)
 
@@ -144,9 +144,13 @@ class MemoryEstimator:
         total = self._totals(context, batch)[1]
         return total and total + self.extra_host_bytes
 
+    def host_budget(self, context: int, batch: int) -> int:
+        """What the host's side may take. Where the device is the CPU, that is what its own side leaves."""
+        return max(0, self.budget - self.peak_bytes(context, batch)) if self.kernels.on_host else self.host_memory
+
     def needed_budget(self, context: int, batch: int) -> int:
         """The total of the fullest rank; or where the host is short, as much over the budget as that is."""
-        short = self.host_bytes(context, batch) - self.host_budget
+        short = self.host_bytes(context, batch) - self.host_budget(context, batch)
         return max(self.peak_bytes(context, batch), self.budget + short if short > 0 else 0)
 
     def _totals(self, context: int, batch: int) -> tuple[int, int]:

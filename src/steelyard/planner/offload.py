@@ -70,7 +70,7 @@ class _Split:
         return self.card_bytes() <= self._estimator.budget
 
     def fits_host(self) -> bool:
-        return self.host_bytes() <= self._estimator.host_budget
+        return self.host_bytes() <= self._estimator.host_budget(*self._load)
 
     def with_fewest_layers(self) -> "_Split | None":
         offload = self._estimator.offload

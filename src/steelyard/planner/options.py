@@ -154,7 +154,14 @@ class Options:
         if given.pop("no_offload", False):  # the flag
             given["offload"] = False
         given |= {key: parse(given[key], key) for key, parse in _PARSERS.items() if key in given}
-        return cls(**given)
+        options = cls(**given)
+        for name in sorted(given.keys() & {"host_memory", "host_bandwidth", "link_bandwidth"}):
+            flag = f"--{name.replace('_', '-')}"
+            if not options.offload:
+                raise BadUsage(f"{flag} does not go with --no-offload")
+            if options.offload is True and options.device.lower() in ("cpu", "reference"):
+                raise BadUsage(f"{flag} is for the host of a card, so it does not go with --device {options.device}")
+        return options
 
     def __post_init__(self) -> None:
         limits = {"batch": MAX_BATCH, "context": MAX_COUNT, "yarn_context": MAX_COUNT, "threads": MAX_THREADS}
@@ -164,8 +171,6 @@ class Options:
                 raise BadUsage(f"{name} is {value!r}; it must be a whole number from 1 to {most:,}")
         if self.yarn_context and not self.yarn:
             raise BadUsage("--yarn-context goes with --yarn")
-        if self.host_memory and not self.offload:
-            raise BadUsage("--host-memory does not go with --no-offload")
         if self.topology.ranks > MAX_RANKS:
             raise BadUsage(f"{self.topology} is {self.topology.ranks:,} ranks; the limit is {MAX_RANKS:,}")
 

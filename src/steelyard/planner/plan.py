@@ -40,7 +40,7 @@ class Split:
             clauses.append(f"{show_bytes(self.disk_bytes)} of embeddings are read from disk")
         elif self.tables == "host" and not self.cpu_layers:
             clauses.append("the embeddings are in host memory")
-        return ", and ".join(clauses)
+        return "; ".join(clauses)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,7 @@ class Admission:
     estimator: MemoryEstimator | None = None
     stages: tuple[StagePlan, ...] = ()
     draft: Draft | None = None
+    offload_note: str | None = None  # also among the plan's notes
 
     def peaks(self) -> Peaks:
         """The peak rates of the device, and of its host if the plan offloads. Asking may measure a CPU."""
@@ -129,10 +130,11 @@ def make_plan(deployment: Deployment, options: Options, asked: Options | None = 
         _ceiling=ceilings,
     )
     if estimator.offload.kinds:
-        plan = _with_split(plan, verdict.stages[0], estimator.host_budget)
-    if options is not asked and plan.admitted:
-        plan = replace(plan, notes=[_offload_note(plan), *plan.notes])
-    return Admission(plan, device, options, estimator, tuple(verdict.stages), deployment.draft)
+        plan = _with_split(plan, verdict.stages[0], estimator.host_budget(context, options.batch))
+    note = _offload_note(plan) if options is not asked and plan.admitted else None
+    if note:
+        plan = replace(plan, notes=[note, *plan.notes])
+    return Admission(plan, device, options, estimator, tuple(verdict.stages), deployment.draft, note)
 
 
 def _without_expert_cache(options: Options) -> Options:

@@ -48,7 +48,7 @@ class Shortfall:
         line, left = self.first_short_line()
         needed = getattr(self.ledger, line)
         message = "" if self.rank is None else f"on rank {self.rank}, "
-        message += "it does not fit the card alone, and on the host " if self.on_host else ""
+        message += "it must be offloaded, and on the host " if self.on_host else ""
         message += f"{line} is short by {_exactly(needed - left)}"
         if needed - left != self.excess:
             message += f", and the whole plan by {_exactly(self.excess)}"

@@ -128,7 +128,8 @@ def _on_cpu(candidate: Candidate) -> Candidate | None:
     device = candidate.deployment.device
     if not device.present or device.kernels.on_host:
         return None
-    return _found_again(candidate.but(device="cpu", memory=None, reserve=None, **asdict(Topology())))
+    of_the_card = dict.fromkeys(("memory", "reserve", "host_memory", "host_bandwidth", "link_bandwidth"))
+    return _found_again(candidate.but(device="cpu", **of_the_card, **asdict(Topology())))
 
 
 def _found_again(candidate: Candidate) -> Candidate:

@@ -207,6 +207,8 @@ class Residency:
         began = time.monotonic()
         self._add(listed, await asyncio.to_thread(ServedModel, listed.name, prepared))
         log.info("loaded %s, %s, in %.1f s", listed.name, show_bytes(listed.planned_bytes), time.monotonic() - began)
+        if note := prepared.admission.offload_note:
+            log.info("%s: %s", listed.name, note)
 
     def _add(self, listed: ListedModel, model: ServedModel) -> None:
         self.residents[listed] = Resident(model)
@@ -271,16 +273,23 @@ def must_leave(newcomer: ListedModel, loaded: Sequence[ListedModel]) -> list[Lis
     """
     if newcomer.source.options.topology.ranks > 1:  # two groups of ranks could each wait in a collective for the other
         return list(loaded)
-    device = newcomer.source.device
-    room = {device.kernels.space: newcomer.budget - newcomer.planned_bytes}
-    if newcomer.host_bytes:  # it is offloaded only because the whole card is too small, so it has all of that
-        room = {device.kernels.space: 0, Space.HOST: newcomer.host_budget - newcomer.host_bytes}
+    needs = _bytes_held(newcomer)
+    if len(needs) > 1:  # it is offloaded only because the whole card is too small, so it has all of that
+        room = {Space.DEVICE: 0, Space.HOST: newcomer.host_budget - newcomer.host_bytes}
+    else:
+        room = {space: newcomer.budget - nbytes for space, nbytes in needs.items()}
     leaving = []
     for model in reversed(loaded):
-        held = {Space.HOST: model.host_bytes, model.source.device.kernels.space: model.planned_bytes}
+        held = _bytes_held(model)
         left = {space: nbytes - held.get(space, 0) for space, nbytes in room.items()}
         if min(left.values()) >= 0:
             room = left
         else:
             leaving.append(model)
     return leaving
+
+
+def _bytes_held(model: ListedModel) -> dict[Space, int]:
+    if model.source.device.kernels.on_host:
+        return {Space.HOST: model.planned_bytes + model.host_bytes}
+    return {Space.DEVICE: model.planned_bytes} | ({Space.HOST: model.host_bytes} if model.host_bytes else {})

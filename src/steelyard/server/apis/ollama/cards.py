@@ -18,7 +18,7 @@ def listed(model: ListedModel) -> Json:
 
 def running(model: ListedModel) -> Json:
     size = sum(rank["total"] for rank in model.plan["ranks"])
-    memory = {"size": size, "size_vram": 0 if model.source.device.kernels.on_host else size}
+    memory = {"size": size + model.host_bytes, "size_vram": 0 if model.source.device.kernels.on_host else size}
     return _card(model) | memory | {"expires_at": _NEVER, "context_length": model.context}
 
 
