@@ -14,7 +14,7 @@ from steelyard.models.drafts.small_model import SmallModel
 from steelyard.planner import ledger
 from steelyard.spec.formats import BF16, F16
 from steelyard.spec.ops import Buffer
-from steelyard.spec.program import DRAFT, MODEL, Pass, Program, Space, Trace
+from steelyard.spec.program import DRAFT, DRAFT_CONTEXT, MODEL, Pass, Program, Space, Trace
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.state import Limits
 
@@ -45,13 +45,14 @@ def program_of(trace):
     return Program(trace, dict.fromkeys(trace.weights, BF16), F16, Limits(64, 2, 32, 4))
 
 
-def test_a_pass_that_follows_runs_in_the_steps_of_the_one_before():
+def test_a_pass_that_follows_runs_the_one_before_in_its_steps():
     trace = with_dflash()
     model, context, draft = trace.passes
     assert context.inputs == (model.outputs["taps"],)
-    assert [trace.ops[index] for index in trace.op_ranges[MODEL]] == [*model.ops, *context.ops]
+    assert [trace.ops[index] for index in trace.op_ranges[MODEL]] == [*model.ops]
+    assert [trace.ops[index] for index in trace.op_ranges[DRAFT_CONTEXT]] == [*model.ops, *context.ops]
     assert [trace.ops[index] for index in trace.op_ranges[DRAFT]] == [*draft.ops]
-    assert trace.samplers == {MODEL: model.ops[-1], DRAFT: draft.ops[-1]}
+    assert trace.samplers == {MODEL: model.ops[-1], DRAFT_CONTEXT: model.ops[-1], DRAFT: draft.ops[-1]}
 
 
 def test_a_small_model_shares_nothing_with_its_target():

@@ -11,7 +11,7 @@ from steelyard.backends.cpu.registry import CpuRegistry
 from steelyard.engine import verify
 from steelyard.spec.program import DRAFT
 from support import dflash, tiny
-from support.inside import make_lag, scheduler_of
+from support.inside import scheduler_of
 from support.oracle import BOUNDS, assert_engine_matches
 from support.serving import serving
 from support.tiers import slow_unless
@@ -69,23 +69,6 @@ def test_a_model_that_drafts_for_itself_is_always_right(pairs, family):
             for reply in engine.generate(PROMPTS, max_tokens=80, temperature=1.0, seed=1):
                 assert reply.draft.accepted == reply.draft.proposed > 0
         assert scheduler_of(engine).counts.preemptions
-
-
-def test_a_crowd_runs_no_draft_and_the_pages_that_it_skipped_are_made_up_for(pairs, monkeypatch):
-    monkeypatch.setattr("steelyard.scheduler.scheduler.CROWD", 3)
-    path = pairs("qwen3").path
-    with steelyard.load(path, device="cpu", context=192, batch=3, draft=path, threads=1) as engine:
-        device = make_lag(engine)
-        passes = []
-        run = device.backend.run
-        monkeypatch.setattr(device.backend, "run", lambda step: (passes.append(step.pass_name), run(step))[1])
-        choices = {"temperature": 1.0, "seed": 1}
-        prompts = [tiny.tokens(70, seed) for seed in range(3)]
-        replies = engine.generate(prompts, max_tokens=40, **choices)
-        assert DRAFT not in passes and device.carried == 3 * 39
-        # It drafts for itself, so it is right only if its cache is whole.
-        later = engine.generate(prompts[1] + replies[1].token_ids, max_tokens=30, **choices)
-        assert later.usage.cached_tokens == 96 and later.draft.accepted == later.draft.proposed > 0
 
 
 @pytest.mark.parametrize("length", [5, 300])

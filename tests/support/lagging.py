@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
-from steelyard.backends.step import SampledToken, Step
+from steelyard.backends.step import SampledToken
 
 
 class DeviceFault(Exception):
@@ -66,7 +66,7 @@ class Lagging:
                 span = replace(span, tokens=[max(last.token, 0)], carry=None)
             spans.append(span)
             row += len(span.tokens)
-        for index, sampled in enumerate(self.backend.run(Step(step.number, spans, step.outputs))):
+        for index, sampled in enumerate(self.backend.run(replace(step, spans=spans))):
             if self.lose_a_write:
                 self.lose_a_write = False
             else:

@@ -17,7 +17,7 @@ from steelyard.planner.draft import Draft
 from steelyard.scheduler.batch import Batch, Schedule, Verified, merged
 from steelyard.scheduler.request import Request
 from steelyard.scheduler.scheduler import Scheduler
-from steelyard.spec.program import Program
+from steelyard.spec.program import MODEL, Program
 from steelyard.spec.rope import Rope
 from steelyard.spec.work import Load
 
@@ -54,7 +54,7 @@ class StepLoop:
             micro_batches=self._micro_batches,
         )
         self.head = Head(executor, self.scheduler.stamps)
-        self.speculator = Speculator(draft, executor, self.scheduler.stamps) if draft else None
+        self.speculator = Speculator(draft, executor, self.scheduler.stamps, self.scheduler.cache) if draft else None
         self.health = health
         self._pools = program.trace.pooled is not None
         self._states: dict[Request, RequestState] = {}  # of every live request
@@ -96,10 +96,11 @@ class StepLoop:
         del self._in_flight[0]
 
         self._note_success(launched)
-        if self.speculator:  # the time is one whole step's only if one was launched as well as committed
+        if self.speculator and self.scheduler.may_draft:
+            # The time is one whole step's only if one was launched as well as committed.
             seconds = time.perf_counter() - self._step_began if self._step_began is not None else None
-            self._step_began = None
             self.speculator.observe(launched.batch, launched.states, seconds)
+        self._step_began = None
 
     @property
     def has_steps_in_flight(self) -> bool:
@@ -118,8 +119,8 @@ class StepLoop:
     # The stages
 
     def _max_in_flight(self) -> int:
-        runs_ahead = self.executor.overlaps and (not self.speculator or self.speculator.allows_running_ahead)
-        return 2 if runs_ahead else self._micro_batches
+        draft_needs_tokens = self.speculator and self.speculator.needs_every_token and self.scheduler.may_draft
+        return 2 if self.executor.overlaps and not draft_needs_tokens else self._micro_batches
 
     def _poll_grammars(self) -> None:
         """End, or let go on, each blocked request whose grammar has answered for its last token."""
@@ -157,12 +158,13 @@ class StepLoop:
         states = [self._states[request] for request in batch.entries]
         spans = [entry.span for entry in batch.entries.values()]
         try:
+            pass_name = MODEL
             if self.speculator:
-                self.speculator.drafter.follow(batch, crowded=not self.scheduler.may_draft)
+                pass_name = self.speculator.drafter.follow(batch, crowded=not self.scheduler.may_draft)
             if any(entry.span.carry for request, entry in batch.entries.items() if request.needs_history):
-                self.executor.launch(Step(batch.number, spans, []))
+                self.executor.launch(Step(batch.number, spans, [], pass_name))
                 return _Launched(batch, states, None)
-            step = Step(batch.number, spans, self._outputs(batch, states))
+            step = Step(batch.number, spans, self._outputs(batch, states), pass_name)
             return _Launched(batch, states, self.executor.launch(step))
         except Exception as error:
             return self._failed_launch(batch, error)

@@ -1,6 +1,7 @@
 """All that requests hold on the device: block tables, the prefix cache, sliding windows and recurrent state."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from itertools import dropwhile
 
 from steelyard.backends.step import Slots, Span
 from steelyard.scheduler.cache_manager import CacheManager
@@ -60,6 +61,13 @@ class KVCache:
             self._counts.reused_tokens += reused
         request.num_computed_tokens = end * PAGE
         self._checkpoints.update(request)
+
+    def unpublish(self, request: Request, pages: Container[int]) -> None:
+        """Have later prompts compute a request's tokens again, from the first of `pages` that they could reuse."""
+        digests = request.digests(0, request.num_computed_tokens // PAGE)
+        for digest in dropwhile(lambda digest: self.pool.find(digest) not in pages, digests):
+            for pool in self.pools:
+                pool.unpublish(digest)
 
     def forget_prefixes(self) -> None:
         self._checkpoints.clear()

@@ -128,12 +128,20 @@ class PagePool:
     def publish(self, page: int, digest: bytes) -> None:
         """Put a full page in the prefix cache. It replaces an idle twin, which might be the next to be evicted."""
         if self.is_idle(digest):
-            older = self._pages.pop(digest)
-            del self._idle_among(digest)[older], self._digests[older]
-            self._returned.append(older)
+            self.unpublish(digest)
         if digest not in self._pages:
             self._pages[digest] = page
             self._digests[page] = digest
+
+    def unpublish(self, digest: bytes) -> None:
+        """Take a page out of the prefix cache, if it is there. Its holders keep it."""
+        page = self._pages.pop(digest, None)
+        if page is None:
+            return
+        del self._digests[page]
+        if page not in self.holders:
+            del self._idle_among(digest)[page]
+            self._returned.append(page)
 
     def give_back(self, pages: Sequence[int]) -> None:
         """Drop a reference to each page, the last first, so that a prefix is evicted from its end."""

@@ -17,6 +17,9 @@ from steelyard.scheduler.stamps import Stamps
 from steelyard.spec.state import PAGE, Limits
 
 CROWD = 64  # running sequences. From so many on, a row costs about what its token is worth, so nothing is drafted
+CALM_STEPS = (
+    128  # after a crowd, before drafting resumes. It would not pay in a short lull, or for replies' last tokens
+)
 
 
 class Scheduler:
@@ -56,6 +59,7 @@ class Scheduler:
 
         self._trained_context = trained_context  # of LongRoPE's short factors
         self._speculates = speculates
+        self._crowded_until = 0  # a count of steps
         self._micro_batches = micro_batches
         self._shared_chunk = shared_chunk
         self._admission = Admission(limits.sequences, self.cache)
@@ -69,8 +73,8 @@ class Scheduler:
 
     @property
     def may_draft(self) -> bool:
-        """Whether there is a draft, and so few sequences are running that it can pay."""
-        return self._speculates and len(self.running) < CROWD
+        """Whether there is a draft, and so few sequences have been running lately that it can pay."""
+        return self._speculates and self.counts.steps >= self._crowded_until
 
     # A step
 
@@ -130,12 +134,16 @@ class Scheduler:
                 self._preempt(request)
 
     def _admit(self) -> None:
+        if not self.running:
+            self._crowded_until = 0
         for request, victims in self._admission.starts(self.running):
             for victim in victims:
                 self._preempt(victim)
             self.running.append(request)
             request.owner = self.stamps.take()
             self.cache.admit(request)
+        if len(self.running) >= CROWD:
+            self._crowded_until = self.counts.steps + CALM_STEPS
 
     def _schedule_running(self, schedule: Schedule) -> int:
         """Sort the running requests into decodes and prefills. Returns the rows left once each has had one."""

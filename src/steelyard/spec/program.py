@@ -20,6 +20,7 @@ Task = Literal["generate", "embed", "rerank"]  # what a model is for
 
 MODEL = "model"  # the pass from tokens to the head's result, which every program has
 DRAFT = "draft"  # the pass that proposes tokens, where a draft has weights
+DRAFT_CONTEXT = "draft context"  # the pass after the model's that fills a draft's cache from its hidden states
 POOLED = "pooled"  # the output of the model's pass where that gives one row for a text, and samples nothing
 
 
@@ -58,7 +59,7 @@ class Pass:
     inputs: tuple[Buffer, ...] = ()
     outputs: Mapping[str, Buffer] = field(default_factory=dict)
     layer_starts: tuple[int, ...] = ()  # the first op of each layer
-    follows: str | None = None  # a pass, just before it, at the end of whose steps it runs; it has no steps of its own
+    follows: str | None = None  # the pass just before it, which each of its own steps runs first
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,7 @@ class Trace:
             buffers = {buffer for op in current.ops for buffer in op.buffers}
             if not (buffers & touched) <= set(current.inputs) <= offered:
                 raise ValueError(f"the pass {current.name} shares a buffer that is not an input and an earlier output")
-            if current.follows and (not previous or current.follows not in (previous.name, previous.follows)):
+            if current.follows and (not previous or current.follows != previous.name):
                 raise ValueError(f"the pass {current.name} does not come just after {current.follows}")
             touched |= buffers
             offered.update(current.outputs.values())
@@ -189,21 +190,26 @@ class Trace:
 
     @cached_property
     def op_ranges(self) -> dict[str, range]:
-        """The ops that a step of each pass runs, with those of the passes that follow it."""
+        """The ops that a step of each pass runs, with those of the pass that it follows."""
         ranges: dict[str, range] = {}
         end = 0
         for each in self.passes:
             start = ranges[each.follows].start if each.follows else end
             end += len(each.ops)
-            ranges[each.follows or each.name] = range(start, end)
+            ranges[each.name] = range(start, end)
         return ranges
 
     @cached_property
     def segments(self) -> dict[str, list[tuple[range, Exchange | Handover | None]]]:
-        """Each of `op_ranges`, as runs of ops that a back end does alone, each with the op that follows it."""
+        """Each of `op_ranges`, as runs of ops that a back end does alone, each with the op that follows it.
+
+        A pass that follows another begins with the same runs, so the two share what is prepared for those.
+        """
         segments: dict[str, list[tuple[range, Exchange | Handover | None]]] = {}
-        for name, indices in self.op_ranges.items():
-            segments[name] = []
+        for each in self.passes:
+            name = each.name
+            segments[name] = segments[each.follows].copy() if each.follows else []
+            indices = self.op_ranges[name][-len(each.ops) :]
             start = indices.start
             for index in indices:
                 if isinstance(op := self.ops[index], Exchange | Handover):

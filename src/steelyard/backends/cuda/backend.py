@@ -123,10 +123,8 @@ class CudaBackend(Backend):
         return cublas
 
     def _capture_graphs(self) -> dict[range, Segment]:
-        segments = chain(*self.program.trace.segments.values())
-        return {
-            ops: Segment(self._session, self._ops[ops.start : ops.stop], self.program.limits) for ops, _ in segments
-        }
+        segments = dict(chain(*self.program.trace.segments.values()))
+        return {ops: Segment(self._session, self._ops[ops.start : ops.stop], self.program.limits) for ops in segments}
 
     def _shapes(self, step: Step) -> tuple[Shape, Shape]:
         """The shapes for ops that follow a step's tokens, and for those that follow its outputs."""

@@ -14,7 +14,7 @@ from steelyard.backends.layout import Layout, Region
 from steelyard.backends.offload.look_ups import LookUpBackend
 from steelyard.backends.step import SampledToken, Span, Step
 from steelyard.spec.ops import Buffer, Handover, Op
-from steelyard.spec.program import Program
+from steelyard.spec.program import MODEL, Program
 from steelyard.spec.weights import Weight
 
 
@@ -60,7 +60,7 @@ class OffloadingBackend(Backend):
         return self.launch(step)()
 
     def _hand_over(self, source: Backend, op: Handover) -> None:
-        step = replace(self._step, outputs=())
+        step = replace(self._step, outputs=(), pass_name=MODEL)
         if not step.spans:
             return
         target = self._cpu if op.look_up is None else self._tables

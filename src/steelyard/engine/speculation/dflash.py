@@ -5,15 +5,19 @@ from collections.abc import Callable, Sequence
 from steelyard.backends.backend import Executor
 from steelyard.backends.step import Span
 from steelyard.engine.speculation.drafter import Proposal, WorthAPass
+from steelyard.engine.speculation.gaps import Gaps
 from steelyard.engine.speculation.model_drafter import ModelDrafter, Work
+from steelyard.scheduler.batch import Batch
+from steelyard.spec.program import DRAFT_CONTEXT, MODEL
 from steelyard.spec.state import pages_for
 
 
 class DFlashDrafter(ModelDrafter):
     """A DFlash draft, which drafts a whole block in one pass. The target's step overwrites what that pass caches."""
 
-    def __init__(self, executor: Executor, next_stamp: Callable[[], int], mask: int) -> None:
+    def __init__(self, executor: Executor, next_stamp: Callable[[], int], gaps: Gaps, mask: int) -> None:
         super().__init__(executor, next_stamp)
+        self._gaps = gaps
         self._mask = mask
 
     def _block(self, proposal: Proposal) -> Work:
@@ -25,7 +29,7 @@ class DFlashDrafter(ModelDrafter):
         return Work(span, [self._params_at(proposal, position) for position in range(length, end)])
 
     def draft(self, proposals: Sequence[Proposal], worth_a_pass: WorthAPass) -> None:
-        chosen = worth_a_pass(proposals, self._limits.draft)
+        chosen = worth_a_pass(self._gaps.draftable(proposals), self._limits.draft)
         work = [self._block(proposal) for proposal in chosen]
         results = self._run(work)
         first = 0
@@ -34,3 +38,8 @@ class DFlashDrafter(ModelDrafter):
                 if not self._add_token(proposal, results[first + index], params):
                     break
             first += len(all_params)
+
+    def follow(self, batch: Batch, crowded: bool) -> str:
+        for entry in batch.entries.values():
+            self._gaps.record(entry, skipped=crowded)
+        return MODEL if crowded else DRAFT_CONTEXT

@@ -9,6 +9,7 @@ from steelyard.backends.step import Slots
 from steelyard.engine.sampler_state import SamplerState
 from steelyard.scheduler.batch import Batch
 from steelyard.scheduler.request import Request
+from steelyard.spec.program import MODEL
 
 
 class DraftToken(NamedTuple):
@@ -39,8 +40,9 @@ class Drafter(ABC):
     def draft(self, proposals: Sequence[Proposal], worth_a_pass: WorthAPass) -> None:
         """Fill in the proposals' draft tokens, asking `worth_a_pass` before each pass that costs anything."""
 
-    def follow(self, batch: Batch, crowded: bool) -> None:  # noqa: B027 (most keep nothing)
-        """Bring the drafter's own cache up to date with a batch that the target is about to run.
+    def follow(self, batch: Batch, crowded: bool) -> str:
+        """Have the drafter's own cache keep up with a batch. Returns the pass in which the target is to run it.
 
-        While the batch is too `crowded` for drafts, whatever can be left for later is.
+        A batch that is too `crowded` for drafts gives the device no more work than it would without a draft.
         """
+        return MODEL

@@ -1,4 +1,4 @@
-"""The drafter for a small model. `models/drafts/small_model.py` describes its pass."""
+"""The drafters for a small model. `models/drafts/small_model.py` describes its pass."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -6,9 +6,11 @@ from dataclasses import replace
 from steelyard.backends.backend import Executor
 from steelyard.backends.step import Slots, Span
 from steelyard.engine.speculation.drafter import Proposal, WorthAPass
+from steelyard.engine.speculation.gaps import Gaps
 from steelyard.engine.speculation.model_drafter import ModelDrafter, Work
 from steelyard.scheduler.batch import Batch
 from steelyard.scheduler.request import Request
+from steelyard.spec.program import MODEL
 from steelyard.spec.state import PAGE, pages_for
 
 
@@ -17,18 +19,14 @@ class SmallModelDrafter(ModelDrafter):
 
     It runs only when it is asked to draft, and before a page is completed, since others may then share that page.
     Pages that are completed in a crowd are skipped, until a sequence that has them runs outside one.
-    A `recurrent` one cannot catch up late, so it runs every step beside the target, through the same slots.
     """
 
-    def __init__(self, executor: Executor, next_stamp: Callable[[], int], recurrent: bool) -> None:
+    def __init__(self, executor: Executor, next_stamp: Callable[[], int]) -> None:
         super().__init__(executor, next_stamp)
-        self._recurrent = recurrent
         self._skipped_pages: set[int] = set()
 
     def _first_missing(self, request: Request, end: int) -> int:
         """The position that the draft must run from, for its last row to be the one before `end`."""
-        if self._recurrent:
-            return request.num_computed_tokens
         whole_pages = request.num_computed_tokens // PAGE * PAGE
         return min(max(request.num_draft_computed_tokens, whole_pages), end - 1)
 
@@ -59,10 +57,7 @@ class SmallModelDrafter(ModelDrafter):
                 if self._add_token(proposal, sampled, params[0]):
                     proposals.append(proposal)
 
-    def follow(self, batch: Batch, crowded: bool) -> None:
-        if self._recurrent:
-            self._run([Work(replace(entry.span, window_table=())) for entry in batch.entries.values()])
-            return
+    def follow(self, batch: Batch, crowded: bool) -> str:
         completing = {
             request: entry for request, entry in batch.entries.items() if entry.end // PAGE > entry.span.start // PAGE
         }
@@ -85,6 +80,7 @@ class SmallModelDrafter(ModelDrafter):
         self._run(work)
         for request, end in ends.items():
             request.num_draft_computed_tokens = end
+        return MODEL
 
     def _fill_skipped_pages(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -98,3 +94,27 @@ class SmallModelDrafter(ModelDrafter):
         rows = self._limits.rows
         firsts = range(0, len(tokens), rows)
         return [Work(self._span(request, start + first, tokens[first : first + rows], Slots())) for first in firsts]
+
+
+class RecurrentModelDrafter(SmallModelDrafter):
+    """A recurrent model cannot catch up late, so it runs every step beside the target, through the same slots."""
+
+    def __init__(self, executor: Executor, next_stamp: Callable[[], int], gaps: Gaps) -> None:
+        super().__init__(executor, next_stamp)
+        self._gaps = gaps
+
+    def _first_missing(self, request: Request, end: int) -> int:
+        return request.num_computed_tokens
+
+    def draft(self, proposals: Sequence[Proposal], worth_a_pass: WorthAPass) -> None:
+        super().draft(self._gaps.draftable(proposals), worth_a_pass)
+
+    def follow(self, batch: Batch, crowded: bool) -> str:
+        work = []
+        for request, entry in batch.entries.items():
+            skipped = bool(crowded or entry.span.carry or self._gaps.of(request))
+            self._gaps.record(entry, skipped)
+            if not skipped:
+                work.append(Work(replace(entry.span, window_table=())))
+        self._run(work)
+        return MODEL

@@ -10,13 +10,15 @@ from steelyard.backends.backend import Executor
 from steelyard.engine.request_state import RequestState
 from steelyard.engine.speculation.dflash import DFlashDrafter
 from steelyard.engine.speculation.drafter import Drafter, Proposal
+from steelyard.engine.speculation.gaps import Gaps
 from steelyard.engine.speculation.ngram import Ngram
 from steelyard.engine.speculation.policy import Average, DraftPolicy
-from steelyard.engine.speculation.small_model import SmallModelDrafter
+from steelyard.engine.speculation.small_model import RecurrentModelDrafter, SmallModelDrafter
 from steelyard.engine.speculation.tally import DraftTally
 from steelyard.models.drafts.dflash import DFlash
 from steelyard.planner.draft import Draft
 from steelyard.scheduler.batch import Batch, Schedule
+from steelyard.scheduler.kv_cache import KVCache
 from steelyard.scheduler.request import Request
 from steelyard.scheduler.stamps import Stamps
 
@@ -48,15 +50,15 @@ class Speculator:
 
     verifies_all = False  # draft and verify whatever the clock says
 
-    def __init__(self, draft: Draft, executor: Executor, stamps: Stamps) -> None:
+    def __init__(self, draft: Draft, executor: Executor, stamps: Stamps, cache: KVCache) -> None:
         self.drafter: Drafter = Ngram()
-        recurrent = False
         if isinstance(draft.description, DFlash):
-            self.drafter = DFlashDrafter(executor, stamps.take, draft.description.mask_token)
+            self.drafter = DFlashDrafter(executor, stamps.take, Gaps(cache), draft.description.mask_token)
+        elif draft.model and draft.model.trace.states:
+            self.drafter = RecurrentModelDrafter(executor, stamps.take, Gaps(cache))
         elif draft.model:
-            recurrent = bool(draft.model.trace.states)
-            self.drafter = SmallModelDrafter(executor, stamps.take, recurrent)
-        self.allows_running_ahead = not recurrent  # a recurrent draft must run every token, so the host must know it
+            self.drafter = SmallModelDrafter(executor, stamps.take)
+        self.needs_every_token = isinstance(self.drafter, RecurrentModelDrafter)  # on the host, outside a crowd
         self.totals = DraftTally()
         self._policy = DraftPolicy()
         # While a reply rests, its steps can be launched ahead. An n-gram lookup has no other reason to rest.

@@ -14,7 +14,7 @@ from steelyard.models import qwen3
 from steelyard.models.config import Config
 from steelyard.models.parts.dense import Parts, layer_kinds
 from steelyard.spec.ops import Buffer, Rows
-from steelyard.spec.program import DRAFT, MODEL, Pass, Trace
+from steelyard.spec.program import DRAFT, DRAFT_CONTEXT, MODEL, Pass, Trace
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.weights import Axis, Linear, RmsNorm
 
@@ -48,7 +48,7 @@ class DFlash:
         return Trace((model, context, Pass(DRAFT, self.decoder(target).trace.ops)))
 
     def _context_pass(self, hidden_states: Buffer) -> Pass:
-        """It runs in the target's own steps, so its keys and values are cached and shared with the target's pages."""
+        """It runs in one step with the target, so its keys and values are cached and shared with the target's pages."""
         rec = Recorder()
         (fused,) = rec.project(hidden_states, self.fuse)
         context = rec.normalize(fused, self.fused_norm)
@@ -56,7 +56,7 @@ class DFlash:
             k, v = rec.project(context, *attention.qkv[1:])
             no_queries = Buffer("queries", Axis("heads", 0, k.axis.width), Rows.STEP)
             rec.rope_and_cache((no_queries, k, v), attention.rope, attention.cache, None, attention.k_norm)
-        return Pass("draft context", rec.finish().ops, inputs=(hidden_states,), follows=MODEL)
+        return Pass(DRAFT_CONTEXT, rec.finish().ops, inputs=(hidden_states,), follows=MODEL)
 
 
 def recognises(config: Config) -> bool:
