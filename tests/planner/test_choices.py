@@ -127,7 +127,7 @@ def test_only_the_gpus_of_this_machine_are_offered(tmp_path, monkeypatch, planne
     gpus = [nvml.FakeGpu(f"GPU-{number}", free=3500 << 20) for number in range(2)]
     for count, last in ((1, "on the CPU"), (2, "2 cards (TP 2)")):
         nvml.install(monkeypatch, *gpus[:count])
-        choices = steelyard.plan(folder, device="cuda", context=2048).choices
+        choices = steelyard.plan(folder, device="cuda", context=2048, offload=False).choices
         assert last in [choice.summary for choice in choices]
         assert max(choice.cards for choice in choices if "--device all" not in choice.command) == count
         if count == 2:

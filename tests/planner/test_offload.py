@@ -191,6 +191,7 @@ def test_a_small_host_is_refused_and_a_larger_one_is_offered(folder):
     words = shlex.split(plan.choices[0].command)
     offered = words[words.index("--host-memory") + 1]
     assert steelyard.plan(path, device="rtx-3060", memory="4GiB", host_memory=offered, context=4096).admitted
+    assert f"--host-memory {offered}" in steelyard.plan(path, device="rtx-3060", memory="4GiB", context=4096).notes[-1]
 
 
 def test_what_is_not_built_is_refused_by_name(folder, gpu, monkeypatch):

@@ -21,14 +21,14 @@ from steelyard.planner.reasons import Shortfall
 from steelyard.planner.remedies import Remedies, mended
 from steelyard.planner.search import Candidate, admitted_layouts
 from steelyard.planner.topology import Topology
-from steelyard.units import show_bytes
+from steelyard.units import show_bytes, spell_bytes
 
 MOST_CHOICES = 3
 
 _OWN_FORMATS = ("r8", "r4")
 _GGUF_FORMATS = ("Q8_0", "Q6_K", "Q4_K_M")
 _GIB = 1 << 30
-_COMMON_HOST_BYTES = 1024 * _GIB  # the most that a named card's host is supposed to have
+_LARGEST_HOST = 1024 * _GIB  # the most that a named card's host is supposed to have
 _WORTHWHILE = 0.9  # of the weights' bytes, at most, for a format to count as smaller
 
 
@@ -38,11 +38,14 @@ def with_advice(refused: Plan, deployment: Deployment, options: Options, command
         return refused
     asked = Candidate(deployment, options)
     choices: list[Choice] = []
+    notes = list(refused.notes)
     with suppress(Refused):  # a reserve, say, that leaves nothing of another device
         for choice in _choices(asked, command):
             choices.append(choice)
+        notes += _notes_on_a_host(asked)
     whole = (choice.command for choice in choices if command == "plan" or not choice.quantize)
-    return replace(refused, choices=choices, suggestion=next(whole, None), quantize=_four_bits_command(asked, refused))
+    quantize = _four_bits_command(asked, refused)
+    return replace(refused, notes=notes, choices=choices, suggestion=next(whole, None), quantize=quantize)
 
 
 def _choices(asked: Candidate, command: str) -> Iterator[Choice]:
@@ -52,10 +55,8 @@ def _choices(asked: Candidate, command: str) -> Iterator[Choice]:
         return
     verdict = start.verdict()
     found = [start] if verdict.admitted else _remedies(start, command, must_run=not verdict.unsupported)
-    was_given_a_host = start.options.host_memory is not None
-    if not verdict.admitted and (was_given_a_host or len(found) < MOST_CHOICES):
-        with_host = _with_more_host_memory(start)
-        found = [*with_host, *found][:MOST_CHOICES] if was_given_a_host else [*found, *with_host]
+    if start.options.host_memory and (needed := _host_memory_needed(start)):
+        found = [start.but(host_memory=needed), *found][:MOST_CHOICES]
     for candidate in found:
         yield _worded(asked, searched, candidate, command)
     if verdict.admitted or not start.deployment.device.present or len(found) == MOST_CHOICES:
@@ -64,15 +65,22 @@ def _choices(asked: Candidate, command: str) -> Iterator[Choice]:
         yield from _other_hardware(start)
 
 
-def _with_more_host_memory(start: Candidate) -> Iterator[Candidate]:
-    """The candidate with the `--host-memory` that its fastest split takes, if a machine has so much."""
-    device = start.deployment.device
-    if not start.options.offload or (device.present and not start.options.host_memory):
-        return
-    roomy = start.but(host_memory=device.host_memory if device.present else _COMMON_HOST_BYTES).offloaded()
+def _host_memory_needed(candidate: Candidate) -> int | None:
+    """The `--host-memory` that the candidate's fastest split takes, if a machine has so much."""
+    device = candidate.deployment.device
+    roomy = candidate.but(host_memory=device.host_memory if device.present else _LARGEST_HOST).offloaded()
     verdict = roomy and roomy.verdict()
     if verdict and not verdict.unsupported and (host := verdict.stages[0].host):
-        yield start.but(host_memory=-(-host.total // _GIB) * _GIB)
+        return -(-host.total // _GIB) * _GIB
+    return None
+
+
+def _notes_on_a_host(asked: Candidate) -> Iterator[str]:
+    """A named card has no host unless it is given one, which is not a thing to guess."""
+    if asked.deployment.device.present or asked.options.host_memory:
+        return
+    if needed := _host_memory_needed(asked):
+        yield f"with --host-memory {spell_bytes(needed)}, it would run on one card, offloaded"
 
 
 def _remedies(start: Candidate, command: str, must_run: bool) -> list[Candidate]:
