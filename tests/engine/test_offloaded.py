@@ -15,10 +15,13 @@ from steelyard.backends.step import Carry, Output, SamplingParams, Span, Step
 from steelyard.engine.speculation.speculator import Speculator
 from steelyard.errors import Refused, Unreadable
 from steelyard.spec.program import Offload, Space
+from steelyard.spec.state import Limits
 from support import dflash, tiny, zoo
 from support.inside import executor_of, scheduler_of
 from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_matches, assert_replies
 from support.packed_folder import pack_folder
+from support.rig import Rig
+from support.weights import GGUF_FORMATS, RARER_GGUF_FORMATS, values_of
 
 UNTIED = {"tie_word_embeddings": False}
 PROMPTS = [tiny.tokens(70), tiny.tokens(6) * 4, [5]]
@@ -156,3 +159,16 @@ def test_a_carried_token_is_looked_up_only_if_it_bears_its_stamps(on_disk):
     run(1, 0, [3])
     assert run(2, 1, [0], Carry(0, step=1, owner=7)) == expected
     assert run(3, 2, [0], Carry(0, step=1, owner=7)).token == -1
+
+
+def test_rows_are_decoded_as_the_gguf_library_decodes_them():
+    rig = Rig()
+    formats = [*GGUF_FORMATS, *RARER_GGUF_FORMATS]
+    tables = [rig.matrix([40, 512], format) for format in formats]
+    rows = [rig.record.embed(table) for table in tables]
+    rig.record.normalize(rows[0], rig.norm(512))  # a device has some weight of its own
+    with rig.open("cpu", rows, Limits(8, 1, 8, 1), offload=Offload(tables=Space.HOST)) as backend:
+        backend.run(Step(1, [Span([39, 0, 7], 0, [0])], []))
+        for format, table, found in zip(formats, tables, rows, strict=True):
+            expected = values_of(rig.data[table].reshape(40, -1), format)[[39, 0, 7]]
+            np.testing.assert_allclose(backend.read(found, 3), expected, atol=1e-6, err_msg=format)

@@ -16,7 +16,7 @@ from steelyard.spec.weights import Weight
 
 # read(offset, into) fills `into` with a weight's stored bytes from `offset` on. Threads may call it at once.
 Read = Callable[[int, NDArray[np.uint8]], None]
-# gather(offsets, nbytes) returns so many of a weight's stored bytes from each offset on, as [offset, byte].
+# gather(offsets, nbytes) returns a copy of so many of a weight's stored bytes from each offset on, as [offset, byte].
 Gather = Callable[[NDArray[np.int64], int], NDArray[np.uint8]]
 
 

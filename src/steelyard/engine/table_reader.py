@@ -54,6 +54,6 @@ def table_of(model: Model, topology: Topology, rank: int, table: Weight) -> Iter
                 rows = [bytes(nbytes) if at is None else os.pread(descriptors[file], nbytes, at) for file, at in places]
             for file in {file for file, _ in places}:  # a row that was cut short is caught here too
                 files.refuse_if_changed(file, descriptors[file])
-            return np.frombuffer(b"".join(rows), np.uint8).reshape(len(offsets), nbytes)
+            return np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(offsets), nbytes)
 
         yield gather

@@ -26,6 +26,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "find_format": (c_void_p, c_char_p),
     "repack": (None, c_void_p, c_int, c_int, c_int, c_int, c_void_p, c_size_t),
     "plane_bytes_of": (c_size_t, c_void_p),
+    "decode_stored": (None, c_void_p, c_void_p, c_int, c_void_p),
     "run_step": (c_int, c_void_p, c_void_p, c_int, c_int),
     "moe_worker_open": (c_void_p, c_void_p),
     "moe_worker_wake": (None, c_void_p),

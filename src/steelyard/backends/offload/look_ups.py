@@ -1,5 +1,6 @@
 """The back end that looks rows up in tables that are off the device. It keeps them as they are stored."""
 
+import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.backends.backend import Gather, Read
+from steelyard.backends.cpu import native, structs
+from steelyard.backends.cpu.registry import STAGING
 from steelyard.backends.host import HostBackend
 from steelyard.backends.layout import Layout
 from steelyard.backends.reference.decode import Bytes, Floats, decode, unpack
@@ -18,7 +21,7 @@ from steelyard.spec.ops import Embed, LookUpRows
 from steelyard.spec.program import Program, Space
 from steelyard.spec.weights import Axis, Weight
 
-_VALUES_AT_ONCE = 1 << 17  # so that the decoder's temporaries stay in the processor's cache
+_VALUES_AT_ONCE = 1 << 18  # which bounds the temporaries; a disk is asked for so many values' rows together
 
 
 class LookUpBackend(HostBackend):
@@ -30,6 +33,7 @@ class LookUpBackend(HostBackend):
         self._gathers: dict[Weight, Gather] = {}
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
+        self._library = native.library(native.chosen_level())
         self.allocate()
         for table in self.program.trace.weights:
             if self.program.offload.tables is Space.HOST:
@@ -65,15 +69,28 @@ class LookUpBackend(HostBackend):
         rows = np.where(held, ids, 0).astype(np.int64)
         count = -(-_VALUES_AT_ONCE // table.width)
         for first in range(0, len(rows), count):
-            out[first : first + count] = self._decoded(table, rows[first : first + count])
+            self._decode(table, rows[first : first + count], out[first : first + count])
         out[~held] = missing
 
-    def _decoded(self, table: Weight, rows: NDArray[np.int64]) -> Floats:
+    def _decode(self, table: Weight, rows: NDArray[np.int64], out: Floats) -> None:
         format = self.program.formats[table]
-        if not isinstance(format, Packing):
-            return decode(self._stored(table, range(self.program.weight_bytes(table)), rows), format)
-        parts = [self._stored(table, part, rows).ravel() for part in format.byte_ranges(table).values()]
-        return unpack(np.concatenate(parts), replace(table, axes=(Axis("rows", len(rows)), table.axes[-1])), format)
+        if isinstance(format, Packing):
+            parts = [self._stored(table, part, rows).ravel() for part in format.byte_ranges(table).values()]
+            gathered = replace(table, axes=(Axis("rows", len(rows)), table.axes[-1]))
+            out[:] = unpack(np.concatenate(parts), gathered, format)
+            return
+        stored = self._stored(table, range(self.program.weight_bytes(table)), rows)
+        if not format.quantized:
+            out[:] = decode(stored, format)
+            return
+        row = structs.Weight(
+            bytes=self.bytes_of(STAGING).ctypes.data,
+            format=self._library.find_format(format.name.encode()),
+            rows=1,
+            width=table.width,
+            row_bytes=stored.shape[1],
+        )
+        self._library.decode_stored(ctypes.byref(row), stored.ctypes.data, len(rows), out.ctypes.data)
 
     def _stored(self, table: Weight, part: range, rows: NDArray[np.int64]) -> Bytes:
         """The bytes of some rows in one of a table's tensors."""

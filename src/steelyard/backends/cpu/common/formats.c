@@ -89,3 +89,12 @@ EXPORT void repack(const Weight* stack, int matrix, int count, int first, int li
         repack_lines(&expert, first, lines, stored + (size_t)index * lines * line_bytes, line_bytes);
     }
 }
+
+// Writes out the values of `count` stored rows, which it may overwrite. `row` is a matrix of one row, to repack into.
+EXPORT void decode_stored(const Weight* row, uint8_t* stored, int count, float* out) {
+    const Panel panel = panel_of(row, 0);
+    for (; count; count--, stored += row->row_bytes, out += row->width) {
+        row->format->repack(&panel, stored, row->row_bytes);
+        row->format->decode(&panel, 0, out);
+    }
+}
