@@ -86,14 +86,30 @@ LATENT = {
     "v_head_dim": 16,
 }
 GEMMA4 = {"global_head_dim": 32, "vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 16}
+QWEN4_INDEXER = {
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 4,
+}
 # What a type needs beyond those, by the `model_type` of its text model.
 PARTICULAR = {
     "deepseek_v4": {"num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 32, "o_lora_rank": 16, "o_groups": 2},
     "gemma4_text": GEMMA4,
     "gemma4_unified_text": {"global_head_dim": 32},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "inkling2_loop_text": {
+        "unpadded_vocab_size": 120,
+        "layer_types": ["hybrid_sliding", "hybrid"] * 2,
+        "sliding_window_size": 16,
+        "n_layers_per_attn_res_block": 1,
+        "loop_config": {"core_start": 1, "core_end": 3},
+    },
+    "qwen4_exp_text": QWEN4_INDEXER | {"ple_layer_ids": [2], "ngram_vocab_size_base": 100, "split_ngram_parts": 4},
     "lfm2": {"full_attn_idxs": [2]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"head_dim": 24, "v_head_dim": 16},
 }
 TOWER = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 
@@ -117,8 +133,10 @@ def randomise(model):
     """Give every saved tensor values that show in the logits. As initialised, norms are 1 and biases are 0."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
-        if not tensor.is_floating_point():  # a table of each token's experts
+        if "tid2eid" in name:  # a table of each token's experts
             tensor.random_(SHAPE["n_routed_experts"], generator=generator)
+        elif not tensor.is_floating_point():  # the constants of a hash
+            continue
         elif tensor.ndim > 1:
             tensor.normal_(0, 1.5 * tensor.shape[-1] ** -0.5, generator=generator)
         else:

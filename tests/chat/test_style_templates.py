@@ -12,6 +12,7 @@ import pytest
 
 from steelyard.chat.request import Tool
 from steelyard.chat.styles import fill, style_of
+from steelyard.text.template import ChatTemplate
 from support import templates
 from support.rendered import renders_calls, supports_tools, written_by_template
 from support.replies import parse
@@ -173,3 +174,19 @@ def test_the_count_of_templates_whose_calls_are_read_back():
 @pytest.mark.parametrize("name", ["google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"])
 def test_a_template_without_tools_has_no_form_of_calls(name):
     assert style_of(templates.load(name)).calls is None
+
+
+def test_mimos_values_keep_their_line_breaks():
+    """MiMo-V2 writes Qwen3-Coder's tags with nothing around a value. llama.cpp has no template of it."""
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+        "{% for call in m.tool_calls %}<tool_call>\n<function={{ call.function.name }}>\n"
+        "{% for key, value in call.function.arguments | items %}<parameter={{ key }}>{{ value }}</parameter>\n"
+        "{% endfor %}</function>\n</tool_call>{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    style = style_of(ChatTemplate({"default": source}, {"eos_token": "<|im_end|>"}, "MiMo"))
+    call = "<tool_call>\n<function=write_file>\n<parameter=path>\na\n</parameter>\n</function>\n</tool_call>"
+    got = parse(style, f"<think>So.</think>{call}", TOOLS)
+    assert (got.reasoning, got.calls) == ("So.", [("write_file", {"path": "\na\n"})])

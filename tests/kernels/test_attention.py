@@ -88,6 +88,28 @@ def test_ragged_steps_over_scattered_pages_equal_the_twin(kernels, heads, kv_hea
 
 
 @pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "value_size", "cache_format", "window"),
+    [(4, 2, 192, 128, F16, 129), (3, 3, 72, 40, CACHE_INT8, None)],
+)
+def test_values_narrower_than_keys(kernels, heads, kv_heads, size, value_size, cache_format, window):
+    rig = Rig()
+    widths = heads * size, kv_heads * size, kv_heads * value_size
+    q, k, v = (rig.rng.normal(0, 1.3, (300, width)) for width in widths)
+    rope = Rope(plain_frequencies(64, 1e4))
+    cache, out = record_attention(rig, q, k, v, size, rope, window=window, sinks=rig.vector(heads))
+
+    limits = Limits(context=1100, sequences=3, rows=513, outputs=16)
+    steps = list(ragged_steps(rig.rng, limits, window))
+    expected = twin_results(rig, [out], steps, limits, cache_format)
+    with rig.open(kernels, [out], limits, cache_format) as backend:
+        poison(backend, cache)
+        actual = read_steps(backend, [out], steps)
+    tolerance = 0.005 if cache_format is F16 else 0.02
+    for counts, (found,), (wanted,) in zip(RAGGED_ROWS, actual, expected, strict=True):
+        assert error(found.reshape(-1, value_size), wanted.reshape(-1, value_size)) < tolerance, counts
+
+
+@pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "format", "window", "soft_cap"),
     [(16, 2, 64, "BF16", 128, None), (18, 1, 24, "F32", None, None), (2, 2, 256, "F16", None, 2.0)],
 )

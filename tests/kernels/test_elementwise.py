@@ -14,6 +14,22 @@ from support.twins import assert_twins
 ROW_COUNTS = [1, 5, 64, 130]
 
 
+def test_the_mean_of_streams(kernels):
+    rig = Rig()
+    mean = Buffer("mean", Axis("hidden", 1048), Rows.STEP)
+    rig.record.add(ops.AverageStreams(rig.noise(Axis("streams", 3, 1048)), mean))
+    assert_twins(rig, kernels, [mean], ROW_COUNTS)
+
+
+@pytest.mark.parametrize("activation", ["offset_swiglu", "silu"])
+def test_a_gate_with_a_limit_whose_factors_are_together_or_apart(kernels, activation):
+    rig = Rig()
+    axis = Axis("out", 72)
+    together = rig.record.activate(rig.noise(144, spread=3), activation, axis, 2.0)
+    apart = rig.record.activate(rig.noise(72, spread=3), activation, axis, 2.0, rig.noise(72, spread=3))
+    assert_twins(rig, kernels, [together, apart], ROW_COUNTS)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_wherever_it_is_applied(kernels, activation):
     rig = Rig()

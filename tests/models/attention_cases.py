@@ -73,6 +73,8 @@ def randomised(model):
     """Norms, biases and saved buffers too, so that leaving out any of them shows in the logits."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         if tensor.ndim > 1:
             spread = 4 if "gate_up_proj" in name else 1  # enough to reach a clamp
             tensor.normal_(0, spread * tensor.shape[-1] ** -0.5, generator=generator)

@@ -32,6 +32,7 @@ _CHOICES = {
     "norm_eps": [0.1],
     "activation_function": ["gelu", "tanh"],
     "position_embedding_type": ["rope", "nope"],
+    "output_gate_type": ["sigmoid", "tanh"],
     "clip_qkv": [0.5],
     "mlp_hidden_act": ["gelu", "tanh"],
     "mamba_hidden_act": ["gelu", "tanh"],
@@ -80,7 +81,7 @@ def _model(config):
     for name, tensor in saved_tensors(model.requires_grad_(False)).items():
         if tensor.is_floating_point():
             tensor.copy_(_weight(name, tensor.shape))
-        else:  # DeepSeek-V4's table of each token's experts
+        elif "tid2eid" in name:  # DeepSeek-V4's table of each token's experts
             tensor.random_(config.n_routed_experts, generator=torch.Generator().manual_seed(0))
     return model.eval()
 

@@ -55,6 +55,45 @@ LAGUNA = QWEN_EXPERTS | WINDOW | {"head_dim": 32, "layer_types": [FULL, SLIDING]
 LAGUNA_ROPES = {FULL: YARN | {"partial_rotary_factor": 0.5}, SLIDING: {"rope_type": "default", "rope_theta": 1e3}}
 GLIMMER = {"head_dim": 32, "sliding_window": 16, "qk_scale_factor": 1.5, "output_multiplier": 0.7}
 GLM5 = LATENT | GROUPED | DENSE_FIRST | {"index_topk": 24, "index_n_heads": 8, "index_head_dim": 32}
+GLM5_NEXT = GLM5 | {"qk_rope_head_dim": 0, "swiglu_limit": 0.8, "rms_norm_eps": 0.05, "index_n_heads": 32}
+GLM5_NEXT |= {"layer_types": ["linear_attention", "indexed_attention"], "mlp_layer_types": ["dense", "sparse"]}
+KIMI_DELTA = {"num_heads": 4, "head_dim": 16, "short_conv_kernel_size": 4, "gate_lower_bound": -3.0}
+GLM5_NEXT_UNUSUAL = {
+    "num_hidden_layers": 3,
+    "layer_types": [FULL, "indexed_attention", "linear_attention"],
+    "mlp_layer_types": ["sparse", "dense", "sparse"],
+    "index_topk_pattern": "FSS",
+    "index_kpool": 3,
+    "index_kpool_always_select_tail": False,
+    "linear_num_heads": 2,
+    "linear_head_dim": 24,
+    "linear_conv_kernel_dim": 2,
+    "linear_lower_bound": None,
+    "hc_mult": 3,
+    "hidden_act": "gelu",
+    "attention_bias": True,
+}
+MIMO = {"head_dim": 48, "v_head_dim": 32, "num_key_value_heads": 1, "n_routed_experts": 8, "num_experts_per_tok": 2}
+MIMO |= {"moe_intermediate_size": 24, "sliding_window_size": 16}
+MIMO_UNUSUAL = (
+    GROUPED | WINDOW | {"n_shared_experts": None, "sliding_window_size": None, "rope_parameters": LAGUNA_ROPES}
+)
+MIMO_UNUSUAL |= {"v_head_dim": 48, "attention_value_scale": None, "attention_bias": True, "num_key_value_heads": 2}
+MINIMAX = {"head_dim": 32, "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 24}
+MINIMAX |= {"dense_intermediate_size": 96, "shared_intermediate_size": 24}
+MINIMAX_BLOCKS = {
+    "sparse_attention_freq": [0, 1],
+    "sparse_num_index_heads": 2,
+    "sparse_index_dim": 16,
+    "sparse_block_size": 8,
+    "sparse_topk_blocks": 6,
+    "sparse_local_block": 1,
+}
+MINIMAX_RELEASED = {"sparse_attention_config": MINIMAX_BLOCKS, "moe_layer_freq": [0, 1], "partial_rotary_factor": 0.5}
+MINIMAX_RELEASED |= {"rotary_dim": 16}
+MINIMAX_UNUSUAL = {"layer_types": ["indexed_attention"] * 2, "rope_parameters": YARN, "shared_intermediate_size": 40}
+MINIMAX_UNUSUAL |= {"index_n_heads": 2, "index_head_dim": 40, "index_block_size": 5, "index_topk_blocks": 7}
+MINIMAX_UNUSUAL |= {"index_local_blocks": 0, "swiglu_limit": 1.5}
 
 # A family's first case is the one that CI runs.
 CASES = {
@@ -104,14 +143,29 @@ CASES = {
     "glimmer-yarn": ("muse_glimmer", GLIMMER | {"rope_parameters": YARN, "rms_norm_eps": 0.05, "attention_bias": True}),
     "glm5": ("glm_moe_dsa", GLM5 | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}),
     "glm5-one-indexer": ("glm_moe_dsa", GLM5 | {"index_topk_freq": 2, "index_skip_topk_offset": 1}),
+    "glm5-next": ("glm5_next", GLM5_NEXT | {"index_kpool": 4, "linear_attn_config": KIMI_DELTA, "mla_use_nope": True}),
+    "glm5-next-unusual": ("glm5_next", GLM5_NEXT | GLM5_NEXT_UNUSUAL),
+    "mimo": ("mimo_v2_flash", MIMO),
+    "mimo-unusual": ("mimo_v2_flash", MIMO | MIMO_UNUSUAL),
+    "minimax-m3": ("minimax_m3_vl", MINIMAX | MINIMAX_RELEASED),
+    "minimax-m3-text": (
+        "minimax_m3_vl_text",
+        MINIMAX | MINIMAX_UNUSUAL,
+    ),
 }
 LLAMA4_TOWER = {"hidden_size": 8, "num_hidden_layers": 0, "num_attention_heads": 1, "image_size": 28}
 TOWERS = {
     "llama4": LLAMA4_TOWER | dict.fromkeys(("intermediate_size", "projector_input_dim", "projector_output_dim"), 8),
     "muse_glimmer": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+    "minimax_m3_vl": {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 0, "num_attention_heads": 1},
+    "glm5_next": {"depth": 0, "num_heads": 1}
+    | dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size", "projection_intermediate_size"), 8),
 }
 
-ADAPTERS = {"muse_glimmer": {"out_hidden_size": 32, "projector_hidden_size": 8}}
+ADAPTERS = {
+    "muse_glimmer": {"out_hidden_size": 32, "projector_hidden_size": 8},
+    "minimax_m3_vl": {"projector_hidden_size": 8},
+}
 # Those that the converter knows, without the windows and biases that it drops.
 CONVERTIBLE = (
     "olmo2",
@@ -139,14 +193,30 @@ CONVERTIBLE = (
     "laguna-per-element",
     "glimmer",
     "glm5",
+    "glm5-next",
+    "mimo",
+    "minimax-m3",
 )
+# What the converter reads in a released config. With an unknown type it reads the file as it is.
+RELEASED_KEYS = {
+    "mimo": {"model_type": "unknown", "hybrid_layer_pattern": [0, 1], "topk_method": "noaux_tc", "rope_parameters": {}}
+    | {"rope_theta": 5e6, "swa_rope_theta": 1e4, "partial_rotary_factor": 0.334}
+    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 48, "swa_v_head_dim": 32},
+    "minimax-m3": MINIMAX_RELEASED
+    | {"architectures": ["MiniMaxM3SparseForConditionalGeneration"], "n_shared_experts": 1, "scoring_func": "sigmoid"},
+}
 # Each family's first case.
 FAMILIES = {family: case for case, (family, _) in reversed(CASES.items()) if family not in TOWERS}
 FAMILIES["muse_glimmer_text"] = "glimmer"  # which has no head but in its wrapper
+FAMILIES["glm5_next_text"] = "glm5-next"  # likewise
 
 
 @functools.cache
 def tiny_model(case):
     """Shared between tests: leave it as it is."""
     family, options = CASES[case]
-    return randomised_model(family, options, TOWERS, **ADAPTERS.get(family, {}))
+    model = randomised_model(family, options, TOWERS, **ADAPTERS.get(family, {}))
+    for name, weight in model.named_parameters():
+        if family.startswith("minimax_m3") and "norm" in name:
+            weight -= 1  # these scale by 1 + weight
+    return model

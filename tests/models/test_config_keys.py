@@ -4,7 +4,7 @@ import json
 
 import pytest
 import safetensors.torch
-from models import key_probe, tail_cases
+from models import inkling_cases, key_probe, qwen4_cases, tail_cases
 
 import steelyard
 from steelyard.models import describe
@@ -41,6 +41,16 @@ DELTA_NET = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+QWEN4 = DELTA_NET | qwen4_cases.INDEXER | {"hc_lowrank": 8, "indexer_budget": 8, "indexer_compress_ratio": 4}
+NGRAMS = qwen4_cases.NGRAMS | {"ple_layer_ids": [1]}
+INKLING = {key: value for key, value in inkling_cases.INKLING.items() if key not in TINY} | {
+    "num_hidden_layers": 3,
+    "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"],
+    "vocab_size": 96,
+    "unpadded_vocab_size": 80,
+    "loop_config": {"core_start": 1, "num_passes": 2},
+    "loop_layer_index_end": 2,
+}
 GEMMA4 = {
     "sliding_window": 8,
     "global_head_dim": 16,
@@ -72,6 +82,10 @@ FAMILIES = {
     "qwen3_next": DELTA_NET | SHARED_EXPERT,
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "qwen4_exp_text": QWEN4 | SHARED_EXPERT | NGRAMS,
+    "qwen4_moe_text": QWEN4 | SHARED_EXPERT,
+    "qwen4_text": QWEN4,
+    "inkling2_loop_text": INKLING,
     "gemma4_text": GEMMA4 | LAYER_INPUTS | GEMMA4_EXPERTS,
     "gemma4_unified_text": GEMMA4,
     "gpt_oss": {"sliding_window": 8, "num_local_experts": 6, "num_experts_per_tok": 2},
@@ -86,7 +100,12 @@ FAMILIES = {
 USUALLY_EFFECTIVE = {"is_causal", "rope_theta", "rms_norm_eps"}
 MULTIPLIERS = {"embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"}
 EFFECTIVE = {
+    "glm5_next": {"rms_norm_eps", "index_kpool", "swiglu_limit"},
     "llama4": {"rope_theta", "rms_norm_eps", "attention_chunk_size"},
+    "qwen4_exp_text": {"rope_theta", "hc_count", "indexer_budget", "ple_conv_kernel_size", "seed", "eos_token_id"},
+    "qwen4_moe_text": {"rope_theta", "rms_norm_eps", "indexer_compress_ratio", "norm_topk_prob"},
+    "qwen4_text": {"rope_theta", "rms_norm_eps", "indexer_budget"},
+    "inkling2_loop_text": {"rms_norm_eps", "log_scaling_alpha", "rel_extent", "mlp_up_softcap", "loop_gate_rank"},
     "granite": USUALLY_EFFECTIVE | MULTIPLIERS,
     "granitemoe": USUALLY_EFFECTIVE | MULTIPLIERS,
     "ministral3": {"is_causal", "rms_norm_eps", "sliding_window"},
@@ -101,9 +120,12 @@ WRAPPERS = {
     "qwen3_vl": ({}, QWEN3_TOWER),
     "qwen3_vl_moe": (EXPERTS, QWEN3_TOWER),
 }
+# With longer runs and no tail the first rows see nothing, and eager attention in `transformers` then sees the future.
+ONE_TOKEN_RUNS = {"index_kpool": 1, "index_topk": 8}
 if EVERY_CASE:
     WRAPPERS["llama4"] = ({"intermediate_size_mlp": 16, "attention_chunk_size": 8}, tail_cases.TOWERS["llama4"])
     WRAPPERS["muse_glimmer"] = ({"sliding_window": 8}, tail_cases.TOWERS["muse_glimmer"])
+    WRAPPERS["glm5_next"] = (tail_cases.CASES["glm5-next"][1] | ONE_TOKEN_RUNS, tail_cases.TOWERS["glm5_next"])
 TAIL = [case for case, (family, _) in tail_cases.CASES.items() if family not in tail_cases.TOWERS]
 
 TRAINED = {"original_max_position_embeddings": 16}
@@ -130,7 +152,8 @@ class Trial:
         """Most keys leave the description as it was, and then the engine need not run again."""
         decoder, _ = describe(Config(values, "config.json"))
         tensors = key_probe.saved_tensors(model)
-        same = repr((decoder.trace.ops, [(name, tensor.shape) for name, tensor in tensors.items()]))
+        integers = [tensor.tolist() for tensor in tensors.values() if not tensor.is_floating_point()]
+        same = repr((decoder.trace.ops, [(name, tensor.shape) for name, tensor in tensors.items()], integers))
         if same not in self._logits:
             safetensors.torch.save_file(tensors, self.folder / "model.safetensors")
             (self.folder / "config.json").write_text(json.dumps(values))

@@ -8,12 +8,15 @@ import json
 
 import numpy as np
 import pytest
+import transformers
 from models import (
     attention_cases,
     deepseek_cases,
     dense_cases,
     hybrid_cases,
+    inkling_cases,
     major_cases,
+    qwen4_cases,
     relative_cases,
     tail_cases,
 )
@@ -37,6 +40,7 @@ MODULES = {
     for module in (dense_cases, attention_cases, hybrid_cases, deepseek_cases, relative_cases, tail_cases)
     for case in module.CASES
 }
+MODULES |= {case: module for module in (qwen4_cases, inkling_cases) for case in module.CASES}
 
 
 def cases_of(family):
@@ -102,7 +106,8 @@ def test_a_batch_that_decodes_from_a_cached_prefix(case, tmp_path, monkeypatch):
     with steelyard.load(tmp_path, context=1024, batch=3, **EXACT) as engine:
         engine.generate(shared, max_tokens=1)
         monkeypatch.setattr(ReferenceBackend, "run", recorded_run)
-        banned = dict.fromkeys(range(VOCABULARY, model.config.get_text_config().vocab_size), -100)
+        text = model.config.get_text_config()
+        banned = dict.fromkeys(range(VOCABULARY, getattr(text, "unpadded_vocab_size", None) or text.vocab_size), -100)
         replies = engine.generate(prompts, max_tokens=6, temperature=0, logit_bias=banned)
 
     assert sorted(steps[0]) == [0, 2 * PAGE, 2 * PAGE]
@@ -126,6 +131,9 @@ CONVERTIBLE = (
     "nemotron-experts",
     "nemotron-latent",
     "qwen2-vl-no-window",
+    "flash-next",
+    "inkling",
+    "inkling-odd",
     *(case for case in relative_cases.CASES if case != "ministral"),  # which the converter does not know
     *(tail_cases.CONVERTIBLE if tiers.EVERY_CASE else ("olmo3", "llama4-wrapped", "cohere2", "granite4", "lfm2-moe")),
 )
@@ -134,7 +142,8 @@ CONVERTIBLE = (
 @pytest.fixture(scope="module")
 def ggufs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
-    for case in CONVERTIBLE:
+    cases = [case for case in CONVERTIBLE if MODULES[case].CASES[case][0] in transformers.CONFIG_MAPPING]
+    for case in cases:
         save = relative_cases.save_as_released if case in relative_cases.CASES else saved
         save(case, folder / case)
     # The converter takes any Nemotron that has num_experts_per_tok for a MoE, and knows dense layers by letter only.
@@ -145,7 +154,12 @@ def ggufs(tmp_path_factory):
     path.write_text(json.dumps(config))
     for case in {"granite4", "granite4-dense"}.intersection(CONVERTIBLE):  # likewise, with the released names of layers
         edit_config(folder / case, model_type="unknown", layer_types=["mamba", "attention"])
-    converter.convert([folder / case for case in CONVERTIBLE])
+    for case, keys in tail_cases.RELEASED_KEYS.items():
+        if case in cases:
+            edit_config(folder / case, **keys)
+    for case in {"flash-next"}.intersection(cases):
+        edit_config(folder / case, model_type="unknown", layer_types=["linear_attention"] * 3 + ["full_attention"])
+    converter.convert([folder / case for case in cases])
     return folder
 
 
@@ -154,7 +168,7 @@ def ggufs(tmp_path_factory):
 def test_a_gguf_from_llama_cpps_converter(case, ggufs):
     with steelyard.load(ggufs / f"{case}.gguf", context=128, **EXACT) as engine:
         assert_logits(engine, MODULES[case].tiny_model(case), 90)
-    if case in major_cases.MODULES or case in relative_cases.CASES | tail_cases.CASES:
+    if case in major_cases.MODULES or case in relative_cases.CASES | tail_cases.CASES | inkling_cases.CASES:
         with steelyard.load(ggufs / f"{case}.gguf", context=128, device="cpu") as engine:
             assert_logits(engine, MODULES[case].tiny_model(case), 90, BOUNDS["cpu"])
 
@@ -193,10 +207,15 @@ def test_a_gguf_on_a_gpu(case, ggufs):
         ("v4", {"pp": 2}),  # whose stages hand over every stream
         ("granite-moe", {"tp": 2}),
         ("ministral3", {"tp": 2}),
+        ("flash-next", {"tp": 2}),
+        ("flash-next-odd", {"pp": 2}),  # whose stages hand over a block's result beside the streams
+        ("inkling", {"tp": 2}),  # which cuts experts whose rows are interleaved, and a padded head
+        ("inkling-odd", {"pp": 3}),
     ],
     ids=str,
 )
 def test_several_ranks(case, layout, fast_device, tmp_path):
+    skip_unless_transformers_has(MODULES[case].CASES[case][0])
     model = saved(case, tmp_path)
     if fast_device == "cpu":
         with steelyard.load(tmp_path, context=64, **EXACT, **layout) as engine:

@@ -14,6 +14,7 @@ import steelyard
 from steelyard.backends.cpu.registry import CpuRegistry
 from steelyard.models import describe
 from steelyard.models.config import Config
+from steelyard.spec.program import Offload, Space
 from support import command, tiny
 from support.families import (
     assert_joins,
@@ -30,7 +31,7 @@ from support.tiers import EVERY_CASE
 
 IDS = tiny.tokens(90, vocabulary=100)
 # Between them they have every op and field that only the long tail uses.
-RICHEST = ["llama4", "lfm2-moe", "cohere2", "flex-olmo"]
+RICHEST = ["llama4", "lfm2-moe", "cohere2", "flex-olmo", "glm5-next", "minimax-m3-text"]
 
 
 def only(in_ci, every=CASES):
@@ -70,16 +71,32 @@ def test_defaults(family):
     assert_same_defaults(family, **given.get(family, {}))
 
 
-@pytest.mark.parametrize("case", only(["llama4-wrapped"]))
+@pytest.mark.parametrize("case", only(["llama4-wrapped", "mimo"]))
 def test_tensors_and_caches(case, tmp_path):
     model = tiny_model(case)
-    ours = assert_joins(model, tmp_path, unused=("vision_model", "multi_modal_projector", "model.vision_"))
-    if "kv_lora_rank" in CASES[case][1]:
-        layer = run_for_cache(model, 8).layers[0]
-        cache = next(cache for cache in ours.trace.caches if "indexer" not in cache.name)
-        assert 8 * cache.heads.size == layer.keys.numel() + layer.values.numel()
-    else:
-        assert_keeps_keys_and_values(model, ours)
+    ours = assert_joins(
+        model,
+        tmp_path,
+        unused=("vision_model", "multi_modal_projector", "model.vision_", "visual", "vision_tower", "merge_mlp"),
+    )
+    assert_keeps_keys_and_values(model, ours)
+
+
+@pytest.mark.parametrize("case", only(["glm5-next"], ["glm5-next", "glm5-next-unusual", "minimax-m3-text"]))
+def test_states_and_an_indexers_keys_are_those_that_transformers_keeps(case, tmp_path):
+    """There a convolution keeps its newest input too."""
+    model = tiny_model(case)
+    ours = assert_joins(model, tmp_path, unused=("visual",)).trace
+    states = []
+    index_keys = []
+    for layer in run_for_cache(model, 24).layers:
+        if hasattr(layer, "recurrent_states"):
+            states += [layer.conv_states[0][..., 1:].numel() // 3] * 3 + [layer.recurrent_states[0].numel()]
+        else:
+            states += [tail.numel() for tail in layer.compression_tails.values()]
+            index_keys += [keys.numel() for keys in layer.compressed_states.values()]
+    assert states == [state_elements(state) for state in ours.states]
+    assert index_keys == [24 // cache.ratio * cache.head_size for cache in ours.caches if cache.sensitive]
 
 
 def test_a_short_convolution_keeps_all_but_the_newest_of_its_inputs(tmp_path):
@@ -110,6 +127,17 @@ def test_several_ranks(case, layout, tmp_path):
 def test_an_indexers_choice_passes_from_stage_to_stage(fast_device, tmp_path):
     tiny_model("glm5-one-indexer").save_pretrained(tmp_path)
     assert_logits(tmp_path, "glm5-one-indexer", fast_device, pp=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "offload", [Offload(layers=1, tables=Space.HOST), Offload(expert_slots=3)], ids=["layer", "experts"]
+)
+@pytest.mark.parametrize("case", only(["glm5-next"], ["glm5-next", "mimo", "minimax-m3"]))
+def test_offloaded(case, offload, tmp_path):
+    """Between the CPU's layer and the device's, GLM hands over every stream."""
+    tiny_model(case).save_pretrained(tmp_path)
+    assert_logits(tmp_path, case, "cpu", offload=offload)
 
 
 @pytest.mark.slow
@@ -146,6 +174,12 @@ def test_experts_whose_inputs_are_weighted_are_not_quantized(tmp_path):
         ("cohere", "use_qk_norm", True),
         ("laguna", "moe_router_logit_softcapping", 30.0),
         ("glm_moe_dsa", "indexer_types", ["shared"] * 78),
+        ("glm5_next", "indexer_types", ["full"] * 3 + ["shared"] * 42),
+        ("glm5_next", "linear_lower_bound", 1.0),
+        ("minimax_m3_vl_text", "sparse_attention_config", {"sparse_init_block": 1}),
+        ("mimo_v2_flash", "hybrid_layer_pattern", [1] * 48),
+        ("mimo_v2_flash", "swa_rope_theta", 5e4),
+        ("mimo_v2_flash", "add_full_attention_sink_bias", True),
     ],
 )
 def test_keys_that_transformers_would_misread_or_that_no_op_honours_are_refused(model_type, key, value):
@@ -166,14 +200,26 @@ def test_the_released_laguna_is_runnable():
 
 
 @needs_shared
+def test_the_released_mimo_is_runnable_and_its_cache_grows_by_nine_layers():
+    plan = steelyard.plan(
+        SHARED / "checkpoints/newer/XiaomiMiMo--MiMo-V2-Flash", device="cpu", memory="1024GiB", context=4096
+    )
+    assert plan.runnable, plan.reasons
+    assert sum(rank.kv_bytes_per_token for rank in plan.ranks) == 9 * 4 * (192 + 128) * 2
+
+
+@needs_shared
 @pytest.mark.slow
-def test_the_real_table_of_glm_5_joins_to_the_byte(tmp_path):
-    """Only one layer in four stores an indexer."""
-    path, stored_bytes = hollow("newer/zai-org--GLM-5.3", tmp_path)
+@pytest.mark.parametrize(
+    ("name", "unused"), [("GLM-5.3", ("layers.78.",)), ("GLM-5.3-Flash", ("layers.45.", "visual."))]
+)
+def test_the_real_table_of_glm_5_joins_to_the_byte(name, unused, tmp_path):
+    """In the first, only one layer in four stores an indexer."""
+    path, stored_bytes = hollow(f"newer/zai-org--{name}", tmp_path)
     check = steelyard.check(path)
     assert (check.ok, check.stored_bytes) == (True, stored_bytes), check.reasons
-    assert all(name.startswith("model.layers.78.") for name in check.unused)
-    plan = steelyard.plan(path, device="h200", pp=8, context=4096)
+    assert all(any(word in tensor for word in unused) for tensor in check.unused)
+    plan = steelyard.plan(path, device="cpu", memory="1024GiB", context=4096)
     assert plan.runnable, plan.reasons
     assert sum(rank.weights for rank in plan.ranks) == stored_bytes - check.unused_bytes
 

@@ -1,13 +1,16 @@
 """Families on a GPU. tests/engine/test_families.py has the zoo's, and test_relatives.py its own."""
 
 import pytest
-from models import attention_cases, hybrid_cases, tail_cases
+import transformers
+from models import attention_cases, hybrid_cases, inkling_cases, qwen4_cases, tail_cases
 
 import steelyard
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.engine.speculation.speculator import Speculator
+from steelyard.spec.program import Offload
 from support import command, tiny, zoo
-from support.families import skip_unless_transformers_has
+from support.described import save_described
+from support.families import TINY, skip_unless_transformers_has
 from support.inside import scheduler_of
 from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_replies
 
@@ -18,13 +21,13 @@ IDS = tiny.tokens(170, vocabulary=100)
 GREEDY = {"max_tokens": 40, "temperature": 0, "logprobs": True, "logit_bias": dict.fromkeys(range(3), 12)}
 MODULES = {
     case: module
-    for module in (attention_cases, hybrid_cases, tail_cases)
+    for module in (attention_cases, hybrid_cases, qwen4_cases, inkling_cases, tail_cases)
     for case, (family, _) in module.CASES.items()
     if family not in zoo.FAMILIES
 }
 # Between them they have every op and field that the zoo lacks.
 RICHEST = ["gemma4-small", "gemma4-experts", "gpt-oss", "glm-groups", "minimax", "nemotron-latent", "granite4"]
-RICHEST += ["llama4", "lfm2-moe", "cohere2", "flex-olmo"]
+RICHEST += ["llama4", "lfm2-moe", "cohere2", "flex-olmo", "glm5-next", "mimo", "minimax-m3", "flash-next", "inkling"]
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +37,10 @@ def short_chunks(monkeypatch):
 
 
 def saved(case, folder):
-    skip_unless_transformers_has(MODULES[case].CASES[case][0])
+    model_type, options = MODULES[case].CASES[case]
+    if model_type not in transformers.CONFIG_MAPPING:  # a machine with a GPU may have an older one than CI's
+        return save_described(TINY | options | {"model_type": model_type}, folder)
+    skip_unless_transformers_has(model_type)
     model = MODULES[case].tiny_model(case)
     model.save_pretrained(folder)
     return model
@@ -77,9 +83,16 @@ def test_preemption(case, tmp_path):
         assert engine.core.stats().preemptions
 
 
+@pytest.mark.parametrize("case", ["glm5-next", "mimo", "minimax-m3"])
+def test_a_layer_on_the_cpu(case, tmp_path):
+    model = saved(case, tmp_path)
+    with steelyard.load(tmp_path, device="cuda", context=256, offload=Offload(layers=1)) as engine:
+        assert tiny.mean_kl(tiny.logits(model, IDS), engine.logits(IDS)) <= BOUNDS["cuda"]
+
+
 @pytest.mark.slow
 @pytest.mark.alone
-@pytest.mark.parametrize("case", ["gemma4-small", "nemotron-latent"])
+@pytest.mark.parametrize("case", ["gemma4-small", "nemotron-latent", "glm5-next", "minimax-m3"])
 def test_the_audit_is_clean(case, tmp_path):
     saved(case, tmp_path)
     audit = command.steelyard("audit", tmp_path, "--device", "cuda", "--context", "600", "--batch", "2", "--json")

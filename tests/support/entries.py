@@ -17,12 +17,17 @@ def operand(axis):
     return Buffer("operand", axis, Rows.STEP, operand=True)
 
 
-def record_indexer(rig, heads, size, top_k):
-    """Its RoPE does not turn, so equal tokens have equal scores. Its queries are exact in 16 bits, so no tie tips."""
+def _exact_queries(rig, heads, size):
+    """Queries that are exact in 16 bits, so that no tie tips."""
     queries = Axis("heads", heads, size)
     padding = Axis("padding", 8 - queries.size % 8)
     values = rig.rng.normal(0, 32, (TOKENS, queries.size + padding.size)).round() / 32
-    q, _ = rig.record.split(rig.input(values), queries, padding)
+    return rig.record.split(rig.input(values), queries, padding)[0]
+
+
+def record_indexer(rig, heads, size, top_k):
+    """Its RoPE does not turn, so equal tokens have equal scores."""
+    q = _exact_queries(rig, heads, size)
     cache = PagedCache("index", Axis("key", 1, size), planes=1)
     norm = LayerNorm(rig.vector(size, "BF16", mean=1.0), rig.vector(size, "F16"), 1e-6)
     rope = Rope([0.0] * 2, unturned=size - 4)
@@ -32,14 +37,39 @@ def record_indexer(rig, heads, size, top_k):
     return chosen
 
 
-def record_latent_attention(rig, heads, latents, chosen=None, sizes=(8, 8, 8), format="F32", split=False):
+def record_run_indexer(rig, run, top_k):
+    """It pools without a norm or RoPE. Its gates are so far apart that it takes one key's channel as it is."""
+    q = _exact_queries(rig, 8, 16)
+    cache = PagedCache("index", Axis("key", 1, 16), planes=1, ratio=run, sensitive=True)
+    pending = FixedState("pending", (Axis("both", 2), Axis("run", run), cache.heads), F32)
+    bias = rig.weight([run, 16], "F32", stored(500.0 * rig.rng.random((run, 16)).argsort(0), "F32"))
+    rig.record.add(
+        ops.Compress(_exact_queries(rig, 1, 16), rig.noise(16, TOKENS), bias, None, None, pending, None, cache)
+    )
+    chosen = buffer(top_k)
+    rig.record.add(ops.IndexerTopK(q, rig.noise(8, TOKENS), cache, chosen))
+    return chosen
+
+
+def record_block_indexer(rig, heads, size, block, top_k, local_blocks):
+    """Keys are exact too, and so are their products."""
+    q = _exact_queries(rig, heads, size)
+    cache = PagedCache("index", Axis("key", 1, size), planes=1)
+    rope = Rope([0.0] * 2, unturned=size - 4)
+    rig.record.add(ops.RopeAndCacheIndexKey(_exact_queries(rig, 1, size), None, rope, cache, q))
+    chosen = buffer(Axis("lists", heads, top_k))
+    rig.record.add(ops.IndexerTopBlocks(q, cache, block, local_blocks, chosen))
+    return chosen
+
+
+def record_latent_attention(rig, heads, latents, chosen=None, sizes=(8, 8, 8), format="F32", split=False, **runs):
     """`latents` has each token's entry. `sizes` are those of a head's key, its RoPE key and its value."""
     key, turned, value = sizes
     latent = latents.shape[1] - turned
     queries = Axis("heads", heads, key + turned)
     cache = PagedCache("cache", Axis("entry", 1, latent + turned), planes=1)
     q = rig.noise(queries, len(latents), spread=2)
-    rope = Rope(plain_frequencies(turned, 1e4))
+    rope = Rope(plain_frequencies(turned, 1e4)) if turned else None
     rig.record.add(ops.RopeAndCacheLatent(rig.input(latents, cache.heads), rig.norm(latent), rope, cache, q))
     if split:
         k_b = rig.matrix([heads, latent, key], format, row_norm=(key / latent) ** 0.5)
@@ -48,7 +78,7 @@ def record_latent_attention(rig, heads, latents, chosen=None, sizes=(8, 8, 8), f
         kv_b = (Linear(rig.matrix([heads * (key + value), latent], format)),)
     out = operand(queries.widened(value))
     absorbed = operand(queries.widened(latent))
-    rig.record.add(ops.PagedLatentAttention(q, cache, kv_b, queries.width**-0.5, chosen, absorbed, out))
+    rig.record.add(ops.PagedLatentAttention(q, cache, kv_b, queries.width**-0.5, chosen, absorbed, out, **runs))
     return out
 
 

@@ -71,8 +71,9 @@ def assert_keeps_keys_and_values(model, ours, tokens=48):
     """Layer by layer. A full window keeps one position less there, since the next token brings its own."""
     layers = [layer for layer in run_for_cache(model, tokens).layers if getattr(layer, "keys", None) is not None]
     kept = [layer.keys.numel() + layer.values.numel() for layer in layers]
-    positions = [min(tokens, cache.window - 1) if cache.window else tokens for cache in ours.trace.caches]
-    assert kept == [n * cache.planes * cache.heads.size for n, cache in zip(positions, ours.trace.caches, strict=True)]
+    caches = [cache for cache in ours.trace.caches if not cache.sensitive]  # an indexer's keys are kept apart
+    positions = [min(tokens, cache.window - 1) if cache.window else tokens for cache in caches]
+    assert kept == [n * cache.heads.parts * sum(cache.plane_sizes) for n, cache in zip(positions, caches, strict=True)]
 
 
 def state_elements(state):

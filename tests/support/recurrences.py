@@ -9,7 +9,7 @@ from steelyard.spec.weights import Axis
 from support.weights import stored
 
 
-def record_delta_net(rig, key_heads, served, key_size, value_size, taps, tiled):
+def record_delta_net(rig, key_heads, served, key_size, value_size, taps, tiled, by_channel=False, floor=None):
     heads = key_heads * served
     axes = [Axis("keys", key_heads, key_size)] * 2 + [Axis("values", heads, value_size)]
     channels = Axis.fused("channels", *axes)
@@ -22,9 +22,11 @@ def record_delta_net(rig, key_heads, served, key_size, value_size, taps, tiled):
     rates = np.linspace(-5, 3, heads)  # from remembering for hundreds of tokens to forgetting at once
     rate = rig.weight([heads], "F32", stored(-np.exp(rates) if tiled else rates, "F32"))
     state = FixedState("state", (Axis("heads", heads), Axis("key", key_size), Axis("value", value_size)), F32)
-    gates = [rig.noise(Axis("heads", heads)) for _ in range(2)]
+    decays = heads * key_size if by_channel else heads
+    gates = rig.noise(Axis("heads", heads)), rig.noise(Axis("decays", decays))
+    decay = Decay(rate, rig.vector(decays, "F16"), tiled, floor=floor)
     out = Buffer("out", axes[-1], Rows.STEP)
-    rig.record.add(GatedDeltaRule(*convolved, *gates, Decay(rate, rig.vector(heads, "F16"), tiled), state, tiled, out))
+    rig.record.add(GatedDeltaRule(*convolved, *gates, decay, state, tiled, out))
     return [*convolved, out]
 
 

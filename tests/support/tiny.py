@@ -5,6 +5,7 @@ import numpy as np
 import torch
 import transformers
 
+from support.described import Reference
 from support.weights import random_stored, stored, values_of
 
 SHAPE = {
@@ -106,6 +107,8 @@ def tokens(count, seed=0, vocabulary=SHAPE["vocab_size"]):
 
 
 def logits(model, ids):
+    if isinstance(model, Reference):
+        return model.logits(ids)
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()
 

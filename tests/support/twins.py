@@ -26,8 +26,8 @@ def step_of(rows, outputs=()):
 
 
 def error(actual, expected):
-    """The largest relative error of a row."""
-    return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+    """The largest relative error of a row. A row of zeros must be one in both."""
+    return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1).clip(1e-30)).max()
 
 
 def read_steps(backend, results, steps):
@@ -85,8 +85,9 @@ def buffer(axis):
 def record_attention(rig, q, k, v, size, rope, norms=(None, None), window=None, cap=None, sinks=None, **mask):
     heads = Axis("heads", q.shape[1] // size, size)
     kv_heads = Axis("kv", k.shape[1] // size, size)
-    cache = PagedCache("cache", kv_heads, window)
-    qkv = rig.input(q, heads), rig.input(k, kv_heads), rig.input(v, kv_heads)
+    values = kv_heads.widened(v.shape[1] // kv_heads.parts)
+    cache = PagedCache("cache", kv_heads, window, narrow_values=values.width if values.width < size else None)
+    qkv = rig.input(q, heads), rig.input(k, kv_heads), rig.input(v, values)
     queries = rig.record.rope_and_cache(qkv, rope, cache, *norms)
     return cache, rig.record.paged_attention(queries, cache, size**-0.5, cap, sinks, **mask)
 

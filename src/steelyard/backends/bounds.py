@@ -28,18 +28,19 @@ from steelyard.spec.weights import Axis, LayerNorm, Linear, RmsNorm, Weight
 # The fields that the rules below allow for. A field that cannot raise a bound, such as a clamp, is only listed.
 KNOWN_FIELDS: dict[type, str] = {
     ops.Embed: "table out scale",
+    ops.LookUpRows: "ids table out",
     ops.Normalize: "x norm out",
     ops.LayerNormalize: "x norm out",
     ops.NormalizeInPlace: "norm squares x",
     ops.SumSquares: "x out",
     ops.NormalizeAdd: "x norm residual groups",
-    ops.NormalizeThenGate: "x gate norm out",
+    ops.NormalizeThenGate: "x gate norm out activation",
     ops.GateThenNormalize: "x gate norm groups squares out ranks",
     ops.SumGatedSquares: "x gate ranks out",
     ops.Project: "x linears outs",
     ops.GatedLinear: "x gate up out activation limit",
     ops.LinearAdd: "x linear residual",
-    ops.Activate: "x activation out limit",
+    ops.Activate: "x activation up out limit",
     ops.Elementwise: "scale factor activation x other piece out",
     ops.MulGate: "gate activation x",
     ops.SoftCap: "cap x",
@@ -49,26 +50,40 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.RopeQueries: "q_norm rope q",
     ops.ScaleQueries: "scale q",
     ops.CacheStore: "cache entries",
-    ops.PagedAttention: "q cache scale out soft_cap sinks whole_span chunked",
+    ops.PagedAttention: "q cache scale row_scores out soft_cap sinks whole_span chunked",
     ops.Route: "x router scores routes",
-    ops.FusedMoe: "x routes inner down activation top_k activated out limit sharing gated interleaved weighs_input",
+    ops.FusedMoe: (
+        "x routes inner down activation top_k activated out limit sharing gated interleaved weighs_input soft_caps"
+    ),
     ops.CausalConv1d: "inputs convolution outs",
     ops.GatedDeltaRule: "q k v beta dt decay state tiled out",
     ops.SelectiveScan: "x b c dt decay skip state out",
     ops.AddPositions: "positions token_types padding x",
     ops.PoolRows: "x pooling out",
     ops.RopeAndCacheLatent: "kv norm rope cache q",
-    ops.PagedLatentAttention: "q cache kv_b scale topk_indices absorbed out",
+    ops.PagedLatentAttention: "q cache kv_b scale topk_indices absorbed out run tail",
     ops.RopeAndCacheIndexKey: "k norm rope cache q",
     ops.RopeIndexQueries: "rope q",
     ops.IndexerTopK: "q head_weights cache topk_indices",
+    ops.IndexerTopBlocks: "q cache block local_blocks topk_indices",
     ops.RopeAndCacheWindow: "kv norm rope window q",
     ops.Compress: "kv gate position_bias norm rope pending overlap cache",
     ops.PagedCompressedAttention: "q window compressed topk_indices sinks rope scale out",
     ops.ProjectGroups: "x linear out",
     ops.ExpandStreams: "x streams",
+    ops.AverageStreams: "streams out",
     ops.ReadStreams: "streams mixer logits out",
     ops.WriteStreams: "update logits sinkhorn_iters eps streams",
+    ops.NormalizeStreams: "update gains streams norm normed out",
+    ops.MixStreams: "normed gates cleared out",
+    ops.GateByStreams: "queries keys value key_norm out_norm streams out",
+    ops.PoolIndexKeys: "projected q_norm k_norm rope pending cache head_weights q",
+    ops.PagedSparseAttention: "q cache topk_indices run tail scale out",
+    ops.AttendResiduals: "update base total cleared reads",
+    ops.GateMessages: "messages",
+    ops.ClipAndCache: "k v relative heads cache distance_bias q",
+    ops.HashNgrams: "rule ids",
+    ops.TakeOutputRows: "x out",
     ops.Sample: "logits",
     ops.ClearUnlessLeader: "x ranks",
     ops.AllReduce: "x ranks",
@@ -83,9 +98,20 @@ KNOWN_FIELDS: dict[type, str] = {
     Rope: "frequencies magnitude interleaved divisors unturned long",
     LongRope: "trained_context frequencies divisors",
     ops.Router: "linear top_k scoring renormalize scale correction groups by_token temperature gains group_top_k",
+    ops.Convolved: "x convolution token_taps",
+    ops.SkipConvolution: "taps by_lag scale history",
+    ops.ResidualRead: "sources query norm out",
+    ops.Query: "weight row",
+    ops.GatedMessage: "x message gate low_rank out",
+    ops.MessageGate: "down forget gain eps",
+    ops.RelativeHeads: "q_clip k_clip v_norm_eps relative_clip log_scale profiles by_distance",
+    ops.Clip: "length scale",
+    ops.LogScale: "alpha floor",
+    ops.RowScores: "distance_bias sinks",
+    ops.NgramHash: "stored_multipliers multipliers sizes boundary history",
     ops.Mixer: "linear base scale norm_eps eps",
-    ops.Convolution: "taps activation history bias",
-    ops.Decay: "rate bias exponentiated least_step",
+    ops.Convolution: "taps activation history bias dilation",
+    ops.Decay: "rate bias exponentiated least_step floor",
 }
 
 # No field of these bears on a bound.
@@ -125,6 +151,7 @@ class ActivationBounds:
         self._program = program
         self._weights = weights
         self._norms: dict[Buffer, RmsNorm] = {}  # of the buffers that hold a norm's result
+        self._lengths: dict[Buffer, float] = {}  # bounds on a row's length, where the bound on its values is loose
         for op in program.trace.ops:
             if unknown := ", ".join(_unknown_parts(op)):
                 warnings.warn(f"backends/bounds.py has no rule for {unknown}, so it assumes no bound", stacklevel=2)
@@ -138,7 +165,7 @@ class ActivationBounds:
 
     def product(self, x: Buffer, linear: Linear) -> float:
         """A bound on linear(x)."""
-        length = math.sqrt(x.width) * (1 if x in self._norms else self.buffers[x])
+        length = self._lengths.get(x, math.sqrt(x.width) * (1 if x in self._norms else self.buffers[x]))
         return length * self.magnitude(x, linear.matrix).row_norm + self._peak(linear.bias)
 
     def _peak(self, vector: Weight | None, offset: float = 0) -> float:
@@ -153,12 +180,14 @@ class ActivationBounds:
         for buffer in op.buffers:
             self.buffers[buffer] = math.inf
             self._norms.pop(buffer, None)
+            self._lengths.pop(buffer, None)
         self.caches |= dict.fromkeys(op.find(PagedCache), AttentionBounds())
         self.states |= dict.fromkeys(op.find(FixedState), math.inf)
 
     def _follow(self, op: ops.Op) -> None:
         bound = self.buffers
         self._norms.pop(op.buffers[-1], None)
+        self._lengths.pop(op.buffers[-1], None)
         match op:
             case ops.Embed():
                 bound[op.out] = op.scale * self._weights.magnitude(op.table, None).peak
@@ -188,8 +217,8 @@ class ActivationBounds:
             case ops.GatedLinear():
                 bound[op.out] = _activated(op.activation, self.product(op.x, op.gate)) * self.product(op.x, op.up)
             case ops.Activate():
-                up = bound[op.x] if op.x.width > op.out.width else 1
-                bound[op.out] = _activated(op.activation, bound[op.x]) * up
+                up = bound[op.up or op.x] if op.gated else None
+                bound[op.out] = _gated(op.activation, bound[op.x], up, op.limit)
             case ops.MulGate():
                 bound[op.x] *= max(_activated(op.activation, bound[op.gate]), 1)  # it must hold x before, too
             case ops.Route():
@@ -199,6 +228,11 @@ class ActivationBounds:
                 bound[op.out] = math.inf
             case ops.RopeAndCache():
                 self._follow_rope(op)
+            case ops.ClipAndCache():
+                log = op.heads.log_scale
+                growth = abs(log.alpha) * math.log1p(self._program.limits.context / log.floor) if log else 0
+                bound[op.q] = (1 + growth) * op.heads.q_clip.length
+                self._widen(op.cache, AttentionBounds(0, op.heads.k_clip.length, math.sqrt(op.cache.head_size)))
             case ops.RopeQueries():
                 bound[op.q] = self._turned(op.q, op.q_norm, op.rope)
             case ops.ScaleQueries():
@@ -206,7 +240,7 @@ class ActivationBounds:
                 bound[op.q] *= 1 + abs(op.scale.beta) * math.log1p(periods)
             case ops.CacheStore():
                 self._widen(op.cache, AttentionBounds(0, bound[op.entries[0]], bound[op.entries[-1]]))
-            case ops.PagedAttention():  # a weighted mean of values, and of a sink's zero
+            case ops.PagedAttention() | ops.PagedSparseAttention():  # a weighted mean of values, and of a sink's zero
                 written = self.caches.get(op.cache, AttentionBounds())
                 self._widen(op.cache, written._replace(queries=bound[op.q]))
                 bound[op.out] = written.values
@@ -220,7 +254,7 @@ class ActivationBounds:
                 self.states[op.state] = (1 + math.sqrt(self._program.limits.context)) * bound[op.v]
                 bound[op.out] = self.states[op.state]
             case ops.NormalizeThenGate():
-                bound[op.out] = self._normed(op.norm) * bound[op.gate]
+                bound[op.out] = self._normed(op.norm) * _activated(op.activation, bound[op.gate])
             case ops.PoolRows():
                 longest = self._program.limits.context
                 bound[op.out] = bound[op.x] * (math.sqrt(longest) if op.pooling == "mean_sqrt_len_tokens" else 1)
@@ -242,12 +276,17 @@ class ActivationBounds:
                 # The bound on a normed latent's channels holds for its length too, and for that of a mean of them.
                 bound[op.out] = written.values * self.magnitude(op.absorbed, op.matrices[-1]).row_norm
             case ops.RopeAndCacheIndexKey():
-                normed = math.sqrt(op.k.width) * self._peak(op.norm.scale) + self._peak(op.norm.bias)
+                normed = bound[op.k]
+                if op.norm:
+                    normed = math.sqrt(op.k.width) * self._peak(op.norm.scale) + self._peak(op.norm.bias)
                 self._widen(op.cache, AttentionBounds(0, _turning(op.rope) * normed, 0))
                 bound[op.q] = self._turned(op.q, None, op.rope)
+            case ops.PoolIndexKeys():
+                self._widen(op.cache, AttentionBounds(0, self._turned(op.q, op.k_norm, op.rope), 0))
+                bound[op.q] = self._turned(op.q, op.q_norm, op.rope)
             case ops.RopeIndexQueries():
                 bound[op.q] = self._turned(op.q, None, op.rope)
-            case ops.IndexerTopK():
+            case ops.IndexerTopK() | ops.IndexerTopBlocks():
                 self._widen(op.cache, self.caches.get(op.cache, AttentionBounds())._replace(queries=bound[op.q]))
             case ops.RopeAndCacheWindow():
                 self._widen(op.window, AttentionBounds(0, self._turned(op.kv, op.norm, op.rope), 0))
@@ -261,6 +300,30 @@ class ActivationBounds:
             case ops.ProjectGroups():
                 length = math.sqrt(op.linear.inputs.size) * bound[op.x]
                 bound[op.out] = length * self.magnitude(op.x, op.linear.matrix).row_norm
+            case _:
+                self._follow_streams(op)
+
+    def _follow_streams(self, op: ops.Op) -> None:
+        """The ops of residuals that are more than one sum."""
+        bound = self.buffers
+        match op:
+            case ops.NormalizeStreams():
+                bound[op.streams] = math.inf
+                bound[op.normed] = self._normed(op.norm, op.streams.axis.width) / op.streams.axis.parts
+                if op.out:  # which is no longer than a norm's result over all the streams
+                    bound[op.out] = bound[op.normed]
+                    self._norms[op.out] = op.norm
+            case ops.MixStreams():
+                bound[op.out] = op.normed.axis.parts * bound[op.normed]
+                # Each normed stream is at most its channels' bound in length, and so is the mean of them.
+                self._lengths[op.out] = bound[op.out]
+            case ops.AttendResiduals():  # what it writes is new, and so unbounded without a norm
+                for read in op.reads:
+                    if read.norm:
+                        bound[read.out] = self._normed(read.norm)
+                        self._norms[read.out] = read.norm
+            case ops.TakeOutputRows():
+                bound[op.out] = bound[op.x]
             case _:  # the other known ops change no bound but that of their last buffer
                 bound[op.buffers[-1]] = math.inf
 
@@ -273,14 +336,9 @@ class ActivationBounds:
         weight = max(self.buffers[op.routes], 1) if op.weighs_input else 1
         gate = weight * self.product(op.x, op.inner[0])
         up = weight * self.product(op.x, op.inner[-1])
-        if not op.gated:
-            return _activated(op.activation, gate)
-        if op.limit is not None:  # a gate is not limited from below, but no activation makes that side large
-            gate = min(gate, max(op.limit, 1))
-            up = min(up, op.limit)
-        if op.activation == "offset_swiglu":
-            return gate * (up + 1)
-        return _activated(op.activation, gate) * up
+        if op.gated and op.soft_caps:
+            return min(gate, op.soft_caps[0]) * min(up, op.soft_caps[1])
+        return _gated(op.activation, gate, up if op.gated else None, op.limit)
 
     def _follow_elementwise(self, op: ops.Elementwise) -> None:
         x = self.buffers[op.x] if op.x else 1
@@ -321,6 +379,18 @@ def _unknown_parts(op: ops.Op) -> Iterator[str]:
                     yield f"{kind.__name__}.{field.name}"
         elif kind not in _IRRELEVANT:
             yield kind.__name__
+
+
+def _gated(activation: str, gate: float, up: float | None, limit: float | None) -> float:
+    """A bound on activation(gate) * up, or without `up` on the activation alone."""
+    if up is None:
+        return _activated(activation, gate)
+    if limit is not None:  # a gate is not limited from below, but no activation makes that side large
+        gate = min(gate, max(limit, 1))
+        up = min(up, limit)
+    if activation == "offset_swiglu":
+        return gate * (up + 1)
+    return _activated(activation, gate) * up
 
 
 def _activated(activation: str, bound: float) -> float:

@@ -12,7 +12,7 @@ from steelyard.spec.formats import F16, Format, Packing, Part, PartRole
 from steelyard.spec.formats.gguf import BlockFormat
 from steelyard.spec.formats.packed import INPUTS
 from steelyard.spec.formats.rotated import BITS, group_bytes
-from steelyard.spec.ops import GatedDeltaRule, Route, SelectiveScan
+from steelyard.spec.ops import GatedDeltaRule, HashNgrams, Route, SelectiveScan
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
@@ -22,6 +22,7 @@ _STD = 0.02
 # Of an embedding that is not also the head. At _STD, what the layers add would drown it: every token would soon look
 # the same to a router, and the few experts that they all chose would flatter the speed.
 _EMBEDDING_STD = 16.0
+_MULTIPLIER_STD = 2.0**40
 
 
 def _encoded(values: object, format: Format) -> Bytes:
@@ -113,6 +114,7 @@ def random_reader(program: Program) -> Callable[[Weight], Read]:
     order = {weight: index for index, weight in enumerate(trace.weights)}
     embeddings = set(trace.matrices) - {matrix for op in trace.ops for matrix in op.matrices}
     decay_rates = {op.decay.rate for op in trace.ops if isinstance(op, GatedDeltaRule | SelectiveScan)}
+    multipliers = {op.rule.stored_multipliers for op in trace.ops if isinstance(op, HashNgrams)}
     experts_of = {op.router.by_token: op.scores.width for op in trace.ops if isinstance(op, Route)}
 
     def reader(weight: Weight) -> Read:
@@ -121,6 +123,8 @@ def random_reader(program: Program) -> Callable[[Weight], Read]:
         if weight in decay_rates:  # a positive one would not decay
             mean = -mean
         std = _EMBEDDING_STD if weight in embeddings else _STD
+        if weight in multipliers:  # small ones would hash every n-gram to the same few rows
+            std = _MULTIPLIER_STD
         pool = _experts_pool(format, experts_of[weight]) if weight in experts_of else pool_of(format, mean, std)
 
         def read(offset: int, into: Bytes) -> None:

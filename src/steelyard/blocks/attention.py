@@ -1,6 +1,7 @@
 """Grouped-query attention over a paged cache."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from steelyard.spec import ops
 from steelyard.spec.ops import Buffer
@@ -16,6 +17,18 @@ class OutputGate:
 
     linear: Linear
     activation: str = "sigmoid"
+
+
+class RunIndexer(Protocol):
+    """A frozen dataclass that chooses the runs of tokens which each row attends to. See `PagedSparseAttention`."""
+
+    @property
+    def run(self) -> int: ...
+
+    @property
+    def tail(self) -> bool: ...
+
+    def select(self, rec: Recorder, x: Buffer) -> Buffer: ...
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,8 @@ class Attention:
     late_norm_eps: float | None = None  # see RopeAndCache
     chunked: bool = False  # see PagedAttention
     output_gate: OutputGate | None = None
+    value_scale: float = 1.0
+    indexer: RunIndexer | None = None
 
     @classmethod
     def named(
@@ -78,10 +93,10 @@ class Attention:
         )
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
-        self.add(rec, rec.branch_input(residual, self.norm), residual)
+        self.mix(rec, rec.branch_input(residual, self.norm), residual)
         return residual
 
-    def add(self, rec: Recorder, x: Buffer, out: Buffer) -> None:
+    def mix(self, rec: Recorder, x: Buffer, out: Buffer) -> None:
         """out += post_norm(o(attention(x))), for an x that is already normed."""
         q, *kv = rec.project(x, *self.qkv)
         if q.axis.pieces:
@@ -94,9 +109,7 @@ class Attention:
             rec.add(ops.RopeQueries(self.q_norm, self.rope, q))
         if self.query_scale:
             rec.add(ops.ScaleQueries(self.query_scale, q))
-        attended = rec.paged_attention(
-            q, self.cache, self.scale, self.soft_cap, self.sinks, self.whole_span, self.chunked
-        )
+        attended = self._attend(rec, x, q)
         if self.gated:
             rec.add(ops.MulGate(gate, "sigmoid", attended))
         if self.output_gate:
@@ -104,7 +117,19 @@ class Attention:
             rec.add(ops.MulGate(gate, self.output_gate.activation, attended))
         rec.linear_add(out, attended, self.o, self.post_norm)
 
+    def _attend(self, rec: Recorder, x: Buffer, q: Buffer) -> Buffer:
+        if not self.indexer:
+            options = (self.soft_cap, self.sinks, self.whole_span, self.chunked)
+            return rec.paged_attention(q, self.cache, self.scale, *options)
+        assert not (self.soft_cap or self.sinks or self.whole_span or self.chunked)
+        chosen = self.indexer.select(rec, x)
+        out = Buffer("attended", q.axis, q.rows, operand=True)
+        rec.add(ops.PagedSparseAttention(q, self.cache, chosen, self.indexer.run, self.indexer.tail, self.scale, out))
+        return out
+
     def _rope_and_cache(self, rec: Recorder, q: Buffer, k: Buffer, v: Buffer) -> None:
+        if self.value_scale != 1:
+            rec.add(ops.Elementwise(scale=self.value_scale, x=v, out=v))
         q_norm = self.q_norm
         k_norm = self.k_norm
         if self.norms_span_heads and q_norm and k_norm:

@@ -33,6 +33,7 @@ class Decoder:
     ignored: tuple[str, ...] = ()  # regular expressions found in the names of tensors that are never loaded
     spellings: tuple[Spelling, ...] = ()  # other ways in which checkpoints name the same weights
     embedding_scale: float = 1.0
+    plain_residual: bool = True  # what a layer returns is the whole of its result
 
     def forward(self, rec: Recorder, taps: Sequence[int] = ()) -> Trace:
         """Record the model's pass. The results of the layers in `taps`, side by side, are its output `taps`."""
@@ -42,7 +43,7 @@ class Decoder:
             rec.start_layer()
             for block in layer:
                 residual = block.forward(rec, residual)
-            if index in taps and residual.width != self.embedding.shape[1]:
+            if index in taps and (residual.width != self.embedding.shape[1] or not self.plain_residual):
                 raise Refused("a draft cannot read the hidden states of a model with several residual streams")
             for piece, tap in enumerate(taps):
                 if tap == index:

@@ -34,9 +34,14 @@ class DeltaNet:
     tiled: bool  # see GatedDeltaRule
     head_norm: RmsNorm
     out: Linear
+    gate_activation: str = "silu"
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
-        x = rec.normalize(residual, self.norm)
+        self.mix(rec, rec.normalize(residual, self.norm), residual)
+        return residual
+
+    def mix(self, rec: Recorder, x: Buffer, out: Buffer) -> None:
+        """out += delta_net(x), for an x that is already normed."""
         *qkv, gate = self.qkv_and_gate.apply(rec, x)
         beta, dt = self.beta_and_dt.apply(rec, x)
         q, k, v = (Buffer(axis.name, axis, x.rows) for axis in self.convolution.channels.pieces)
@@ -44,6 +49,5 @@ class DeltaNet:
         recalled = Buffer("recalled", v.axis, x.rows)
         rec.add(GatedDeltaRule(q, k, v, beta, dt, self.decay, self.state, self.tiled, recalled))
         gated = Buffer("gated", v.axis, x.rows, operand=True)
-        rec.add(NormalizeThenGate(recalled, gate, self.head_norm, gated))
-        rec.linear_add(residual, gated, self.out)
-        return residual
+        rec.add(NormalizeThenGate(recalled, gate, self.head_norm, gated, self.gate_activation))
+        rec.linear_add(out, gated, self.out)

@@ -48,6 +48,7 @@ class Experts:
             gated=routed.gated,
             interleaved=routed.interleaved,
             weighs_input=routed.weighs_input,
+            soft_caps=routed.soft_caps,
         )
         rec.add(moe)
         if self.shared:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from steelyard.spec.ops import Buffer, Elementwise, Rows, SoftCap
+from steelyard.spec.ops import Buffer, Elementwise, SoftCap
 from steelyard.spec.recorder import Recorder
-from steelyard.spec.weights import Linear, Norm, RmsNorm, Weight
+from steelyard.spec.weights import Axis, Linear, Norm, RmsNorm, Weight
 
 
 class Head(Protocol):
@@ -21,16 +21,20 @@ class LmHead:
     The residual is an output too, so that a later step without spans can run the head over other rows of it.
     """
 
-    norm: Norm
+    norm: Norm | None
     table: Weight
     tied: bool = False  # the embedding's table stands in for `table`
     soft_cap: float | None = None
     logit_scale: float = 1.0
+    padding: int = 0  # rows at the table's end that stand for no token
 
     def forward(self, rec: Recorder, residual: Buffer, embedding: Weight) -> dict[str, Buffer]:
-        x = rec.normalize(residual, self.norm, Rows.OUTPUT)
+        x = rec.output_rows(residual, self.norm)
         (shard,) = rec.project(x, Linear(embedding if self.tied else self.table))
         logits = rec.gathered(shard)
+        if self.padding:
+            tokens = Axis.replicated("vocabulary", logits.width - self.padding)
+            logits, _ = rec.split(logits, tokens, Axis.replicated("padding", self.padding))
         if self.logit_scale != 1:
             rec.add(Elementwise(scale=self.logit_scale, x=logits, out=logits))
         if self.soft_cap:

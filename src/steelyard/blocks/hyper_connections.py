@@ -13,14 +13,18 @@ class Branch(Protocol):
     """A block that can add its result to something other than its input."""
 
     @property
-    def norm(self) -> RmsNorm: ...
+    def norm(self) -> RmsNorm | None: ...
 
     def mix(self, rec: Recorder, x: Buffer, out: Buffer) -> None: ...
 
 
+def _one_stream(streams: Buffer) -> Buffer:
+    return Buffer("residual", Axis.replicated("hidden", streams.axis.width), streams.rows)
+
+
 def _read(rec: Recorder, streams: Buffer, mixer: Mixer) -> tuple[Buffer, Buffer]:
     logits = Buffer("stream logits", mixer.linear.outputs, streams.rows)
-    out = Buffer("residual", Axis.replicated("hidden", streams.axis.width), streams.rows)
+    out = _one_stream(streams)
     rec.add(ops.ReadStreams(streams, mixer, logits, out))
     return out, logits
 
@@ -48,7 +52,7 @@ class HyperConnected:
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
         x, logits = _read(rec, residual, self.mixer)
         update = rec.zeros("update", x)
-        self.branch.mix(rec, rec.normalize(x, self.branch.norm), update)
+        self.branch.mix(rec, rec.branch_input(x, self.branch.norm), update)
         rec.add(ops.WriteStreams(update, logits, self.sinkhorn_iters, self.mixer.eps, residual))
         return residual
 
@@ -61,3 +65,13 @@ class Merge:
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
         return _read(rec, residual, self.mixer)[0]
+
+
+@dataclass(frozen=True)
+class Average:
+    """Takes the mean of the streams as the residual, after the last block."""
+
+    def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
+        out = _one_stream(residual)
+        rec.add(ops.AverageStreams(residual, out))
+        return out

@@ -6,8 +6,8 @@ from steelyard.spec import ops
 from steelyard.spec.ops import Buffer
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.rope import Rope
-from steelyard.spec.state import PagedCache
-from steelyard.spec.weights import Axis, LayerNorm, Linear, RmsNorm
+from steelyard.spec.state import FixedState, PagedCache
+from steelyard.spec.weights import Axis, LayerNorm, Linear, RmsNorm, Weight
 
 _CHOSEN = "chosen entries"
 
@@ -23,6 +23,13 @@ class QueryLatent:
         """The latent, and kv(x), which one matmul makes with it."""
         latent, projected = rec.project(x, self.down, kv)
         return rec.normalize(latent, self.norm), projected
+
+
+def _choose(rec: Recorder, q: Buffer, head_weights: Buffer, keys: PagedCache, top_k: Axis) -> Buffer:
+    topk_indices = Buffer("topk_indices", top_k, q.rows)
+    rec.add(ops.IndexerTopK(q, head_weights, keys, topk_indices))
+    rec.kept[_CHOSEN] = topk_indices
+    return topk_indices
 
 
 @dataclass(frozen=True)
@@ -41,10 +48,29 @@ class Indexer:
         (q,) = rec.project(q_latent, self.q)
         k, head_weights = rec.project(x, self.k, self.head_weights)
         rec.add(ops.RopeAndCacheIndexKey(k, self.k_norm, self.rope, self.cache, q))
-        topk_indices = Buffer("topk_indices", self.top_k, x.rows)
-        rec.add(ops.IndexerTopK(q, head_weights, self.cache, topk_indices))
-        rec.kept[_CHOSEN] = topk_indices
-        return topk_indices
+        return _choose(rec, q, head_weights, self.cache, self.top_k)
+
+
+@dataclass(frozen=True)
+class PoolingIndexer:
+    """An indexer without positions, which pools the keys of each run of tokens into one and so chooses whole runs."""
+
+    q: Linear
+    k: Linear
+    k_norm: LayerNorm
+    gate: Linear
+    position_bias: Weight
+    head_weights: Linear
+    pending: FixedState  # see Compress
+    cache: PagedCache
+    top_k: Axis
+
+    def select(self, rec: Recorder, x: Buffer, q_latent: Buffer) -> Buffer:
+        (q,) = rec.project(q_latent, self.q)
+        k, gate, head_weights = rec.project(x, self.k, self.gate, self.head_weights)
+        rec.add(ops.LayerNormalize(k, self.k_norm, k))
+        rec.add(ops.Compress(k, gate, self.position_bias, None, None, self.pending, None, self.cache))
+        return _choose(rec, q, head_weights, self.cache, self.top_k)
 
 
 @dataclass(frozen=True)
@@ -64,13 +90,19 @@ class LatentAttention:
     kv_norm: RmsNorm
     kv_b: tuple[Linear, ...]  # as in `PagedLatentAttention`
     o: Linear
-    rope: Rope
+    rope: Rope | None
     cache: PagedCache
     scale: float
-    indexer: Indexer | SharedIndexer | None = None  # which reads the query latent
+    indexer: Indexer | PoolingIndexer | SharedIndexer | None = None  # which reads the query latent
+    run: int = 1  # see PagedLatentAttention
+    tail: bool = False  # likewise
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
-        x = rec.normalize(residual, self.norm)
+        self.mix(rec, rec.normalize(residual, self.norm), residual)
+        return residual
+
+    def mix(self, rec: Recorder, x: Buffer, out: Buffer) -> None:
+        """out += attention(x)"""
         topk_indices = None
         if self.q_latent:
             q_latent, kv = self.q_latent.project(rec, x, self.kv)
@@ -81,6 +113,8 @@ class LatentAttention:
         rec.add(ops.RopeAndCacheLatent(kv, self.kv_norm, self.rope, self.cache, q))
         absorbed = Buffer("absorbed", q.axis.widened(self.kv_norm.scale.elements), x.rows, operand=True)
         attended = Buffer("attended", self.o.inputs, x.rows, operand=True)
-        rec.add(ops.PagedLatentAttention(q, self.cache, self.kv_b, self.scale, topk_indices, absorbed, attended))
-        rec.linear_add(residual, attended, self.o)
-        return residual
+        attention = ops.PagedLatentAttention(
+            q, self.cache, self.kv_b, self.scale, topk_indices, absorbed, attended, self.run, self.tail
+        )
+        rec.add(attention)
+        rec.linear_add(out, attended, self.o)

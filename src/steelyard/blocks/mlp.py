@@ -22,6 +22,7 @@ class FeedForward:
     limit: float | None = None
     interleaved: bool = False  # a fused matrix's rows alternate between gate and up; for experts only
     weighs_input: bool = False  # see FusedMoe
+    soft_caps: tuple[float, float] | None = None  # likewise
 
     @property
     def gated(self) -> bool:
@@ -45,11 +46,11 @@ class FeedForward:
 
     def activate(self, rec: Recorder, x: Buffer) -> Buffer:
         """Record everything up to the input of `down`."""
-        if len(self.inner) == 2:
+        if len(self.inner) == 2 and self.activation != "offset_swiglu":  # which no fast back end fuses into a matmul
             return rec.gated_linear(x, self.inner[0], self.inner[1], self.activation, self.limit)
         assert not self.interleaved
-        (projected,) = rec.project(x, *self.inner)
-        return rec.activate(projected, self.activation, self.down.inputs, self.limit)
+        projected, *up = rec.project(x, *self.inner)
+        return rec.activate(projected, self.activation, self.down.inputs, self.limit, *up)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ class Mlp:
 
     def add(self, rec: Recorder, x: Buffer, out: Buffer) -> None:
         """out += post_norm(feed_forward(norm(x)))"""
-        normed = rec.branch_input(x, self.norm)
-        activated = self.feed_forward.activate(rec, normed)
+        self.mix(rec, rec.branch_input(x, self.norm), out)
+
+    def mix(self, rec: Recorder, x: Buffer, out: Buffer) -> None:
+        """The same, for an x that is already normed."""
+        activated = self.feed_forward.activate(rec, x)
         rec.linear_add(out, activated, self.feed_forward.down, self.post_norm)

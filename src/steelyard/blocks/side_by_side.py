@@ -19,7 +19,7 @@ class SideBySide:
 
     def forward(self, rec: Recorder, residual: Buffer) -> Buffer:
         x = rec.normalize(residual, self.norm)
-        self.attention.add(rec, x, residual)
+        self.attention.mix(rec, x, residual)
         activated = self.feed_forward.activate(rec, x)
         rec.linear_add(residual, activated, self.feed_forward.down)
         return residual

@@ -4,13 +4,17 @@ from collections.abc import Iterator
 
 from steelyard.blocks.layer_inputs import AddLayerInput
 from steelyard.checkpoint.join import Model
-from steelyard.spec.ops import FusedMoe, PagedLatentAttention, RopeQueries
+from steelyard.spec.ops import FusedMoe, IndexerTopBlocks, PagedLatentAttention, RopeQueries
 
 
 def obstacles_to_calibration(model: Model) -> Iterator[str]:
     """What a model has that running each layer alone, or the Hessians of its experts, would get wrong."""
     if any(isinstance(block, AddLayerInput) for layer in model.decoder.layers for block in layer):
         yield "an embedding for each layer"
+    if not model.decoder.plain_residual:
+        yield "several residual streams"
+    if any(isinstance(op, IndexerTopBlocks) for op in model.trace.ops):
+        yield "an indexer of blocks"
     for op in model.trace.ops:
         if isinstance(op, PagedLatentAttention):
             yield "latent attention"

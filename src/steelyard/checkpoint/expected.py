@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from steelyard.checkpoint.stored import Checkpoint, Stored
-from steelyard.spec.formats import DTYPES, Format, Packing, Part
+from steelyard.spec.formats import DTYPES, F32, Format, Packing, Part
 from steelyard.spec.weights import Weight
 
 _KIND = attrgetter("shape", "format.name")
@@ -42,6 +42,7 @@ class Matcher:
     missing: list[str] = field(default_factory=list)
     mismatched: dict[str, str] = field(default_factory=dict)  # with how
     stored: dict[Weight, list[Stored]] = field(default_factory=dict)
+    divisors: dict[Weight, Stored] = field(default_factory=dict)  # see Part.divisor
 
     @cached_property
     def unclaimed(self) -> dict[str, Any]:
@@ -63,7 +64,7 @@ class Matcher:
         swapped = self.channels_last and name.endswith(".conv1d.weight")
         if swapped or (weight.transposed and not self.checkpoint.gguf):
             shape = (*shape[:-2], shape[-1], shape[-2])
-        return self._match(weight, name, shape, (), loose=self.checkpoint.gguf)
+        return self._match(weight, name, shape, (), loose=self.checkpoint.gguf or shape == (1,))
 
     def blocks(self, weight: Weight, name: str, format: Format) -> Format:
         """Claim a weight in a block format. Safetensors has no type for those, so its rows are stored as bytes."""
@@ -80,6 +81,8 @@ class Matcher:
             may_drop_axes = not part.extents or part.extents[-1].axis is None
             found = self._match(weight, spelt, part.shape(weight), part.formats, loose=may_drop_axes)
             parts.append(replace(part, formats=(found or part.format,)))
+            if part.divisor and self._match(weight, part.divisor.replace("{name}", name), (1,), (F32,), loose=True):
+                self.divisors[weight] = self.stored[weight].pop()
         return replace(packing, parts=tuple(parts))
 
     def _spelt(self, name: str, part: Part) -> str:

@@ -57,6 +57,7 @@ class Model:
     stored: Mapping[Weight, Sequence[Stored]]
     spare_head: str | None  # a stored head that is taken to be the embedding
     recipe: Recipe | None = None  # of a model that embeds or reranks
+    divisors: Mapping[Weight, Stored] = field(default_factory=dict)  # see Part.divisor
 
     @property
     def trace(self) -> Trace:
@@ -64,7 +65,7 @@ class Model:
 
     @property
     def files(self) -> set[str]:
-        return {tensor.file for tensors in self.stored.values() for tensor in tensors}
+        return {tensor.file for tensors in (*self.stored.values(), self.divisors.values()) for tensor in tensors}
 
 
 def join(checkpoint: Checkpoint, *, compare_all: bool = False) -> tuple[Check, Model | None]:
@@ -132,7 +133,9 @@ def join(checkpoint: Checkpoint, *, compare_all: bool = False) -> tuple[Check, M
         reasons=reasons or empty,
         notes=[*checkpoint.notes, *notes],
     )
-    return check, None if reasons else Model(checkpoint, config, decoder, formats, matcher.stored, spare, recipe)
+    if reasons:
+        return check, None
+    return check, Model(checkpoint, config, decoder, formats, matcher.stored, spare, recipe, matcher.divisors)
 
 
 def _describe(checkpoint: Checkpoint) -> tuple[Decoder, Config, Spell | None]:

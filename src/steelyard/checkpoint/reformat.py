@@ -74,7 +74,7 @@ def _gguf(name: str, model: Model) -> _Choose:
     rules = {"v_proj": mix.values, "o_proj": mix.output, "down_proj": mix.down, "w2": mix.down}
     decoder = model.decoder
     head = decoder.embedding if decoder.tied or model.recipe else decoder.lm_head.table
-    layers = len(decoder.layers)
+    layers = model.config.count("num_hidden_layers", len(decoder.layers))  # a decoder counts a loop as one
 
     def wider_type(weight: Weight) -> str | None:
         if weight is head:
@@ -83,6 +83,8 @@ def _gguf(name: str, model: Model) -> _Choose:
         return rules[match[2]](int(match[1]), layers) if match else None
 
     def choose(weight: Weight) -> Format:
+        if weight.usual_format and weight.usual_format.name not in FLOATS:  # integers
+            return weight.usual_format
         if weight.role not in (Role.LINEAR, Role.TABLE):
             return F32
         wanted = BLOCK_FORMATS[wider_type(weight) or mix.base]

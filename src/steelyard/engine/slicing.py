@@ -78,6 +78,10 @@ class Slice:
         return position
 
 
+def whole_slice(tensor: Stored) -> Slice:
+    return Slice(tensor, [_whole(tensor.nbytes)])
+
+
 def slices_of(model: Model, whole: Weight, share: Weight, topology: Topology, rank: int) -> Iterator[Slice]:
     """The slices that make up a rank's `share` of a weight, in the order in which its region holds them."""
     axes = []

@@ -36,9 +36,8 @@ class TextProcessor:
         end_ids |= _end_ids(generation, origin) | (tokenizer.end_ids if tokenizer else frozenset())
         defaults = GenerationConfig.from_generation_config(generation, origin)
         decoder = model.decoder
-        return cls(
-            checkpoint.name, tokenizer, decoder.embedding.shape[0], end_ids, defaults, decoder.task, model.recipe
-        )
+        vocabulary = decoder.trace.vocabulary or decoder.embedding.shape[0]  # an embedding may have more rows
+        return cls(checkpoint.name, tokenizer, vocabulary, end_ids, defaults, decoder.task, model.recipe)
 
     def require(self, task: Task, advice: str = "") -> None:
         require_task(self.model, self.task, task, advice)

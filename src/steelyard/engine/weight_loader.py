@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from steelyard.backends.backend import Read
 from steelyard.checkpoint.files import reading
 from steelyard.checkpoint.join import Model
-from steelyard.engine.slicing import Slice, slices_of
+from steelyard.engine.slicing import Slice, slices_of, whole_slice
 from steelyard.errors import Unreadable
 from steelyard.planner.topology import Topology
+from steelyard.spec.formats import Format, Packing
 from steelyard.spec.weights import Weight
 
 
@@ -65,9 +66,28 @@ def weights_of(
                     offset += count
                 progress(into.nbytes)
 
+            if stored := model.divisors.get(whole):
+                divisor = np.empty(1, np.float32)
+                read_slice(whole_slice(stored), 0, divisor.data.cast("B"))
+                return _dividing(read, model.formats[whole], weight, divisor)
             return read
 
         yield reader
+
+
+def _dividing(read: Read, format: Format, weight: Weight, divisor: NDArray[np.float32]) -> Read:
+    """A reader that gives a packed weight with the part that has a divisor already divided."""
+    assert isinstance(format, Packing)
+    part = format.byte_ranges(weight)[next(part.role for part in format.parts if part.divisor)]
+
+    def read_divided(offset: int, into: NDArray[np.uint8]) -> None:
+        read(offset, into)
+        start = max(offset, part.start)
+        end = min(offset + into.nbytes, part.stop)
+        if start < end:  # the part is a float for each expert, which back ends read whole
+            into.reshape(-1)[start - offset : end - offset].view(np.float32)[:] /= divisor
+
+    return read_divided
 
 
 def _read_fully(descriptor: int, position: int, view: memoryview) -> bool:

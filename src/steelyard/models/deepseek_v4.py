@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from steelyard.blocks.decoder import Block, Decoder
 from steelyard.blocks.experts import Experts
-from steelyard.blocks.hyper_connections import Branch, Fork, HyperConnected, Merge
+from steelyard.blocks.hyper_connections import Merge
 from steelyard.models.config import Config
 from steelyard.models.family import Family
 from steelyard.models.gguf.deepseek import DEEPSEEK4
@@ -12,9 +12,10 @@ from steelyard.models.parts.compressed import CompressedParts, attention_kinds
 from steelyard.models.parts.deepseek_v4_names import RELEASED, SAVED
 from steelyard.models.parts.dense import Parts, layer_kinds
 from steelyard.models.parts.sparse import MAX_EXPERTS, routed_experts, router_scores
+from steelyard.models.parts.streams import hyper_connected, mixer
 from steelyard.spec.formats import DTYPES, F32
-from steelyard.spec.ops import Mixer, Router
-from steelyard.spec.weights import Axis, Linear, Weight
+from steelyard.spec.ops import Router
+from steelyard.spec.weights import Axis, Weight
 
 DEFAULTS = {
     "vocab_size": 129280,
@@ -72,39 +73,17 @@ def experts(parts: Parts, layer: str, by_token: bool) -> Experts:
     )
 
 
-def mixer(config: Config, prefix: str, streams: Axis, kinds: tuple[int, ...]) -> Mixer:
-    """The weights of one hyper-connection. `kinds` counts its logits of each kind: pre, post and comb."""
-    logits = Axis.replicated("stream logits", sum(kinds))
-    return Mixer(
-        linear=Linear(Weight(f"{prefix}fn", (logits, streams), usual_format=F32)),
-        base=Weight(f"{prefix}base", (logits,), usual_format=F32),
-        scale=Weight(f"{prefix}scale", (Axis.replicated("kinds", len(kinds)),), usual_format=F32),
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-        eps=config.number("hc_eps"),
-    )
-
-
 def describe(config: Config) -> Decoder:
     parts = CompressedParts(config)
     attention = attention_kinds(config)
     hashed = config.count("num_hash_layers", 3, least=0)
     routing = layer_kinds(config, "mlp_layer_types", ("hash_moe", "moe"), lambda i: "hash_moe" if i < hashed else "moe")
-    count = config.count("hc_mult", most=1024)
-    sinkhorn_iters = config.count("hc_sinkhorn_iters")
-    streams = Axis.replicated("streams", count).widened(parts.hidden.size)
+    merge = Merge(mixer(parts, "model.hc_head.hc_", writes=False))
 
     def layer(name: str, index: int) -> tuple[Block, ...]:
-        branches: dict[str, Branch] = {
-            "attn": parts.compressed_attention(name, attention[index]),
-            "ffn": experts(parts, name, by_token=routing[index] == "hash_moe"),
-        }
-        blocks: list[Block] = [Fork(streams)] if index == 0 else []
-        for site, branch in branches.items():
-            pre_post_comb = mixer(config, f"{name}.{site}_hc.", streams, (count, count, count * count))
-            blocks.append(HyperConnected(pre_post_comb, sinkhorn_iters, branch))
-        if index == config.layers - 1:
-            blocks.append(Merge(mixer(config, "model.hc_head.hc_", streams, (count,))))
-        return tuple(blocks)
+        attn = parts.compressed_attention(name, attention[index])
+        ffn = experts(parts, name, by_token=routing[index] == "hash_moe")
+        return hyper_connected(parts, name, index, attn, ffn, merge)
 
     decoder = parts.decoder(layer)
     return replace(decoder, ignored=(*decoder.ignored, r"(^|\.)mtp\."), spellings=(RELEASED, SAVED))

@@ -29,8 +29,8 @@ DEFAULTS = deepseek_v32.DEFAULTS | {
 _LETTERS = {"F": "full", "S": "shared"}
 
 
-def indexer_types(config: Config) -> list[str]:
-    """Whether each layer's indexer is its own: by a list, a pattern of letters, or a period."""
+def indexer_types(config: Config, first: int = 0) -> list[str]:
+    """Whether each layer's indexer is its own: by a list, a pattern of letters, or a period. `first` has the first."""
     key = config.first("indexer_types", "index_topk_pattern")
     if isinstance(letters := config.values.get(key), str):
         config = config.with_values(**{key: [_LETTERS.get(letter) for letter in letters]})
@@ -41,8 +41,8 @@ def indexer_types(config: Config) -> list[str]:
         return "shared" if max(index - offset + 1, 0) % period else "full"
 
     kinds = layer_kinds(config, key, ("full", "shared"), by_period)
-    if kinds[0] == "shared":
-        raise config.refuse("indexer_types", "full in the first layer, which has no earlier one to share with")
+    if kinds[first : first + 1] == ["shared"]:
+        raise config.refuse("indexer_types", "full for the first indexer, which has no earlier one to share with")
     return kinds
 
 

@@ -18,6 +18,8 @@ from steelyard.spec.weights import Role
 _SHARED = qwen_hybrid.DEFAULTS | {"vocab_size": 248320}
 DENSE = _SHARED | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4}
 SPARSE = _SHARED | {"hidden_size": 2048, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8}
+# A text model that is saved alone may keep the multimodal model's names.
+AS_IF_WRAPPED = ((r"^model\.", "model.language_model."),)
 GGUF_MODULES = qwen_hybrid.GGUF_MODULES | {
     "linear_attn.in_proj_b": "ssm_beta",
     "linear_attn.in_proj_a": "ssm_alpha",
@@ -50,9 +52,7 @@ def experts(parts: HybridParts, name: str, index: int) -> Block:
 
 def describe(feed_forward: Callable[[HybridParts, str, int], Block], config: Config) -> Decoder:
     parts = HybridParts.of(config, tiled=config.from_gguf, gate_format=F32)
-    # A text model that is saved alone may keep the multimodal model's names.
-    spelling = ((r"^model\.", "model.language_model."),)
-    return replace(parts.hybrid(projections, feed_forward), spellings=(spelling,))
+    return replace(parts.hybrid(projections, feed_forward), spellings=(AS_IF_WRAPPED,))
 
 
 QWEN3_5 = Family(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from steelyard.backends.kernel import KernelRegistry
 from steelyard.backends.layout import HOST_KERNELS, Layout, lay_out
+from steelyard.backends.registry import REGISTRIES
 from steelyard.planner import ledger
 from steelyard.planner.ledger import Rank
 from steelyard.planner.placement import Stage
@@ -176,4 +177,5 @@ class MemoryEstimator:
                 yield f"the {self.kernels.name} back end cannot offload {kind.replace('_', ' ')}"
         yield from self.kernels.missing(layout.device_program)
         for part in layout.parts:
-            yield from HOST_KERNELS.missing(part.program)
+            kernels = REGISTRIES["reference"] if part is layout.tables else HOST_KERNELS  # whose decoders read them
+            yield from kernels.missing(part.program)

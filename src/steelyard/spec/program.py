@@ -8,7 +8,19 @@ from itertools import pairwise
 from typing import Literal, TypeVar
 
 from steelyard.spec.formats import Format
-from steelyard.spec.ops import Buffer, Embed, Exchange, FusedMoe, Handover, Op, PagedAttention, PoolRows, Rows, Sample
+from steelyard.spec.ops import (
+    Buffer,
+    Embed,
+    Exchange,
+    FusedMoe,
+    Handover,
+    LookUpRows,
+    Op,
+    PagedAttention,
+    PoolRows,
+    Rows,
+    Sample,
+)
 from steelyard.spec.rope import Rope
 from steelyard.spec.state import FixedState, Limits, PagedCache
 from steelyard.spec.weights import Across, Axis, Linear, Weight
@@ -114,7 +126,7 @@ class Trace:
         """The weights that some op multiplies by or looks rows up in."""
         used: list[Weight] = []
         for op in self.ops:
-            used += [op.table] if isinstance(op, Embed) else op.matrices
+            used += [op.table] if isinstance(op, Embed | LookUpRows) else op.matrices
         return tuple(dict.fromkeys(used))
 
     @cached_property

@@ -1,5 +1,7 @@
 """The recorder, which a block's `forward` calls. Each method appends an op and returns the buffer that it writes."""
 
+from typing import Any
+
 from steelyard.spec import ops
 from steelyard.spec.ops import Buffer, Op, Rows
 from steelyard.spec.program import MODEL, Pass, Trace
@@ -11,7 +13,7 @@ from steelyard.spec.weights import Axis, LayerNorm, Linear, Norm, RmsNorm, Weigh
 class Recorder:
     def __init__(self, sharing_experts: int = 1) -> None:
         self.sharing_experts = sharing_experts  # data-parallel replicas
-        self.kept: dict[str, Buffer] = {}  # what a block leaves for later layers, besides the residual
+        self.kept: dict[str, Any] = {}  # what a block leaves for later layers, besides the residual
         self._ops: list[Op] = []
         self._layer_starts: list[int] = []
         self._partial: dict[Buffer, int] = {}
@@ -62,6 +64,14 @@ class Recorder:
         self.add(ops.Elementwise(x=x, out=out))
         return out
 
+    def output_rows(self, x: Buffer, norm: Norm | None) -> Buffer:
+        """What a head multiplies: the rows that need logits, after `norm` if there is one."""
+        if norm:
+            return self.normalize(x, norm, Rows.OUTPUT)
+        out = Buffer("copied", x.axis, Rows.OUTPUT, operand=True)
+        self.add(ops.TakeOutputRows(x, out))
+        return out
+
     def normalize_in_place(self, x: Buffer, norm: RmsNorm) -> None:
         """A norm over channels that ranks share out needs one number a row from each of them."""
         squares = None
@@ -92,9 +102,11 @@ class Recorder:
         self.add(ops.GatedLinear(x, gate, up, out, activation, limit))
         return out
 
-    def activate(self, x: Buffer, activation: str, axis: Axis, limit: float | None = None) -> Buffer:
+    def activate(
+        self, x: Buffer, activation: str, axis: Axis, limit: float | None = None, up: Buffer | None = None
+    ) -> Buffer:
         out = Buffer("activated", axis, x.rows, operand=True)
-        self.add(ops.Activate(x, activation, out, limit))
+        self.add(ops.Activate(x, activation, out, limit, up=up))
         return out
 
     def linear_add(self, residual: Buffer, x: Buffer, linear: Linear, norm: RmsNorm | None = None) -> None:
@@ -132,7 +144,8 @@ class Recorder:
         whole_span: bool = False,
         chunked: bool = False,
     ) -> Buffer:
-        out = Buffer("attended", q.axis, q.rows, operand=True)
+        values = q.axis.widened(cache.narrow_values) if cache.narrow_values else q.axis
+        out = Buffer("attended", values, q.rows, operand=True)
         self.add(ops.PagedAttention(q, cache, scale, out, soft_cap, sinks, whole_span, chunked))
         return out
 

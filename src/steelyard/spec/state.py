@@ -64,17 +64,27 @@ class PagedCache:
     ratio: int = 1  # tokens for each entry
     may_roll: bool = True  # a draft's may not: it is filled late, through the target's pages
     sensitive: bool = False  # never held in 8 bits: an indexer's keys, whose rounding would change what is chosen
+    narrow_values: int | None = None  # the channels of a head's value, where they are fewer than its key's
 
     @property
     def head_size(self) -> int:
         return self.heads.width
+
+    @property
+    def value_size(self) -> int:
+        return self.narrow_values or self.head_size
+
+    @property
+    def plane_sizes(self) -> tuple[int, ...]:
+        """A head's channels in each plane."""
+        return (self.head_size, self.value_size)[: self.planes]
 
     def held_in(self, format: Format) -> Format:
         """The format of its entries, in a program whose KV cache has `format`."""
         return F16 if self.sensitive and format in (CACHE_INT8, FP8) else format
 
     def entry_bytes(self, format: Format) -> int:
-        return self.planes * self.heads.parts * self.held_in(format).nbytes(self.heads.width)
+        return self.heads.parts * sum(map(self.held_in(format).nbytes, self.plane_sizes))
 
     @property
     def page_entries(self) -> int:

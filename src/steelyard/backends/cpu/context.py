@@ -69,6 +69,7 @@ class LoweringContext:
             element=_BYTE_CACHES.get(format) or Element[format.name],
             heads=cache.heads.parts,
             head_size=cache.head_size,
+            value_size=cache.value_size,
             planes=cache.planes,
             ratio=cache.ratio,
             page_entries=cache.page_entries,

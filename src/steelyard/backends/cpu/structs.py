@@ -155,6 +155,7 @@ class Cache(Struct):
     element: Element
     heads: I32
     head_size: I32
+    value_size: I32  # at most as many channels
     planes: I32  # keys and values; or 1, for latents that serve as both
     ratio: I32  # tokens for each entry
     page_entries: I32  # PAGE, unless `ratio` exceeds 1

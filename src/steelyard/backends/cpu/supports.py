@@ -23,6 +23,8 @@ ROWS = Rows(operand=ANY)
 TOKEN_ROWS = Rows(operand=ANY, rows=OneOf(ops.Rows.STEP))  # for a kernel that reads each row's entry in the step table
 
 ACTIVATION = OneOf(*(activation.name.lower() for activation in Activation))
+OFFSET_SWIGLU = "offset_swiglu"
+GATED_ACTIVATION = OneOf(*ACTIVATION.values, OFFSET_SWIGLU)
 
 VECTOR = Stored(FLOATS)
 MATRIX = Stored((*FLOATS, *GGUF_FORMATS, *rotated.BITS), packed=PACKED_FORMATS)
@@ -37,6 +39,8 @@ NORM = Fields(scale=VECTOR, eps=ANY, offset=ANY)
 
 _CACHE_FORMATS = (F16, BF16, FP8, CACHE_INT8)
 KV_CACHE = Cache(_CACHE_FORMATS, window=ANY, head_size=Range(most=MAX_HEAD_SIZE, step=2))
+ANY_KV_CACHE = Cache(_CACHE_FORMATS, **KV_CACHE.listed, narrow_values=ANY)
+WHOLE_KV_CACHE = Cache(_CACHE_FORMATS, head_size=Range(most=MAX_HEAD_SIZE, step=2))
 LATENT_CACHE = Cache(_CACHE_FORMATS, planes=OneOf(1), head_size=Range(most=MAX_HEAD_SIZE))
 WINDOW_CACHE = Cache(_CACHE_FORMATS, planes=OneOf(1), window=ANY, head_size=Range(most=MAX_HEAD_SIZE))
 COMPRESSED_CACHE = Cache(_CACHE_FORMATS, planes=OneOf(1), ratio=ANY, head_size=Range(most=MAX_HEAD_SIZE))

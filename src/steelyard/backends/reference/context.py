@@ -34,6 +34,14 @@ class Context:
         """A buffer's live rows, as [row, channel]."""
         return self.backend.live(buffer, self.step)
 
+    def rows_for(self, x: Buffer, out: Buffer) -> Floats:
+        """The rows of x that `out` has a row for."""
+        if out.rows is x.rows:
+            return self.rows(x)
+        # A step without spans has no live rows, and takes those that the last step left.
+        every_row = self.backend.rows_of(x, self.program.limits.rows)
+        return every_row[[output.row for output in self.step.outputs]]
+
     def heads(self, buffer: Buffer, width: int | None = None) -> Floats:
         """A buffer's live rows, as [row, head, channel]. A head is a part of its axis, or else `width` channels."""
         rows = self.rows(buffer)
@@ -99,20 +107,24 @@ class Context:
         angles = positions.astype(np.float32)[:, None, None] * frequencies
         return functions.rope(x, angles, rope.magnitude, rope.interleaved)
 
-    def write_cache(self, cache: PagedCache, span: Span, positions: Indices, entries: Floats) -> None:
-        """Store entries, which are [position, plane, head, channel], in the pages of a span's sequence."""
+    def write_cache(self, cache: PagedCache, span: Span, positions: Indices, *planes: Floats) -> None:
+        """Store entries in the pages of a span's sequence. Each plane is [position, head, channel]."""
         slots = self._slot_mapping(cache, span, positions)
-        self._cache_bytes(cache)[slots] = encode_heads(entries, cache.held_in(self.program.cache_format))
+        for held, plane in zip(self._plane_bytes(cache), planes, strict=True):
+            held[slots] = encode_heads(plane, cache.held_in(self.program.cache_format))
 
-    def read_cache(self, cache: PagedCache, span: Span, positions: Indices) -> Floats:
-        """The entries of a span's sequence at `positions`, as [position, plane, head, channel]."""
+    def read_cache(self, cache: PagedCache, span: Span, positions: Indices) -> list[Floats]:
+        """The planes of a span's sequence at `positions`, each as [position, head, channel]."""
         slots = self._slot_mapping(cache, span, positions)
         format = cache.held_in(self.program.cache_format)
-        return decode(self._cache_bytes(cache)[slots], format)[..., : cache.heads.width]
+        planes = zip(self._plane_bytes(cache), cache.plane_sizes, strict=True)
+        return [decode(held[slots], format)[..., :size] for held, size in planes]
 
-    def _cache_bytes(self, cache: PagedCache) -> NDArray[np.uint8]:
-        head_bytes = cache.held_in(self.program.cache_format).nbytes(cache.heads.width)
-        return self.backend.bytes_of(cache).reshape(-1, cache.planes, cache.heads.parts, head_bytes)
+    def _plane_bytes(self, cache: PagedCache) -> list[NDArray[np.uint8]]:
+        """A view of each plane, as [slot, head, byte]."""
+        head_bytes = [cache.held_in(self.program.cache_format).nbytes(size) for size in cache.plane_sizes]
+        heads = self.backend.bytes_of(cache).reshape(-1, cache.heads.parts, sum(head_bytes))
+        return np.split(heads, head_bytes[:-1], -1)
 
     def _slot_mapping(self, cache: PagedCache, span: Span, positions: Indices) -> Indices:
         if cache.rolls(self.program.limits):

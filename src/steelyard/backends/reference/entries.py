@@ -12,15 +12,17 @@ from steelyard.spec.state import PagedCache
 Mask = NDArray[np.bool_]
 
 
-def rope_last(ctx: Context, rope: Rope, x: Floats, span: Span, positions: Indices) -> Floats:
+def rope_last(ctx: Context, rope: Rope | None, x: Floats, span: Span, positions: Indices) -> Floats:
     """RoPE on the last channels of x, which is [row, head, channel]."""
+    if rope is None:
+        return x
     unturned, turned = np.split(x, [-2 * len(rope.frequencies)], -1)
     return np.concatenate([unturned, ctx.rope(rope, turned, span, positions)], -1)
 
 
 def write_entries(ctx: Context, cache: PagedCache, span: Span, positions: Indices, entries: Floats) -> None:
     """Store entries, which are [position, 1, channel]. A compressed entry's position is that of its last token."""
-    ctx.write_cache(cache, span, positions, entries[:, None])
+    ctx.write_cache(cache, span, positions, entries)
 
 
 def read_entries(ctx: Context, cache: PagedCache, span: Span, positions: Indices) -> tuple[Floats, Mask]:
@@ -32,7 +34,15 @@ def read_entries(ctx: Context, cache: PagedCache, span: Span, positions: Indices
     visible = (distance >= 0) & (distance < window)
     if not len(stored):
         return np.empty((0, cache.heads.width), np.float32), visible
-    return ctx.read_cache(cache, span, stored)[:, 0, 0], visible
+    return ctx.read_cache(cache, span, stored)[0][:, 0], visible
+
+
+def write_best(scores: Floats, visible: Mask, out: NDArray[np.int32]) -> None:
+    """Fill lists with the best of the visible entries, as `IndexerTopK` defines them. Entries are the last axis."""
+    ranked = np.argsort(np.where(visible, -scores, np.inf), kind="stable")
+    best = np.sort(ranked[..., : out.shape[-1]])
+    out[:] = -1
+    out[..., : best.shape[-1]] = np.where(np.take_along_axis(visible, best, -1), best, -1)
 
 
 def selected(topk_indices: Floats, entries: int) -> Mask:

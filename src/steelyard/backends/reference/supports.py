@@ -39,5 +39,5 @@ ROPE = Fields(
 )
 
 CACHE_FORMATS = (*FLOATS.values(), FP8, CACHE_INT8)
-KV_CACHE = Cache(CACHE_FORMATS, window=ANY)
+KV_CACHE = Cache(CACHE_FORMATS, window=ANY, narrow_values=ANY)
 STATE = Fields(name=ANY, axes=ANY, format=OneOf(*FLOATS.values()))

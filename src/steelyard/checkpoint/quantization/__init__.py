@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from steelyard.checkpoint.quantization import compressed_tensors, gguf, methods, mlx
+from steelyard.checkpoint.quantization import compressed_tensors, gguf, inkling, methods, mlx
 from steelyard.checkpoint.quantization.declared import declared_quantization
 from steelyard.checkpoint.quantization.rules import Choose, Naming, Patterns, refuse_if_set
 from steelyard.checkpoint.stored import Checkpoint
@@ -53,6 +53,8 @@ def gguf_quantization(checkpoint: Checkpoint, described: Collection[str]) -> Qua
 def read_quantization(config: Config, checkpoint: Checkpoint) -> Quantization:
     if config.from_mlx:
         return Quantization(mlx.read_mlx(config, checkpoint), declared=True)
+    if inkling.is_inklings_release(config):
+        return Quantization(inkling.read_inkling(checkpoint.names), declared=True)
     settings = declared_quantization(config, checkpoint)
     if settings is None:
         return Quantization()

@@ -94,6 +94,7 @@ PRE_TOKENIZERS = {
         ("laguna", PreTokenizer((r"[^\n]+|\n+", _QWEN2))),
         ("qwen35", PreTokenizer((_QWEN35,), nfc=True)),
         ("gpt-4o llama4 kanana2 talkie minimax-m2", PreTokenizer((_GPT4O,))),
+        ("inkling2", PreTokenizer((_GPT4O,), ignore_merges=True)),
         ("kimi-k2", PreTokenizer((_KIMI,), ignore_merges=True)),
         ("deepseek-llm", PreTokenizer(_DEEPSEEK_LLM)),
         ("deepseek-coder", PreTokenizer(_DEEPSEEK_CODER)),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from steelyard.models.config import Config
-from steelyard.models.gguf import Gguf
+from steelyard.models.gguf import Gguf, size_by_layer
 from steelyard.models.gguf.rope import MULTIPLIER, rope_keys
 
 # The values of expert_gating_func.
@@ -16,14 +16,22 @@ _INDEXER_KEYS = {
     "index_head_dim": "attention.indexer.key_length",
     "index_topk": "attention.indexer.top_k",
 }
-_V4_KEYS = _INDEXER_KEYS | {
+_STREAM_KEYS = {"hc_mult": "hyper_connection.count", "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations"}
+_GLM5_NEXT_KEYS = {
+    **_STREAM_KEYS,
+    "index_kpool": "attention.indexer.kpool",
+    "linear_num_heads": "attention.head_count",
+    "linear_head_dim": "kda.head_dim",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+}
+_V4_KEYS = {
+    **_INDEXER_KEYS,
+    **_STREAM_KEYS,
     "head_dim": "attention.key_length",
     "q_lora_rank": "attention.q_lora_rank",
     "sliding_window": "attention.sliding_window",
     "o_groups": "attention.output_group_count",
     "o_lora_rank": "attention.output_lora_rank",
-    "hc_mult": "hyper_connection.count",
-    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
 }
 
 _LATENT_MODULES = {
@@ -42,6 +50,9 @@ _LATENT_MODULES = {
 }
 _COMPRESSOR = {"kv_proj": "kv", "gate_proj": "gate", "kv_norm": "norm", "position_bias": "ape.weight"}
 _MIXERS = {"attn_hc.": "hc_attn", "ffn_hc.": "hc_ffn", "model.hc_head.hc_": "output_hc"}
+_STREAM_MODULES = {
+    f"{ours}{part}": f"{its}_{part}.weight" for ours, its in _MIXERS.items() for part in ("fn", "base", "scale")
+}
 _V4_MODULES = {
     "self_attn.q_a_proj": "attn_q_a",
     "self_attn.q_a_norm": "attn_q_a_norm",
@@ -59,7 +70,19 @@ _V4_MODULES = {
     "mlp.experts.{}.w3": "ffn_up_exps",
     **{f"self_attn.compressor.{ours}": f"attn_compressor_{its}" for ours, its in _COMPRESSOR.items()},
     **{f"self_attn.compressor.indexer.{ours}": f"indexer_compressor_{its}" for ours, its in _COMPRESSOR.items()},
-    **{f"{ours}{part}": f"{its}_{part}.weight" for ours, its in _MIXERS.items() for part in ("fn", "base", "scale")},
+    **_STREAM_MODULES,
+}
+_GLM5_NEXT_MODULES = {
+    **_LATENT_MODULES,
+    **_STREAM_MODULES,
+    "self_attn.indexer.index_kpool_compress_gate": "indexer_compressor_gate.weight",
+    "self_attn.indexer.index_kpool_compress_ape": "indexer_compressor_ape.weight",
+    "self_attn.A_log": "ssm_a",
+    "self_attn.dt_bias": "ssm_dt.bias",
+    "self_attn.b_proj": "ssm_beta",
+    "self_attn.o_norm": "ssm_norm",
+    **{f"self_attn.{x}_conv1d": f"ssm_conv1d_{x}" for x in "qkv"},
+    **{f"self_attn.{x}_proj": f"ssm_{x}" for x in ("f_a", "f_b", "g_a", "g_b")},
 }
 
 
@@ -74,7 +97,7 @@ def _shared_keys(keys: Config, gating: int) -> dict[str, Any]:
     groups = keys.count("expert_group_count", 0, least=0) or 1
     return {
         "num_attention_heads": keys.count("attention.head_count"),
-        "qk_rope_head_dim": keys.count("rope.dimension_count"),
+        "qk_rope_head_dim": keys.count("rope.dimension_count", least=0),
         "rope_parameters": rope_keys(keys),
         "n_routed_experts": keys.count("expert_count", 0, least=0),
         "num_experts_per_tok": keys.count("expert_used_count", 0, least=0),
@@ -161,7 +184,24 @@ def _read_v4(keys: Config) -> dict[str, Any]:
     return _shared_keys(keys, _SQRT_SOFTPLUS) | _counts(keys, _V4_KEYS) | v4_keys
 
 
+def _read_glm5_next(keys: Config) -> dict[str, Any]:
+    """A layer without KV heads has Kimi delta attention."""
+    values = _read_v32(keys) | _counts(keys, _GLM5_NEXT_KEYS)
+    kv_heads = size_by_layer(keys, "attention.head_count_kv")
+    own_indexers = keys.counts("attention.indexer.types") or [1] * len(kv_heads)
+    return values | {
+        "layer_types": ["indexed_attention" if heads else "linear_attention" for heads in kv_heads],
+        "mlp_layer_types": ["dense" if i < values["first_k_dense_replace"] else "sparse" for i in range(len(kv_heads))],
+        "indexer_types": ["full" if each else "shared" for each in own_indexers],
+        "index_kpool_always_select_tail": keys.flag("attention.indexer.kpool_select_tail", True),
+        "linear_lower_bound": keys.values.get("kda.gate_lower_bound"),
+        "hc_eps": keys.number("hyper_connection.epsilon"),
+        "swiglu_limit": _one_limit(keys),
+    }
+
+
 DEEPSEEK2 = Gguf("deepseek2", _read_v2_or_v3, _LATENT_MODULES)
 DEEPSEEK32 = Gguf("deepseek32", _read_v32, _LATENT_MODULES)
 GLM_DSA = Gguf("glm-dsa", _read_glm, _LATENT_MODULES)
+GLM5_NEXT = Gguf("glm5-next", _read_glm5_next, _GLM5_NEXT_MODULES)
 DEEPSEEK4 = Gguf("deepseek4", _read_v4, _V4_MODULES)

@@ -22,7 +22,8 @@ def plain_written(config: Config, decoder: Decoder) -> dict[str, Any]:
     """The keys that most families have. No window is recorded, so the context is cut to what a window reaches."""
     first = attentions(decoder)[0]
     windows = [each.cache.window for each in attentions(decoder)]
-    assert first.rope
+    head_norm = decoder.lm_head.norm
+    assert first.rope and head_norm
     size = first.cache.heads.width
     settings = rope_settings(config)
     keys = {
@@ -35,7 +36,7 @@ def plain_written(config: Config, decoder: Decoder) -> dict[str, Any]:
         "attention.head_count_kv": first.cache.heads.parts,
         "attention.key_length": size,
         "attention.value_length": size,
-        "attention.layer_norm_rms_epsilon": float(decoder.lm_head.norm.eps),
+        "attention.layer_norm_rms_epsilon": float(head_norm.eps),
         "rope.dimension_count": size - first.rope.unturned,
     }
     blocks = nodes(decoder.layers, (Experts, Attention))

@@ -48,6 +48,8 @@ def _splits_kv_b(config: Config) -> bool:
 class LatentParts(Parts):
     interleaved: bool = True
     expert_count_aliases: tuple[str, ...] = ()  # the keys that overrule n_routed_experts in this family
+    inner_eps: float = INNER_EPS
+    has_rope: bool = True
 
     @cached_property
     def rope(self) -> tuple[Rope, int]:
@@ -60,14 +62,15 @@ class LatentParts(Parts):
         nope_dim = config.count("qk_nope_head_dim", most=MAX_HEAD_SIZE)
         value_dim = config.count("v_head_dim", most=MAX_HEAD_SIZE)
         heads = Axis("heads", config.count("num_attention_heads"), split=Sharding.REFUSE)
-        queries = heads.widened(nope_dim + rope_head_dim(config))
+        turned = rope_head_dim(config) if self.has_rope else 0
+        queries = heads.widened(nope_dim + turned)
         latent = Axis.replicated("latent", config.count("kv_lora_rank"))
-        entry = Axis("latent and key", 1, latent.size + rope_head_dim(config), Sharding.REPLICATE)
+        entry = Axis("latent and key", 1, latent.size + turned, Sharding.REPLICATE)
 
         if config.has("q_lora_rank"):
             q_rank = Axis.replicated("query latent", config.count("q_lora_rank"))
             down = Linear.named(f"{name}.q_a_proj", q_rank, self.hidden, bias=bias)
-            q_latent = QueryLatent(down, RmsNorm.named(f"{name}.q_a_layernorm", q_rank, INNER_EPS))
+            q_latent = QueryLatent(down, RmsNorm.named(f"{name}.q_a_layernorm", q_rank, self.inner_eps))
             q = Linear.named(f"{name}.q_b_proj", queries, q_rank)
         else:
             q_latent = None
@@ -85,12 +88,12 @@ class LatentParts(Parts):
             q_latent=q_latent,
             q=q,
             kv=Linear.named(f"{name}.kv_a_proj_with_mqa", entry, self.hidden, bias=bias),
-            kv_norm=RmsNorm.named(f"{name}.kv_a_layernorm", latent, INNER_EPS),
+            kv_norm=RmsNorm.named(f"{name}.kv_a_layernorm", latent, self.inner_eps),
             kv_b=kv_b,
             o=Linear.named(f"{name}.o_proj", self.hidden, heads.widened(value_dim), bias=bias),
-            rope=self.rope[0],
+            rope=self.rope[0] if self.has_rope else None,
             cache=PagedCache(name, entry, planes=1),
-            scale=queries.width**-0.5 * _softmax_mscale(config),
+            scale=queries.width**-0.5 * (_softmax_mscale(config) if self.has_rope else 1),
         )
 
     def experts(self, layer: str, router: ReadRouter, bias: bool = False) -> Experts:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from steelyard.blocks.decoder import Block, Decoder
 from steelyard.blocks.delta_net import DeltaNet, Projections
@@ -55,7 +55,7 @@ class HybridParts(Parts):
     gate_format: Format | None = None  # usual for the decay's rate and the gated norm, where not the config's dtype
 
     @classmethod
-    def of(cls, config: Config, tiled: bool = False, gate_format: Format | None = None) -> "HybridParts":
+    def of(cls, config: Config, tiled: bool = False, gate_format: Format | None = None) -> Self:
         # Prediction layers may store their experts in the other way, so they must not choose ours.
         config = replace(config, names={name for name in config.names if not name.startswith("mtp.")})
         offset = 0.0 if config.from_gguf or config.from_mlx else 1.0  # their converters have added it

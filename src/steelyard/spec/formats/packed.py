@@ -80,6 +80,7 @@ class Part:
     extents: tuple[Extent, ...]  # none for a scalar
     optional: bool = False
     fields: BitFields | None = None  # where an element is not one number
+    divisor: str | None = None  # the spelling of one more number, by which the loader divides this part; both are F32
 
     @property
     def format(self) -> Format:

@@ -3,6 +3,8 @@
 A `group` is the number of columns that share a scale, and None is the whole row.
 """
 
+from dataclasses import replace
+
 from steelyard.spec.formats.base import BF16, DTYPES, E8M0, F16, F32, FP8, Format
 from steelyard.spec.formats.gguf import BLOCK_FORMATS
 from steelyard.spec.formats.packed import INPUTS, OUTPUTS, BitFields, Encoding, Extent, Packing, Part, PartRole
@@ -104,6 +106,13 @@ def nvfp4(group: int = 16, activations: str | None = "fp4", reciprocal: bool = F
         _part(PartRole.INPUT_SCALE, "{module}.input_scale {module}.input_global_scale", F32, optional=not activations),
     )
     return Packing("NVFP4", parts=parts, activations=activations)
+
+
+def nvfp4_by_amax() -> Packing:
+    """NVFP4 as Inkling stores it: a matrix's scale is its largest value, over a number that all the experts share."""
+    codes, scales, whole, _ = nvfp4(activations=None).parts
+    amax = replace(whole, names=("{name}_amax",), divisor="{name}_outer_scale_denominator")
+    return Packing("NVFP4", parts=(codes, scales, amax))
 
 
 def scaled_nvfp4() -> Packing:

@@ -1,6 +1,6 @@
 """RoPE, the KV cache and grouped-query attention."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from steelyard.spec.ops.base import Buffer, Op
@@ -66,6 +66,18 @@ class CacheStore(Op):
     entries: tuple[Buffer, ...]
 
 
+@dataclass(frozen=True)
+class RowScores:
+    """Scores that each row brings for each of its heads. They exclude a soft cap, other sinks and `whole_span`."""
+
+    distance_bias: Buffer  # added to the score of a token that lies so far back; further ones get nothing
+    sinks: Buffer
+
+    @property
+    def extent(self) -> int:
+        return self.distance_bias.axis.width
+
+
 @dataclass(frozen=True, eq=False)
 class PagedAttention(Op):
     """out = softmax(scale * q @ K.T) @ V, over the row's own sequence up to its own position, within the window.
@@ -76,6 +88,7 @@ class PagedAttention(Op):
     q: Buffer
     cache: PagedCache
     scale: float
+    row_scores: RowScores | None = field(default=None, kw_only=True)
     out: Buffer
     soft_cap: float | None = None
     sinks: Weight | None = None
@@ -87,4 +100,5 @@ class PagedAttention(Op):
         if self.chunked and self.cache.window:
             load = replace(load, depth=load.depth % self.cache.window)
         work.read += load.touched(self.cache.window) * self.cache.entry_bytes(program.cache_format)
-        work.operations[program.cache_format] += 4 * load.rows * load.seen(self.cache.window) * self.q.width
+        pairs = load.rows * load.seen(self.cache.window)
+        work.operations[program.cache_format] += 2 * pairs * (self.q.width + self.out.width)

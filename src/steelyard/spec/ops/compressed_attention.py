@@ -49,8 +49,8 @@ class Compress(Op):
     kv: Buffer
     gate: Buffer
     position_bias: Weight
-    norm: RmsNorm
-    rope: Rope
+    norm: RmsNorm | None
+    rope: Rope | None
     pending: FixedState  # the unfinished run, as [kv or biased gate, token, channel]
     overlap: FixedState | None  # the first halves of the last finished run, likewise
     cache: PagedCache

@@ -1,6 +1,6 @@
 """Ops that change or move each value by itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from steelyard.spec.ops.base import Buffer, Op
 from steelyard.spec.weights import Weight
@@ -35,13 +35,19 @@ class SoftCap(Op):
 class Activate(Op):
     """out = activation(x), for an MLP without a gate.
 
-    Where x is twice as wide as out, its halves are gate and up, and they combine as in `GatedLinear`.
+    Where x is twice as wide as out, its halves are gate and up, and they combine as in `GatedLinear`. So do x and
+    `up`, where that is given.
     """
 
     x: Buffer
     activation: str
+    up: Buffer | None = field(default=None, kw_only=True)
     out: Buffer
     limit: float | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.up is not None or self.x.width > self.out.width
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,4 +79,12 @@ class Capture(Op):
 
     x: Buffer
     index: int
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class TakeOutputRows(Op):
+    """out = the rows of x that need logits, for a head without a norm."""
+
+    x: Buffer
     out: Buffer

@@ -30,6 +30,14 @@ class ExpandStreams(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class AverageStreams(Op):
+    """out = the mean of the streams"""
+
+    streams: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
 class ReadStreams(Op):
     """logits = mixer(streams), and out = the sum over streams of (sigmoid(pre) + eps) * stream."""
 

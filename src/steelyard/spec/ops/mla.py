@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 class RopeAndCacheLatent(Op):
     """Cache norm(latent) and rope(key) as one entry, where kv is a latent and then a key that all heads share.
 
-    RoPE also turns the last channels of each head of q, in place.
+    RoPE also turns the last channels of each head of q, in place. Without RoPE there is no shared key.
     """
 
     kv: Buffer
     norm: RmsNorm
-    rope: Rope
+    rope: Rope | None
     cache: PagedCache
     q: Buffer
 
@@ -31,7 +31,8 @@ class RopeAndCacheLatent(Op):
 class PagedLatentAttention(Op):
     """out = softmax(scale * q @ K.T) @ V, where `kv_b` makes each head's key and value from a cached latent.
 
-    A head's key ends with the entry's shared RoPE key. With `topk_indices`, a row sees only those entries.
+    A head's key ends with the entry's shared RoPE key. With `topk_indices`, a row sees only the runs that they number.
+    A run is `run` consecutive tokens, starting at a multiple of that, and only finished ones are numbered.
 
     The product can be taken in either order. Expanded, every entry goes through `kv_b`. Absorbed, every query and
     result does, and heads attend to the entries as they are.
@@ -44,6 +45,13 @@ class PagedLatentAttention(Op):
     topk_indices: Buffer | None
     absorbed: Buffer  # scratch: a latent for each head
     out: Buffer
+    run: int = 1
+    tail: bool = False  # a row also sees the tokens of its own run, if it does not finish that
+
+    @property
+    def most_entries(self) -> int | None:
+        """The most entries that a row sees, where an indexer chooses them."""
+        return self.topk_indices.width * self.run + self.tail * (self.run - 1) if self.topk_indices else None
 
     @property
     def key_size(self) -> int:
@@ -61,9 +69,8 @@ class PagedLatentAttention(Op):
 
     def count(self, work: Work, program: "Program", load: Load) -> None:
         """Count whichever order is cheaper: absorbed in decode, and expanded in a long prefill."""
-        top_k = self.topk_indices.width if self.topk_indices else None
-        entries = load.touched(top_k)
-        pairs = load.rows * load.seen(top_k)
+        entries = load.touched(self.most_entries)
+        pairs = load.rows * load.seen(self.most_entries)
         work.read += sum(map(program.weight_bytes, self.matrices))
         work.read += entries * self.cache.entry_bytes(program.cache_format)
 
@@ -83,7 +90,7 @@ class RopeAndCacheIndexKey(Op):
     """Cache the indexer's key rope(norm(k)), and set q = rope(q). RoPE turns the first channels of a head."""
 
     k: Buffer
-    norm: LayerNorm
+    norm: LayerNorm | None
     rope: Rope
     cache: PagedCache
     q: Buffer
@@ -107,13 +114,16 @@ class IndexerTopK(Op):
         return self.head_weights.width
 
     def count(self, work: Work, program: "Program", load: Load) -> None:
-        """A row scores every key, unless it sees so few that it takes them all."""
-        ratio = self.cache.ratio
-        first_scoring_position = (self.topk_indices.width + 1) * ratio - 1
-        idle = min(max(int(first_scoring_position - load.depth), 0), load.tokens)
-        scoring = Load(load.sequences, load.tokens - idle, load.depth + idle)
-        entries = load.touched(ratio=ratio) if scoring.tokens else load.rows / ratio
-        work.read += entries * self.cache.entry_bytes(program.cache_format)
-        if scoring.tokens:
-            format = self.cache.held_in(program.cache_format)
-            work.operations[format] += 2 * scoring.rows * scoring.seen(ratio=ratio) * self.q.width
+        count_scoring(work, program, load, self.q, self.cache, self.topk_indices.width)
+
+
+def count_scoring(work: Work, program: "Program", load: Load, q: Buffer, keys: PagedCache, chosen: int) -> None:
+    """An indexer's cost. A row scores every key, unless it sees so few that they are all `chosen`."""
+    ratio = keys.ratio
+    first_scoring_position = (chosen + 1) * ratio - 1
+    idle = min(max(int(first_scoring_position - load.depth), 0), load.tokens)
+    scoring = Load(load.sequences, load.tokens - idle, load.depth + idle)
+    entries = load.touched(ratio=ratio) if scoring.tokens else load.rows / ratio
+    work.read += entries * keys.entry_bytes(program.cache_format)
+    if scoring.tokens:
+        work.operations[keys.held_in(program.cache_format)] += 2 * scoring.rows * scoring.seen(ratio=ratio) * q.width

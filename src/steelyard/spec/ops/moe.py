@@ -71,6 +71,7 @@ class FusedMoe(Op):
     gated: bool = True  # if not, an expert is down(activation(up(x)))
     interleaved: bool = False  # the one matrix's rows alternate between them
     weighs_input: bool = False  # an expert's weight multiplies its x, and not its result
+    soft_caps: tuple[float, float] | None = None  # with SiLU, the product is cap(gate) * sigmoid(gate) * cap(up)
 
     @property
     def experts(self) -> Axis:

@@ -16,20 +16,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Convolution:
-    """y[t] = activation(bias + the sum over i of taps[-1 - i] * x[t - i]), channel by channel."""
+    """y[t] = activation(bias + the sum over i of taps[-1 - i] * x[t - dilation * i]), channel by channel."""
 
     taps: Weight
     activation: str
-    history: FixedState  # the inputs before the step's first, one fewer than the taps; unrounded, as the step's are
+    history: FixedState  # the inputs before the step's first, as far as the taps reach; unrounded, as the step's are
     bias: Weight | None = None
+    dilation: int = 1
 
     @classmethod
-    def named(cls, name: str, channels: Axis, taps: int, activation: str, bias: bool = False) -> "Convolution":
+    def named(
+        cls, name: str, channels: Axis, taps: int, activation: str, bias: bool = False, dilation: int = 1
+    ) -> "Convolution":
         return cls(
             Weight(f"{name}.weight", (channels, Axis.replicated("inputs", 1), Axis.replicated("taps", taps))),
             activation,
-            FixedState(name, (channels, Axis.replicated("earlier tokens", taps - 1)), F32),
+            FixedState(name, (channels, Axis.replicated("earlier tokens", (taps - 1) * dilation)), F32),
             Weight(f"{name}.bias", (channels,)) if bias else None,
+            dilation,
         )
 
     @property
@@ -43,12 +47,16 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Decay:
-    """For each head, step = max(softplus(dt + bias), least_step) and decay = exp(-exp(rate) * step)."""
+    """For each head, step = max(softplus(dt + bias), least_step) and decay = exp(-exp(rate) * step).
+
+    With a `floor`, which is negative, decay = exp(floor * sigmoid(exp(rate) * (dt + bias))) instead.
+    """
 
     rate: Weight
     bias: Weight
     exponentiated: bool  # the weight holds -exp(rate), as in GGUF
     least_step: float = 0.0
+    floor: float | None = None
 
 
 def _count_recurrence(work: Work, load: Load, state: FixedState, products: int) -> None:
@@ -78,6 +86,7 @@ class GatedDeltaRule(Op):
         out = q̂ @ S / sqrt(len(q))
 
     A key head serves a run of neighbouring value heads, or where `tiled`, value head i has key head i % key heads.
+    dt and its bias have a channel for each head, or as in Kimi delta attention (arXiv 2510.26692) for each row of S.
     """
 
     q: Buffer
@@ -93,6 +102,10 @@ class GatedDeltaRule(Op):
     @property
     def key_size(self) -> int:
         return self.state.axes[1].size
+
+    @property
+    def decays_per_head(self) -> int:
+        return self.dt.width // self.beta.width
 
     def count(self, work: Work, program: "Program", load: Load) -> None:
         super().count(work, program, load)
@@ -129,12 +142,13 @@ class SelectiveScan(Op):
 
 @dataclass(frozen=True, eq=False)
 class NormalizeThenGate(Op):
-    """out = norm(x) * silu(gate), head by head."""
+    """out = norm(x) * activation(gate), head by head."""
 
     x: Buffer
     gate: Buffer
     norm: RmsNorm
     out: Buffer
+    activation: str = "silu"
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from steelyard.spec.ops.base import Buffer, Op
+from steelyard.spec.state import FixedState
 from steelyard.spec.weights import Weight
 from steelyard.spec.work import Load, Work
 
@@ -24,6 +25,39 @@ class Embed(Op):
 
     def count(self, work: Work, program: "Program", load: Load) -> None:
         work.read += load.rows / self.table.axes[0].ranks * program.row_bytes(self.table)
+
+
+@dataclass(frozen=True)
+class NgramHash:
+    """The rule that gives a token a row of a table for each head. Each length of n-gram, from 2 up, has as many heads.
+
+    An n-gram's hash is the XOR of token * multiplier, from the newest token back, in signed 64 bits. Each head has the
+    table's next `sizes[head]` rows, and takes the hash modulo that. A text starts after each `boundary` token, and what
+    lies before its start counts as that token.
+    """
+
+    stored_multipliers: Weight | None  # in int64
+    multipliers: tuple[int, ...]  # where they are not stored
+    sizes: tuple[int, ...]
+    boundary: int
+    history: FixedState  # the tokens before the step's first, oldest first; float32 holds them exactly
+
+    @property
+    def length(self) -> int:
+        """That of the longest n-gram."""
+        return self.history.axes[0].size + 1
+
+    @property
+    def heads(self) -> int:
+        return len(self.sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class HashNgrams(Op):
+    """ids = the rows, as int32, that `rule` gives each token."""
+
+    rule: NgramHash
+    ids: Buffer
 
 
 @dataclass(frozen=True, eq=False)

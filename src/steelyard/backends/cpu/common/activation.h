@@ -62,6 +62,13 @@ INLINE floats activate(Activation activation, floats x) {
     __builtin_unreachable();
 }
 
+// activation(gate) * up, with the gate at most `limit` and up within it. `offset_swiglu` replaces the activation.
+INLINE floats gated_product(Activation activation, bool offset_swiglu, float limit, floats gate, floats up) {
+    gate = at_most(gate, limit);
+    up = within(up, limit);
+    return offset_swiglu ? times_sigmoid(gate, 1.702f * gate) * (up + 1) : activate(activation, gate) * up;
+}
+
 // cap * tanh(x / cap). Near zero, where 1 - e^-2y would lose its digits, it takes the Taylor series.
 INLINE floats soft_cap(floats x, float cap) {
     floats y = x / cap;

@@ -24,15 +24,19 @@ INLINE size_t channel_bytes(const Cache* cache, int channels) {
     return cache->page_entries * value_bytes(cache->element) * channels;
 }
 
+// Where a head's values begin in its part of a page.
+INLINE size_t values_offset(const Cache* cache) { return (cache->planes - 1) * channel_bytes(cache, cache->head_size); }
+
 // The page that holds `position` of a row's sequence.
 INLINE uint8_t* keys_at(const Context* ctx, const Cache* cache, const RowEntry* row, int position, int head) {
     int block_table = cache->rolls ? ctx->spans[row->span].window_table : row->block_table;
     size_t page = ctx->table[block_table + position / PAGE];
-    return cache->data + (page * cache->heads + head) * cache->planes * channel_bytes(cache, cache->head_size);
+    return cache->data +
+           (page * cache->heads + head) * (values_offset(cache) + channel_bytes(cache, cache->value_size));
 }
 
 INLINE uint8_t* values_at(const Context* ctx, const Cache* cache, const RowEntry* row, int position, int head) {
-    return keys_at(ctx, cache, row, position, head) + (cache->planes - 1) * channel_bytes(cache, cache->head_size);
+    return keys_at(ctx, cache, row, position, head) + values_offset(cache);
 }
 
 // How many entries a row sees, were there no window: those whose last token is no later than its own.
@@ -51,3 +55,9 @@ typedef float Entries[MAX_HEAD_SIZE / PANEL][PAGE][PANEL];
 
 // Reads entry number `entry` of a row's sequence, from a cache of one plane and one head, into `place` of `entries`.
 void load_entry(const Context* ctx, const Cache* cache, const RowEntry* row, int entry, Entries entries, int place);
+
+// The same for one head of the key or the value at `position`, from a cache of two planes.
+void load_key(const Context* ctx, const Cache* cache, const RowEntry* row, int position, int head, Entries entries,
+              int place);
+void load_value(const Context* ctx, const Cache* cache, const RowEntry* row, int position, int head, Entries entries,
+                int place);

@@ -182,6 +182,13 @@ static void score_pages(const Job* job, const Bundle* bundle, int start, int fro
     }
 }
 
+// Adds a query's bias to its first `count` scores. The first belongs to the token that lies `distance` back.
+static void add_distance_bias(const PagedAttentionArgs* op, int index, int distance, float* scores, int count) {
+    const int extent = op->distance_bias.width / op->row_sinks.width;
+    const float* bias = op->distance_bias.values + (size_t)index * extent;
+    for (int place = max_int(0, distance + 1 - extent); place < count; place++) scores[place] += bias[distance - place];
+}
+
 // Turns the first `count` scores into weights, of which the first `unseen` are zero, and starts their partial.
 static void softmax_segment(const PagedAttentionArgs* op, float* scores, int unseen, int count, Partial* partial) {
     for (int index = 0; op->soft_cap && index < count; index += LANES) {
@@ -224,7 +231,7 @@ static void add_codes(PageGemm slab, int first) {
 static void add_values(const Job* job, const Bundle* bundle, int from, int to, const float* weights, int count,
                        Partial* partials) {
     const Cache* cache = &job->op->cache;
-    int size = cache->head_size;
+    int size = cache->value_size;
     int last = bundle->seen[bundle->count - 1] - 1;
     int end;
     for (int position = from; position < to; position = end) {
@@ -272,6 +279,9 @@ static Queries attend_segment(const Job* job, const Bundle* bundle, int start, P
     for (int query = first; query < count; query++) {
         int unseen = bundle->from[query] - start;
         int seen = min_int(limit, bundle->seen[query]) - start;
+        if (job->op->distance_bias.values) {
+            add_distance_bias(job->op, bundle->indices[query], bundle->seen[query] - 1 - start, scores[query], seen);
+        }
         softmax_segment(job->op, scores[query], unseen, seen, &partials[query]);
     }
 
@@ -311,6 +321,7 @@ static void write_query(const PagedAttentionArgs* op, int index, const Partial* 
     float* out = op->out.values + (size_t)index * size;
     float sum = total->sum;
     if (op->sinks.bytes) sum += expf(element_at(&op->sinks, index % (op->out.width / size)) - total->largest);
+    if (op->row_sinks.values) sum += expf(op->row_sinks.values[index] - total->largest);
     float reciprocal = unit_of(&op->cache) / sum;
     for (int channel = 0; channel < size; channel++) out[channel] = total->values[channel] * reciprocal;
 }

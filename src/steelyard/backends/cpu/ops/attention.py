@@ -6,7 +6,7 @@ from steelyard.backends.abi import I32, Bool, Float
 from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import FloatPointer, OpArgs
-from steelyard.backends.cpu.supports import KV_CACHE, TOKEN_ROWS, VECTOR
+from steelyard.backends.cpu.supports import ANY_KV_CACHE, TOKEN_ROWS, VECTOR
 from steelyard.backends.kernel import Scratch, kernel
 from steelyard.backends.supports import ANY, Fields, Maybe
 from steelyard.spec import ops
@@ -33,6 +33,8 @@ class PagedAttentionArgs(OpArgs):
     scale: Float
     soft_cap: Float  # 0 for none
     sinks: structs.Weight  # a score for each query head; without bytes for none
+    distance_bias: structs.Buffer  # these two are absent unless rows bring their own scores
+    row_sinks: structs.Buffer
     whole_span: Bool
     chunked: Bool
     partials: FloatPointer  # [row][query head][segment]
@@ -46,15 +48,16 @@ def partials_scratch(program: Program, heads: Axis) -> Scratch:
 
 
 def scratch(program: Program, op: ops.PagedAttention) -> Iterator[Scratch]:
-    yield partials_scratch(program, op.q.axis)
+    yield partials_scratch(program, op.out.axis)
 
 
 @kernel(
     ops.PagedAttention,
     Fields(
         q=TOKEN_ROWS,
-        cache=KV_CACHE,
+        cache=ANY_KV_CACHE,
         scale=ANY,
+        row_scores=Maybe(Fields(distance_bias=TOKEN_ROWS, sinks=TOKEN_ROWS)),
         out=TOKEN_ROWS,
         soft_cap=ANY,
         sinks=Maybe(VECTOR),
@@ -68,10 +71,12 @@ def paged_attention(ctx: LoweringContext, op: ops.PagedAttention) -> PagedAttent
         q=ctx.buffer(op.q),
         out=ctx.buffer(op.out),
         cache=ctx.cache(op.cache),
-        value_size=op.cache.head_size,
+        value_size=op.cache.value_size,
         scale=op.scale,
         soft_cap=op.soft_cap or 0,
         sinks=ctx.weight(op.sinks),
+        distance_bias=ctx.buffer(op.row_scores.distance_bias if op.row_scores else None),
+        row_sinks=ctx.buffer(op.row_scores.sinks if op.row_scores else None),
         whole_span=op.whole_span,
         chunked=op.chunked,
         partials=ctx.address(PARTIALS),

@@ -37,11 +37,13 @@ static void convolve_strip(const void* argument, int item) {
     const int first = item % job->strips * STRIP;
     const int count = min_int(STRIP, channels - first);
     const size_t bytes = count * sizeof(float);
-    const size_t slot = (size_t)(taps - 1) * channels;
+    const int earlier = (taps - 1) * op->dilation;
+    const int window = earlier + 1;
+    const size_t slot = (size_t)earlier * channels;
 
-    // The input at the span's row t is in recent[(t + taps - 1) % taps].
+    // The input at the span's row t is in recent[(t + earlier) % window].
     float weights[MAX_TAPS][STRIP];
-    float recent[MAX_TAPS][STRIP];
+    float recent[MAX_TAPS * MAX_DILATION][STRIP];
     float sums[STRIP];
     float bias[STRIP] = {0};
     for (int channel = 0; op->bias.bytes && channel < count; channel += LANES) {
@@ -51,17 +53,19 @@ static void convolve_strip(const void* argument, int item) {
         for (int channel = 0; channel < count; channel++) {
             weights[tap][channel] = element_at(&op->taps, (size_t)(first + channel) * taps + tap);
         }
+    }
+    for (int token = 0; token < earlier; token++) {
         if (span->source_slot < 0) {
-            memset(recent[tap], 0, bytes);
-        } else if (tap < taps - 1) {
-            memcpy(recent[tap], op->history + span->source_slot * slot + tap * channels + first, bytes);
+            memset(recent[token], 0, bytes);
+        } else {
+            memcpy(recent[token], op->history + span->source_slot * slot + token * channels + first, bytes);
         }
     }
     for (int row = 0; row < span->rows; row++) {
-        move_channels(op->inputs, span->first_row + row, first, count, recent[(row + taps - 1) % taps], false);
+        move_channels(op->inputs, span->first_row + row, first, count, recent[(row + earlier) % window], false);
         memcpy(sums, bias, bytes);
         for (int tap = 0; tap < taps; tap++) {
-            const float* input = recent[(row + tap) % taps];
+            const float* input = recent[(row + tap * op->dilation) % window];
             for (int channel = 0; channel < count; channel++) sums[channel] += weights[tap][channel] * input[channel];
         }
         activate_and_mul(op->activation, sums, NULL, sums, count);
@@ -71,8 +75,9 @@ static void convolve_strip(const void* argument, int item) {
         const int ends[2] = {span->snapshot_rows, span->rows};
         const int to[2] = {span->snapshot_slot, span->own_slot};
         for (int each = 0; each < 2; each++) {
-            for (int tap = 0; row + 1 == ends[each] && tap < taps - 1; tap++) {
-                memcpy(op->history + to[each] * slot + tap * channels + first, recent[(row + 1 + tap) % taps], bytes);
+            for (int token = 0; row + 1 == ends[each] && token < earlier; token++) {
+                float* kept = op->history + to[each] * slot + token * channels + first;
+                memcpy(kept, recent[(row + 1 + token) % window], bytes);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from steelyard.backends.abi import Length
+from steelyard.backends.abi import I32, Length
 from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import Activation, FloatPointer, OpArgs
@@ -12,9 +12,10 @@ from steelyard.backends.supports import Each, Fields, Maybe, Range
 from steelyard.spec import ops
 
 MAX_TAPS = 8
+MAX_DILATION = 5
 MAX_CONV_BUFFERS = 3
 
-CONSTANTS = {"MAX_TAPS": MAX_TAPS, "MAX_CONV_BUFFERS": MAX_CONV_BUFFERS}
+CONSTANTS = {"MAX_TAPS": MAX_TAPS, "MAX_DILATION": MAX_DILATION, "MAX_CONV_BUFFERS": MAX_CONV_BUFFERS}
 
 
 class CausalConv1dArgs(OpArgs):
@@ -24,12 +25,18 @@ class CausalConv1dArgs(OpArgs):
     taps: structs.Weight  # [channel][tap]
     bias: structs.Weight
     activation: Activation
+    dilation: I32
     history: FloatPointer  # [slot][earlier token][channel]
 
 
 BUFFERS = Each(TOKEN_ROWS, count=Range(most=MAX_CONV_BUFFERS))
 CONVOLUTION = Fields(
-    taps=VECTOR, kernel_size=Range(2, MAX_TAPS), activation=ACTIVATION, history=F32_STATE, bias=Maybe(VECTOR)
+    taps=VECTOR,
+    kernel_size=Range(2, MAX_TAPS),
+    activation=ACTIVATION,
+    history=F32_STATE,
+    bias=Maybe(VECTOR),
+    dilation=Range(1, MAX_DILATION),
 )
 
 
@@ -41,5 +48,6 @@ def causal_conv1d(ctx: LoweringContext, op: ops.CausalConv1d) -> CausalConv1dArg
         taps=ctx.weight(op.convolution.taps),
         bias=ctx.weight(op.convolution.bias),
         activation=Activation.named(op.convolution.activation),
+        dilation=op.convolution.dilation,
         history=ctx.address(op.convolution.history),
     )

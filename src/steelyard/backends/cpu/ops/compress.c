@@ -132,7 +132,7 @@ static void cache_entry(const Context* ctx, const void* argument, int index) {
     float* entry = row_of(&op->pooled, index);
     CosSin table;
     compute_cos_sin(&op->rope, &ctx->spans[row->span], length - op->cache.ratio, &table);
-    rms_norm(&op->norm, entry, entry);
+    if (op->norm.scale.bytes) rms_norm(&op->norm, entry, entry);
     rope_last(&table, entry, op->pooled.width, op->pooled.width);
     store_value(ctx, &op->cache, row, row->position, 0, entry);
 }

@@ -64,6 +64,7 @@ def paged_compressed_attention(ctx: LoweringContext, op: ops.PagedCompressedAtte
         window=ctx.cache(op.window),
         past=ctx.cache(op.compressed) if op.compressed else structs.Cache(),
         topk_indices=ctx.buffer(op.topk_indices),
+        run=1,
         scale=op.scale,
         sinks=ctx.weight(op.sinks),
         partials=ctx.address(PARTIALS),

@@ -5,6 +5,29 @@
 #include "common/formats.h"
 #include "common/step.h"
 
+void add_scaled(float* restrict sum, float factor, const float* restrict x, int count) {
+    for (int column = 0; column < count; column++) sum[column] += factor * x[column];
+}
+
+float dot_product(const float* x, const float* y, int count) {
+    floats sum = {0};
+    for (int column = 0; column < count; column += LANES) {
+        sum = multiply_add(load_first(x + column, count - column), load_first(y + column, count - column), sum);
+    }
+    return sum_lanes(sum);
+}
+
+float dot_weight(const float* x, const Weight* weight, int first, int count) {
+    floats sum = {0};
+    int column = 0;
+    for (; column + LANES <= count; column += LANES) {
+        sum = multiply_add(load(x + column), load_vector(weight, first + column), sum);
+    }
+    float total = sum_lanes(sum);
+    for (; column < count; column++) total += x[column] * element_at(weight, first + column);
+    return total;
+}
+
 void activate_and_mul(Activation activation, const float* gate, const float* up, float* out, int count) {
     for (int column = 0; column < count; column += LANES) {
         floats value = activate(activation, load_first(gate + column, count - column));
@@ -33,8 +56,19 @@ void op_elementwise(const Context* ctx, const ElementwiseArgs* op) { for_each_ro
 static void activate_row(const Context* ctx, const void* argument, int row) {
     const ActivateArgs* op = argument;
     const float* x = row_of(&op->x, row);
-    const float* up = op->x.width > op->out.width ? x + op->out.width : NULL;
-    activate_and_mul(op->activation, x, up, row_of(&op->out, row), op->out.width);
+    const int width = op->out.width;
+    float* out = row_of(&op->out, row);
+    if (!op->up.values && op->x.width == width) {
+        activate_and_mul(op->activation, x, NULL, out, width);
+        return;
+    }
+    const float* ups = op->up.values ? row_of(&op->up, row) : x + width;
+    for (int column = 0; column < width; column += LANES) {
+        const floats gate = load_first(x + column, width - column);
+        const floats up = load_first(ups + column, width - column);
+        store_first(out + column, gated_product(op->activation, op->offset_swiglu, op->limit, gate, up),
+                    width - column);
+    }
 }
 
 void op_activate(const Context* ctx, const ActivateArgs* op) { for_each_row(ctx, activate_row, op, &op->out); }
@@ -88,3 +122,12 @@ static void split_row(const Context* ctx, const void* argument, int row) {
 }
 
 void op_split(const Context* ctx, const SplitArgs* op) { for_each_row(ctx, split_row, op, &op->x); }
+
+static void take_output_row(const Context* ctx, const void* argument, int row) {
+    const TakeOutputRowsArgs* op = argument;
+    memcpy(row_of(&op->out, row), row_of(&op->x, ctx->outputs[row].row), op->x.width * sizeof(float));
+}
+
+void op_take_output_rows(const Context* ctx, const TakeOutputRowsArgs* op) {
+    for_each_row(ctx, take_output_row, op, &op->out);
+}

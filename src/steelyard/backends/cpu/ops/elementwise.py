@@ -1,12 +1,13 @@
 """Ops that change or move each value by itself."""
 
+import math
 from typing import Annotated
 
 from steelyard.backends.abi import I32, Bool, Float, Length
 from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import Activation, OpArgs
-from steelyard.backends.cpu.supports import ACTIVATION, ROWS, VECTOR
+from steelyard.backends.cpu.supports import ACTIVATION, GATED_ACTIVATION, OFFSET_SWIGLU, ROWS, VECTOR
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, Range
 from steelyard.spec import ops
@@ -58,13 +59,24 @@ def elementwise(ctx: LoweringContext, op: ops.Elementwise) -> ElementwiseArgs:
 class ActivateArgs(OpArgs):
     function = "op_activate"
     x: structs.Buffer
+    up: structs.Buffer  # absent where it follows the gate in x, or there is none
     out: structs.Buffer
-    activation: Activation
+    activation: Activation  # unless `offset_swiglu`
+    offset_swiglu: Bool
+    limit: Float  # infinite for none
 
 
-@kernel(ops.Activate, Fields(x=ROWS, activation=ACTIVATION, out=ROWS))
+@kernel(ops.Activate, Fields(x=ROWS, activation=GATED_ACTIVATION, up=Maybe(ROWS), out=ROWS, limit=ANY))
 def activate(ctx: LoweringContext, op: ops.Activate) -> ActivateArgs:
-    return ActivateArgs(x=ctx.buffer(op.x), out=ctx.buffer(op.out), activation=Activation.named(op.activation))
+    offset_swiglu = op.activation == OFFSET_SWIGLU
+    return ActivateArgs(
+        x=ctx.buffer(op.x),
+        up=ctx.buffer(op.up),
+        out=ctx.buffer(op.out),
+        activation=Activation.SILU if offset_swiglu else Activation.named(op.activation),
+        offset_swiglu=offset_swiglu,
+        limit=math.inf if op.limit is None else op.limit,
+    )
 
 
 class MulGateArgs(OpArgs):
@@ -113,3 +125,14 @@ class SplitArgs(OpArgs):
 @kernel(ops.Split, Fields(x=ROWS, outs=Each(ROWS, count=Range(most=MAX_SPLITS)), by_head=ANY))
 def split(ctx: LoweringContext, op: ops.Split) -> SplitArgs:
     return SplitArgs(x=ctx.buffer(op.x), turns=op.turns, count=len(op.outs), outs=ctx.buffers(op.outs))
+
+
+class TakeOutputRowsArgs(OpArgs):
+    function = "op_take_output_rows"
+    x: structs.Buffer
+    out: structs.Buffer
+
+
+@kernel(ops.TakeOutputRows, Fields(x=ROWS, out=ROWS))
+def take_output_rows(ctx: LoweringContext, op: ops.TakeOutputRows) -> TakeOutputRowsArgs:
+    return TakeOutputRowsArgs(x=ctx.buffer(op.x), out=ctx.buffer(op.out))

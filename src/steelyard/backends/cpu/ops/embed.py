@@ -1,4 +1,4 @@
-"""The embedding look-up."""
+"""Look-ups of rows: the embedding, and tables with other ids than tokens."""
 
 from steelyard.backends.abi import I32, Float
 from steelyard.backends.cpu import structs
@@ -6,7 +6,7 @@ from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import OpArgs
 from steelyard.backends.cpu.supports import DECODABLE, TOKEN_ROWS
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import ANY, Fields
+from steelyard.backends.supports import ANY, Fields, Stored
 from steelyard.spec import ops
 
 
@@ -26,3 +26,15 @@ def embed(ctx: LoweringContext, op: ops.Embed) -> EmbedArgs:
         scale=op.scale,
         first_token=ctx.program.shard.first(op.table.axes[0]),
     )
+
+
+class LookUpRowsArgs(OpArgs):
+    function = "op_look_up_rows"
+    ids: structs.Buffer
+    table: structs.Weight  # its first shard
+    out: structs.Buffer
+
+
+@kernel(ops.LookUpRows, Fields(ids=TOKEN_ROWS, table=Stored(DECODABLE.formats), out=TOKEN_ROWS))
+def look_up_rows(ctx: LoweringContext, op: ops.LookUpRows) -> LookUpRowsArgs:
+    return LookUpRowsArgs(ids=ctx.buffer(op.ids), table=ctx.weight(op.table), out=ctx.buffer(op.out))

@@ -101,12 +101,13 @@ static void apply_gate(const FusedMoeArgs* op, const float* inner, float* out, i
             gate = load_first(inner + column, count);
             up = load_first(inner + width + column, count);
         }
-        gate = at_most(gate, op->limit);
-        up = within(up, op->limit);
-        if (op->offset_swiglu) {
-            store_first(out + column, times_sigmoid(gate, 1.702f * gate) * (up + 1), count);
+        if (op->soft_caps[0]) {
+            gate = at_most(gate, op->limit);
+            up = within(up, op->limit);
+            const floats capped = times_sigmoid(soft_cap(gate, op->soft_caps[0]), gate);
+            store_first(out + column, capped * soft_cap(up, op->soft_caps[1]), count);
         } else {
-            store_first(out + column, activate(op->activation, gate) * up, count);
+            store_first(out + column, gated_product(op->activation, op->offset_swiglu, op->limit, gate, up), count);
         }
     }
 }

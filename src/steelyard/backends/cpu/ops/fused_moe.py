@@ -10,9 +10,9 @@ from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.ops.matmul import OperandScratch, lower_operand_scratch, operand_scratch
 from steelyard.backends.cpu.structs import Activation, FloatPointer, OpArgs
-from steelyard.backends.cpu.supports import ACTIVATION, MATRIX, TOKEN_ROWS, VECTOR
+from steelyard.backends.cpu.supports import GATED_ACTIVATION, MATRIX, OFFSET_SWIGLU, TOKEN_ROWS, VECTOR
 from steelyard.backends.kernel import Scratch, kernel
-from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Range, Stored
+from steelyard.backends.supports import ANY, Each, Fields, Maybe, Range, Stored
 from steelyard.spec import ops
 from steelyard.spec.formats import F32
 from steelyard.spec.program import Program
@@ -56,6 +56,7 @@ class FusedMoeArgs(OpArgs):
     activation: Activation  # unless `offset_swiglu`
     offset_swiglu: Bool
     limit: Float  # infinite for none
+    soft_caps: Annotated[tuple[Float, ...], Length(2)]  # of the gate and of up; zeros for none
     gated: Bool
     weighs_input: Bool
     interleaved: Bool
@@ -84,7 +85,6 @@ def scratch(program: Program, op: ops.FusedMoe) -> Iterator[Scratch]:
     yield Scratch(TILES, pairs * ctypes.sizeof(ExpertTile))
 
 
-OFFSET_SWIGLU = "offset_swiglu"
 EXPERTS = Fields(
     matrix=Stored(MATRIX.formats, MATRIX.packed, transposed=ANY, transposed_in_fp8=ANY), bias=Maybe(VECTOR)
 )
@@ -101,8 +101,9 @@ def lower_linear(ctx: LoweringContext, linear: Linear) -> ExpertLinear:
         routes=TOKEN_ROWS,
         inner=Each(EXPERTS, count=Range(1, 2)),
         down=EXPERTS,
-        activation=OneOf(*ACTIVATION.values, OFFSET_SWIGLU),
+        activation=GATED_ACTIVATION,
         limit=ANY,
+        soft_caps=ANY,
         gated=ANY,
         interleaved=ANY,
         weighs_input=ANY,
@@ -124,6 +125,7 @@ def fused_moe(ctx: LoweringContext, op: ops.FusedMoe) -> FusedMoeArgs:
         activation=Activation.SILU if offset_swiglu else Activation.named(op.activation),
         offset_swiglu=offset_swiglu,
         limit=math.inf if op.limit is None else op.limit,
+        soft_caps=op.soft_caps or (),
         gated=op.gated,
         weighs_input=op.weighs_input,
         interleaved=op.interleaved,

@@ -19,6 +19,22 @@ void op_expand_streams(const Context* ctx, const ExpandStreamsArgs* op) {
     for_each_row(ctx, expand_streams_row, op, &op->streams);
 }
 
+static void average_streams_row(const Context* ctx, const void* argument, int row) {
+    const AverageStreamsArgs* op = argument;
+    const int width = op->out.width;
+    const int count = op->streams.width / width;
+    float* restrict out = row_of(&op->out, row);
+    memset(out, 0, width * sizeof *out);
+    for (int index = 0; index < count; index++) {
+        const float* restrict stream = row_of(&op->streams, row) + index * width;
+        for (int channel = 0; channel < width; channel++) out[channel] += stream[channel] / count;
+    }
+}
+
+void op_average_streams(const Context* ctx, const AverageStreamsArgs* op) {
+    for_each_row(ctx, average_streams_row, op, &op->out);
+}
+
 static void read_streams_row(const Context* ctx, const void* argument, int row) {
     const ReadStreamsArgs* op = argument;
     const Buffer* streams = &op->mixing.matmul.x;

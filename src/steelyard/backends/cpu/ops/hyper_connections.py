@@ -26,6 +26,17 @@ def expand_streams(ctx: LoweringContext, op: ops.ExpandStreams) -> ExpandStreams
     return ExpandStreamsArgs(x=ctx.buffer(op.x), streams=ctx.buffer(op.streams))
 
 
+class AverageStreamsArgs(OpArgs):
+    function = "op_average_streams"
+    streams: structs.Buffer
+    out: structs.Buffer
+
+
+@kernel(ops.AverageStreams, Fields(streams=ROWS, out=ROWS))
+def average_streams(ctx: LoweringContext, op: ops.AverageStreams) -> AverageStreamsArgs:
+    return AverageStreamsArgs(streams=ctx.buffer(op.streams), out=ctx.buffer(op.out))
+
+
 class ReadStreamsArgs(OpArgs):
     function = "op_read_streams"
     mixing: ProjectArgs  # from the streams, not yet normed, to the logits

@@ -1,6 +1,8 @@
 // The indexer of sparse attention: it scores a small key of every entry, and chooses the best.
 //
 // It takes SPLIT_ROWS rows at a time, so that their scores fit a small region however long the step is.
+#include "ops/indexer.h"
+
 #include "common/rank.h"
 #include "ops/sparse_attention.h"
 
@@ -94,23 +96,25 @@ static Threshold find_threshold(const float* scores, int count, int top_k) {
     return threshold;
 }
 
-// An item is one row.
-static void choose_entries(const void* argument, int item) {
-    const Job* job = argument;
-    const int index = job->first_row + item;
-    const int top_k = job->op->topk_indices.width;
-    const int seen = entries_seen(&job->op->cache, &job->ctx->rows[index]);
-    int32_t* chosen = (int32_t*)row_of(&job->op->topk_indices, index);
+void choose_best(const float* scores, int seen, int top_k, int32_t* chosen) {
     if (seen <= top_k) {
         for (int place = 0; place < top_k; place++) chosen[place] = place < seen ? place : -1;
         return;
     }
-    const float* scores = scores_of(job, index);
     Threshold threshold = find_threshold(scores, seen, top_k);
     for (int entry = 0; entry < seen; entry++) {
         const uint32_t rank = unsigned_rank(scores[entry]);
         if (rank > threshold.rank || (rank == threshold.rank && threshold.ties-- > 0)) *chosen++ = entry;
     }
+}
+
+// An item is one row.
+static void choose_entries(const void* argument, int item) {
+    const Job* job = argument;
+    const Buffer* lists = &job->op->topk_indices;
+    const int index = job->first_row + item;
+    const int seen = entries_seen(&job->op->cache, &job->ctx->rows[index]);
+    choose_best(scores_of(job, index), seen, lists->width, (int32_t*)row_of(lists, index));
 }
 
 void op_indexer_top_k(const Context* ctx, const IndexerTopKArgs* op) {

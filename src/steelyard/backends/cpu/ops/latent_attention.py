@@ -36,8 +36,8 @@ def queries_width(op: ops.PagedLatentAttention) -> int:
 
 
 def scratch(program: Program, op: ops.PagedLatentAttention) -> Iterator[Scratch]:
-    if op.topk_indices:
-        yield sparse_partials_scratch(program, op.absorbed.axis, min(op.topk_indices.width, program.limits.context))
+    if op.most_entries:
+        yield sparse_partials_scratch(program, op.absorbed.axis, min(op.most_entries, program.limits.context))
     else:
         yield partials_scratch(program, op.absorbed.axis)
     yield Scratch(QUERIES, F32.nbytes(program.limits.rows * queries_width(op)))
@@ -54,6 +54,8 @@ def scratch(program: Program, op: ops.PagedLatentAttention) -> Iterator[Scratch]
         topk_indices=Maybe(TOKEN_ROWS),
         absorbed=TOKEN_ROWS,
         out=TOKEN_ROWS,
+        run=ANY,
+        tail=ANY,
     ),
     scratch,
 )
@@ -71,6 +73,8 @@ def paged_latent_attention(ctx: LoweringContext, op: ops.PagedLatentAttention) -
         out=attention.out,
         past=attention.cache,
         topk_indices=ctx.buffer(op.topk_indices),
+        run=op.run,
+        tail=op.tail,
         scale=op.scale,
         partials=attention.partials,
     )

@@ -36,6 +36,10 @@ INLINE void write_normed(const RmsNorm* norm, const float* x, float* out, bool a
 
 void rms_norm(const RmsNorm* norm, const float* x, float* out) { write_normed(norm, x, out, false); }
 
+void rms_norm_part(const RmsNorm* norm, int first, int width, const float* x, float* out) {
+    write_scaled(norm, first, width, sum_squares(x, width) / width, x, out, false);
+}
+
 float reciprocal_rms(float eps, const float* x, int width) { return 1 / sqrtf(sum_squares(x, width) / width + eps); }
 
 void unit_rms_norm(float eps, const float* x, float* out, int width) {
@@ -93,7 +97,7 @@ static void normalize_then_gate_row(const Context* ctx, const void* argument, in
     for (int first = 0; first < op->x.width; first += op->norm.scale.width) {
         rms_norm(&op->norm, row_of(&op->x, row) + first, out + first);
     }
-    activate_and_mul(SILU, row_of(&op->gate, row), out, out, op->out.width);
+    activate_and_mul(op->activation, row_of(&op->gate, row), out, out, op->out.width);
 }
 
 void op_normalize_then_gate(const Context* ctx, const NormalizeThenGateArgs* op) {

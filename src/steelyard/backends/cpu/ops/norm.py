@@ -4,7 +4,7 @@ from steelyard.backends.abi import I32, Float
 from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import OpArgs
-from steelyard.backends.cpu.supports import NORM, ROWS, TOKEN_ROWS, VECTOR
+from steelyard.backends.cpu.supports import ACTIVATION, NORM, ROWS, TOKEN_ROWS, VECTOR
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Fields, Maybe
 from steelyard.spec import ops
@@ -65,12 +65,17 @@ class NormalizeThenGateArgs(OpArgs):
     out: structs.Buffer
     norm: structs.RmsNorm
     gate: structs.Buffer
+    activation: structs.Activation
 
 
-@kernel(ops.NormalizeThenGate, Fields(x=ROWS, gate=ROWS, norm=NORM, out=ROWS))
+@kernel(ops.NormalizeThenGate, Fields(x=ROWS, gate=ROWS, norm=NORM, out=ROWS, activation=ACTIVATION))
 def normalize_then_gate(ctx: LoweringContext, op: ops.NormalizeThenGate) -> NormalizeThenGateArgs:
     return NormalizeThenGateArgs(
-        x=ctx.buffer(op.x), out=ctx.buffer(op.out), norm=ctx.norm(op.norm), gate=ctx.buffer(op.gate)
+        x=ctx.buffer(op.x),
+        out=ctx.buffer(op.out),
+        norm=ctx.norm(op.norm),
+        gate=ctx.buffer(op.gate),
+        activation=structs.Activation.named(op.activation),
     )
 
 

@@ -49,7 +49,7 @@ void rope_last(const CosSin* table, float* heads, int width, int size) {
     for (int end = size; end <= width; end += size) apply_rope(table, heads + end - 2 * table->pairs);
 }
 
-static void norm_and_rope(const RmsNorm* norm, const CosSin* table, float* head) {
+void norm_and_rope(const RmsNorm* norm, const CosSin* table, float* head) {
     if (norm->scale.bytes) rms_norm(norm, head, head);
     apply_rope(table, head);
 }
@@ -77,10 +77,10 @@ static void rope_and_cache(const void* argument, int item) {
         memcpy(key, row_of(&op->k, index) + head * size, size * sizeof *key);
         norm_and_rope(&op->k_norm, &table, key);
         if (op->norms_late) unit_rms_norm(op->late_norm_eps, key, key, size);
-        const float* value = row_of(&op->v, index) + head * size;
+        const float* value = row_of(&op->v, index) + head * cache->value_size;
         float normed[MAX_HEAD_SIZE];
         if (op->norms_v) {
-            unit_rms_norm(op->v_norm_eps, value, normed, size);
+            unit_rms_norm(op->v_norm_eps, value, normed, cache->value_size);
             value = normed;
         }
         store_key(ctx, cache, row, row->position, head, key);
@@ -136,13 +136,15 @@ static void rope_and_cache_index_key_row(const Context* ctx, const void* argumen
     compute_cos_sin(&op->rope, &ctx->spans[row->span], row->position, &table);
     for (int first = 0; first < op->q.width; first += size) apply_rope(&table, row_of(&op->q, index) + first);
 
-    const float* k = row_of(&op->k, index);
-    float sum = 0;
-    for (int channel = 0; channel < size; channel++) sum += k[channel];
     float key[MAX_HEAD_SIZE];
-    for (int channel = 0; channel < size; channel++) key[channel] = k[channel] - sum / size;
-    rms_norm(&op->norm, key, key);
-    for (int channel = 0; channel < size; channel++) key[channel] += element_at(&op->bias, channel);
+    memcpy(key, row_of(&op->k, index), size * sizeof *key);
+    if (op->norm.scale.bytes) {
+        float sum = 0;
+        for (int channel = 0; channel < size; channel++) sum += key[channel];
+        for (int channel = 0; channel < size; channel++) key[channel] -= sum / size;
+        rms_norm(&op->norm, key, key);
+        for (int channel = 0; channel < size; channel++) key[channel] += element_at(&op->bias, channel);
+    }
     apply_rope(&table, key);
     store_value(ctx, &op->cache, row, row->position, 0, key);
 }

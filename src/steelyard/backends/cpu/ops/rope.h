@@ -18,3 +18,6 @@ void compute_cos_sin(const Rope* rope, const SpanEntry* span, int position, CosS
 
 // Turns the last channels of each head of `size`, among `width` values.
 void rope_last(const CosSin* table, float* heads, int width, int size);
+
+// head = rope(norm(head)), where RoPE turns the first channels. The norm may be absent.
+void norm_and_rope(const RmsNorm* norm, const CosSin* table, float* head);

@@ -6,7 +6,7 @@ from steelyard.backends.abi import I32, Bool, Float, Length, Pointer, Struct
 from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import MAX_HEAD_SIZE, OpArgs
-from steelyard.backends.cpu.supports import KV_CACHE, LATENT_CACHE, NORM, TOKEN_ROWS, VECTOR, WINDOW_CACHE
+from steelyard.backends.cpu.supports import ANY_KV_CACHE, KV_CACHE, LATENT_CACHE, NORM, TOKEN_ROWS, VECTOR, WINDOW_CACHE
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Range
 from steelyard.spec import ops, rope
@@ -71,7 +71,7 @@ def lower_rope(ctx: LoweringContext, spec: rope.Rope | None) -> Rope:
         q_norm=Maybe(NORM),
         k_norm=Maybe(NORM),
         rope=ROPE,
-        cache=KV_CACHE,
+        cache=ANY_KV_CACHE,
         v_norm_eps=ANY,
         late_norm_eps=ANY,
     ),
@@ -140,7 +140,7 @@ def _rope_and_cache_entry(
     )
 
 
-@kernel(ops.RopeAndCacheLatent, Fields(kv=TOKEN_ROWS, norm=NORM, rope=ROPE, cache=LATENT_CACHE, q=TOKEN_ROWS))
+@kernel(ops.RopeAndCacheLatent, Fields(kv=TOKEN_ROWS, norm=NORM, rope=Maybe(ROPE), cache=LATENT_CACHE, q=TOKEN_ROWS))
 def rope_and_cache_latent(ctx: LoweringContext, op: ops.RopeAndCacheLatent) -> RopeAndCacheEntryArgs:
     return _rope_and_cache_entry(ctx, op, op.cache, norms_q=False)
 
@@ -162,14 +162,20 @@ class RopeAndCacheIndexKeyArgs(OpArgs):
 
 @kernel(
     ops.RopeAndCacheIndexKey,
-    Fields(k=TOKEN_ROWS, norm=Fields(scale=VECTOR, bias=VECTOR, eps=ANY), rope=ROPE, cache=LATENT_CACHE, q=TOKEN_ROWS),
+    Fields(
+        k=TOKEN_ROWS,
+        norm=Maybe(Fields(scale=VECTOR, bias=VECTOR, eps=ANY)),
+        rope=ROPE,
+        cache=LATENT_CACHE,
+        q=TOKEN_ROWS,
+    ),
 )
 def rope_and_cache_index_key(ctx: LoweringContext, op: ops.RopeAndCacheIndexKey) -> RopeAndCacheIndexKeyArgs:
     return RopeAndCacheIndexKeyArgs(
         q=ctx.buffer(op.q),
         k=ctx.buffer(op.k),
-        norm=structs.RmsNorm(scale=ctx.weight(op.norm.scale), eps=op.norm.eps),
-        bias=ctx.weight(op.norm.bias),
+        norm=structs.RmsNorm(scale=ctx.weight(op.norm.scale), eps=op.norm.eps) if op.norm else structs.RmsNorm(),
+        bias=ctx.weight(op.norm.bias if op.norm else None),
         rope=lower_rope(ctx, op.rope),
         cache=ctx.cache(op.cache),
     )

@@ -1,4 +1,4 @@
-// Attention of all heads to a list of entries. It reads no entry that is not on a row's list.
+// Attention to a list of entries, which are latents or else tokens' keys and values. It reads no other entry.
 //
 // A list is cut into segments, each with its own softmax maximum. Threads share out the segments of SPLIT_ROWS rows at
 // a time, and then merge them in order. A row's arithmetic depends on nothing but its own list.
@@ -13,7 +13,9 @@ typedef struct {
     const Context* ctx;
     const SparseAttention* op;
     int heads;
-    int size;  // of an entry
+    int kv_heads;
+    int panels;  // of the heads that share one
+    int size;    // of an entry
     int value_size;
     int first_row;
     int segments;  // of the longest list, among the rows in hand
@@ -38,25 +40,52 @@ static int window_entries(const SparseAttention* op, const RowEntry* row) {
     return op->window.data ? min_int(row->position + 1, op->window.window) : 0;
 }
 
-static int list_length(const SparseAttention* op, const RowEntry* row) {
+static int top_k(const SparseAttention* op) { return op->topk_indices.width / (op->by_kv_head ? op->past.heads : 1); }
+
+// The runs that the step's row `index` chose for a KV head, or null if it takes all of the past.
+static const int32_t* chosen_runs(const SparseAttention* op, int index, int kv_head) {
+    if (!op->topk_indices.values) return NULL;
+    return (const int32_t*)row_of(&op->topk_indices, index) + op->by_kv_head * kv_head * top_k(op);
+}
+
+// The entries of the runs that were chosen, among the `seen` entries of a row's past.
+static int entries_chosen(const SparseAttention* op, const int32_t* chosen, int seen) {
+    if (!op->chooses_unfinished) return min_int(seen / op->run, top_k(op)) * op->run;
+    const int last = min_int(ceil_div(seen, op->run), top_k(op)) - 1;
+    return last * op->run + min_int(op->run, seen - chosen[last] * op->run);
+}
+
+static int list_length(const Job* job, int index, int kv_head) {
+    const SparseAttention* op = job->op;
+    const RowEntry* row = &job->ctx->rows[index];
+    const int32_t* chosen = chosen_runs(op, index, kv_head);
     int past = op->past.data ? entries_seen(&op->past, row) : 0;
-    if (op->topk_indices.values) past = min_int(past, op->topk_indices.width);
+    if (chosen) past = entries_chosen(op, chosen, past) + (op->tail ? past % op->run : 0);
     return window_entries(op, row) + past;
 }
 
-// Reads `count` entries of the list of the step's row `index`, from `first` on.
-static void gather_entries(const Job* job, int index, int first, int count, Entries entries) {
+// The number in the past of the i-th entry that a row takes from there.
+static int past_entry(const SparseAttention* op, const RowEntry* row, const int32_t* chosen, int i) {
+    if (!chosen) return i;
+    const int seen = entries_seen(&op->past, row);
+    const int run = i < entries_chosen(op, chosen, seen) ? chosen[i / op->run] : seen / op->run;
+    return run * op->run + i % op->run;
+}
+
+// Reads `count` entries of the list of the step's row `index`, from `first` on. Of two planes, `keys` chooses one.
+static void gather_entries(const Job* job, int index, int kv_head, bool keys, int first, int count, Entries entries) {
     const SparseAttention* op = job->op;
     const RowEntry* row = &job->ctx->rows[index];
-    const int32_t* chosen = op->topk_indices.values ? (const int32_t*)row_of(&op->topk_indices, index) : NULL;
+    const int32_t* chosen = chosen_runs(op, index, kv_head);
     const int recent = window_entries(op, row);
     for (int place = 0; place < count; place++) {
         const int in_past = first + place - recent;
         if (in_past < 0) {
             load_entry(job->ctx, &op->window, row, row->position + 1 + in_past, entries, place);
-        } else {
-            load_entry(job->ctx, &op->past, row, chosen ? chosen[in_past] : in_past, entries, place);
+            continue;
         }
+        const int position = entry_position(&op->past, past_entry(op, row, chosen, in_past));
+        (keys ? load_key : load_value)(job->ctx, &op->past, row, position, kv_head, entries, place);
     }
 }
 
@@ -86,12 +115,16 @@ static float* partial_of(const Job* job, int index, int segment, int head) {
 // An item is one segment of one row, with one panel of heads.
 static void attend_segment(const void* argument, int item) {
     const Job* job = argument;
-    const int panels = ceil_div(job->heads, PANEL);
-    const int first_head = item % panels * PANEL;
+    const int panels = job->kv_heads * job->panels;
+    const int sharing = job->heads / job->kv_heads;
+    const int kv_head = item % panels / job->panels;
+    const int skipped = item % job->panels * PANEL;
+    const int first_head = kv_head * sharing + skipped;
     const int segment = item / panels % job->segments;
     const int index = job->first_row + item / panels / job->segments;
-    const int heads = min_int(PANEL, job->heads - first_head);
-    const int count = min_int(LIST_SEGMENT, list_length(job->op, &job->ctx->rows[index]) - segment * LIST_SEGMENT);
+    const int heads = min_int(PANEL, sharing - skipped);
+    const int count = min_int(LIST_SEGMENT, list_length(job, index, kv_head) - segment * LIST_SEGMENT);
+    const bool has_keys = job->op->past.planes == 2;
     if (count <= 0) return;
 
     _Alignas(CACHE_LINE) QueryPanel queries;
@@ -100,8 +133,10 @@ static void attend_segment(const void* argument, int item) {
     gather_queries(row_of(&job->op->q, index) + first_head * job->size, heads, job->size, job->op->scale, queries);
     for (int first = 0; first < count; first += PAGE) {
         const int here = min_int(PAGE, count - first);
-        gather_entries(job, index, segment * LIST_SEGMENT + first, here, entries[first / PAGE]);
+        const int start = segment * LIST_SEGMENT + first;
+        gather_entries(job, index, kv_head, has_keys, start, here, entries[first / PAGE]);
         score_entries(queries, job->size, entries[first / PAGE], here, scores + first);
+        if (has_keys) gather_entries(job, index, kv_head, false, start, here, entries[first / PAGE]);
     }
 
     _Alignas(CACHE_LINE) float weights[PANEL][LIST_SEGMENT];
@@ -134,7 +169,7 @@ static void merge_segments(const void* argument, int item) {
     const int index = job->first_row + item / job->heads;
     const int head = item % job->heads;
     const int size = job->value_size;
-    const int segments = ceil_div(list_length(op, &job->ctx->rows[index]), LIST_SEGMENT);
+    const int segments = ceil_div(list_length(job, index, head * job->kv_heads / job->heads), LIST_SEGMENT);
     float top = -INFINITY;
     for (int segment = 0; segment < segments; segment++) top = fmaxf(top, partial_of(job, index, segment, head)[0]);
 
@@ -147,21 +182,29 @@ static void merge_segments(const void* argument, int item) {
         sum += share * partial[1];
         for (int channel = 0; channel < size; channel++) out[channel] += share * partial[PARTIAL_HEADER + channel];
     }
-    const float reciprocal = 1 / sum;
+    const float reciprocal = segments ? 1 / sum : 0;
     for (int channel = 0; channel < size; channel++) out[channel] *= reciprocal;
 }
 
 void sparse_attention(const Context* ctx, const SparseAttention* op) {
     Job job = {.ctx = ctx, .op = op, .size = (op->past.data ? op->past : op->window).head_size};
     job.heads = op->q.width / job.size;
+    job.kv_heads = op->past.data ? op->past.heads : 1;
+    job.panels = ceil_div(job.heads / job.kv_heads, PANEL);
     job.value_size = op->out.width / job.heads;
     for (; job.first_row < ctx->header->rows; job.first_row += SPLIT_ROWS) {
         const int rows = min_int(SPLIT_ROWS, ctx->header->rows - job.first_row);
         job.segments = 0;
         for (int index = job.first_row; index < job.first_row + rows; index++) {
-            job.segments = max_int(job.segments, ceil_div(list_length(op, &ctx->rows[index]), LIST_SEGMENT));
+            for (int kv_head = 0; kv_head < job.kv_heads; kv_head++) {
+                job.segments = max_int(job.segments, ceil_div(list_length(&job, index, kv_head), LIST_SEGMENT));
+            }
         }
-        pool_run(ctx->pool, attend_segment, &job, rows * job.segments * ceil_div(job.heads, PANEL));
+        pool_run(ctx->pool, attend_segment, &job, rows * job.segments * job.kv_heads * job.panels);
         pool_run(ctx->pool, merge_segments, &job, rows * job.heads);
     }
+}
+
+void op_paged_sparse_attention(const Context* ctx, const PagedSparseAttentionArgs* op) {
+    sparse_attention(ctx, &op->attention);
 }

@@ -54,6 +54,7 @@ class KeepRunsParams(Params):
     ),
 )
 def compress(ctx: Context, op: ops.Compress, bucket: int) -> Iterator[Call]:
+    assert op.norm and op.rope
     cache = op.cache
     overlaps = op.overlap is not None
     threads = entry_writing.writer_threads(cache)

@@ -83,6 +83,7 @@ def _scratch(program: Program, op: ops.GatedDeltaRule) -> Iterator[Scratch]:
         beta=STEP_ROWS,
         dt=STEP_ROWS,
         decay=recurrence.DECAY,
+        decays_per_head=Range(most=1),
         state=FP32_STATE,
         key_size=Range(most=_MAX_KEY_SIZE, step=4),
         tiled=ANY,

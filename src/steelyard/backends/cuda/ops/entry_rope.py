@@ -81,6 +81,7 @@ def _rope_and_cache(
 
 @kernel(ops.RopeAndCacheLatent, Fields(kv=STEP_ROWS, norm=NORM, rope=ROPE, cache=ANY_ENTRIES, q=STEP_ROWS))
 def rope_and_cache_latent(ctx: Context, op: ops.RopeAndCacheLatent, bucket: int) -> Iterator[Call]:
+    assert op.rope
     yield _rope_and_cache(ctx, _query_heads(ctx, op.q, op.rope), op.kv, op.norm, op.rope, op.cache, bucket)
 
 
@@ -97,6 +98,7 @@ def rope_and_cache_window(ctx: Context, op: ops.RopeAndCacheWindow, bucket: int)
     Fields(k=STEP_ROWS, norm=Fields(scale=VECTOR, bias=VECTOR, eps=ANY), rope=ROPE, cache=ANY_ENTRIES, q=STEP_ROWS),
 )
 def rope_and_cache_index_key(ctx: Context, op: ops.RopeAndCacheIndexKey, bucket: int) -> Iterator[Call]:
+    assert op.norm
     yield _rope_and_cache(ctx, _query_heads(ctx, op.q, op.rope), op.k, op.norm, op.rope, op.cache, bucket)
 
 

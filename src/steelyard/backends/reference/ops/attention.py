@@ -36,7 +36,7 @@ def rope_and_cache(ctx: Context, op: ops.RopeAndCache) -> None:
         if op.late_norm_eps is not None:
             q[rows] = unit_rms(q[rows], op.late_norm_eps)
             keys = unit_rms(keys, op.late_norm_eps)
-        ctx.write_cache(op.cache, span, positions, np.stack([keys, v[rows]], 1))
+        ctx.write_cache(op.cache, span, positions, keys, v[rows])
 
 
 @kernel(ops.RopeQueries, Fields(q_norm=Maybe(NORM), rope=Maybe(ROPE), q=ROWS))
@@ -55,9 +55,9 @@ def scale_queries(ctx: Context, op: ops.ScaleQueries) -> None:
 
 @kernel(ops.CacheStore, Fields(cache=Cache(CACHE_FORMATS, window=ANY, planes=ANY), entries=Each(ROWS)))
 def cache_store(ctx: Context, op: ops.CacheStore) -> None:
-    entries = np.stack([ctx.heads(plane, op.cache.heads.width) for plane in op.entries], 1)
+    planes = [ctx.heads(plane, op.cache.heads.width) for plane in op.entries]
     for span, rows, positions in ctx.spans():
-        ctx.write_cache(op.cache, span, positions, entries[rows])
+        ctx.write_cache(op.cache, span, positions, *(plane[rows] for plane in planes))
 
 
 @kernel(
@@ -70,25 +70,33 @@ def cache_store(ctx: Context, op: ops.CacheStore) -> None:
         sinks=Maybe(FLOAT_WEIGHT),
         whole_span=ANY,
         chunked=ANY,
+        row_scores=Maybe(Fields(distance_bias=ROWS, sinks=ROWS)),
         out=ROWS,
     ),
 )
 def paged_attention(ctx: Context, op: ops.PagedAttention) -> None:
     kv_heads = op.cache.heads
     window = op.cache.window or ctx.program.limits.context
-    grouped = (-1, kv_heads.parts, op.q.axis.parts // kv_heads.parts, kv_heads.width)
-    q = ctx.rows(op.q).reshape(grouped).transpose(1, 2, 0, 3)  # [KV head, query head of its group, row, channel]
-    out = ctx.rows(op.out).reshape(grouped).transpose(1, 2, 0, 3)
+    grouped = (-1, kv_heads.parts, op.q.axis.parts // kv_heads.parts)
+    # Both are [KV head, query head of its group, row, channel].
+    q = ctx.rows(op.q).reshape(*grouped, op.cache.head_size).transpose(1, 2, 0, 3)
+    out = ctx.rows(op.out).reshape(*grouped, op.cache.value_size).transpose(1, 2, 0, 3)
     for span, rows, positions in ctx.spans():
         seen = np.arange(max(0, span.start - window + 1), positions[-1] + 1)
-        keys, values = ctx.read_cache(op.cache, span, seen).transpose(1, 2, 0, 3)[:, :, None]
+        keys, values = (plane.swapaxes(0, 1)[:, None] for plane in ctx.read_cache(op.cache, span, seen))
         scores = soft_cap(q[:, :, rows] @ keys.swapaxes(-1, -2) * op.scale, op.soft_cap)
         last_seen = np.full_like(positions, positions[-1]) if op.whole_span else positions
         distance = last_seen[:, None] - seen
+        if own := op.row_scores:
+            padded = np.pad(ctx.heads(own.distance_bias)[rows], ((0, 0), (0, 0), (0, 1)))  # with a zero for the rest
+            bias = np.take_along_axis(padded, distance.clip(0, own.extent)[:, None], 2)
+            scores += bias.swapaxes(0, 1).reshape(scores.shape)
         scores[..., (distance < 0) | (distance >= window)] = -np.inf
         if op.chunked:
             scores[..., positions[:, None] // window > seen // window] = -np.inf
         if op.sinks:
             sinks = np.broadcast_to(ctx.weight(op.sinks).reshape(kv_heads.parts, -1, 1, 1), (*scores.shape[:-1], 1))
             scores = np.concatenate([scores, sinks], -1)
+        if own:
+            scores = np.concatenate([scores, ctx.rows(own.sinks)[rows].T.reshape(*scores.shape[:-1], 1)], -1)
         out[:, :, rows] = softmax(scores)[..., : len(seen)] @ values

@@ -5,7 +5,7 @@ import numpy as np
 from steelyard.backends.kernel import kernel
 from steelyard.backends.reference.context import Context
 from steelyard.backends.reference.functions import ACTIVATIONS, gated, soft_cap
-from steelyard.backends.reference.supports import ACTIVATION, FLOAT_WEIGHT, ROWS
+from steelyard.backends.reference.supports import ACTIVATION, FLOAT_WEIGHT, GATED_ACTIVATION, ROWS
 from steelyard.backends.supports import ANY, Each, Fields, Maybe
 from steelyard.spec import ops
 
@@ -36,13 +36,13 @@ def apply_soft_cap(ctx: Context, op: ops.SoftCap) -> None:
     ctx.rows(op.x)[:] = soft_cap(ctx.rows(op.x), op.cap)
 
 
-@kernel(ops.Activate, Fields(x=ROWS, activation=ACTIVATION, limit=ANY, out=ROWS))
+@kernel(ops.Activate, Fields(x=ROWS, activation=GATED_ACTIVATION, up=Maybe(ROWS), limit=ANY, out=ROWS))
 def activate(ctx: Context, op: ops.Activate) -> None:
     x = ctx.rows(op.x)
-    if op.x.width == op.out.width:
+    if not op.gated:
         ctx.rows(op.out)[:] = ACTIVATIONS[op.activation](x)
     else:
-        gate, up = np.split(x, 2, -1)
+        gate, up = (x, ctx.rows(op.up)) if op.up else np.split(x, 2, -1)
         ctx.rows(op.out)[:] = gated(gate, up, op.activation, op.limit)
 
 
@@ -60,3 +60,8 @@ def split(ctx: Context, op: ops.Split) -> None:
 @kernel(ops.Capture, Fields(x=ROWS, index=ANY, out=ROWS))
 def capture(ctx: Context, op: ops.Capture) -> None:
     ctx.heads(op.out, op.x.width)[:, op.index] = ctx.rows(op.x)
+
+
+@kernel(ops.TakeOutputRows, Fields(x=ROWS, out=ROWS))
+def take_output_rows(ctx: Context, op: ops.TakeOutputRows) -> None:
+    ctx.rows(op.out)[:] = ctx.rows_for(op.x, op.out)

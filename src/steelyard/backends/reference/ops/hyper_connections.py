@@ -17,6 +17,11 @@ def expand_streams(ctx: Context, op: ops.ExpandStreams) -> None:
     ctx.heads(op.streams)[:] = ctx.rows(op.x)[:, None]
 
 
+@kernel(ops.AverageStreams, Fields(streams=ROWS, out=ROWS))
+def average_streams(ctx: Context, op: ops.AverageStreams) -> None:
+    ctx.rows(op.out)[:] = ctx.heads(op.streams).mean(1)
+
+
 @kernel(ops.ReadStreams, Fields(streams=ROWS, mixer=_MIXER, logits=ROWS, out=ROWS))
 def read_streams(ctx: Context, op: ops.ReadStreams) -> None:
     mixer = op.mixer

@@ -4,7 +4,7 @@ import numpy as np
 
 from steelyard.backends.kernel import kernel
 from steelyard.backends.reference.context import Context
-from steelyard.backends.reference.entries import read_entries, rope_last, selected, write_entries
+from steelyard.backends.reference.entries import read_entries, rope_last, selected, write_best, write_entries
 from steelyard.backends.reference.functions import Floats, softmax, unit_rms
 from steelyard.backends.reference.supports import CACHE_FORMATS, FLOAT_WEIGHT, NORM, ROPE, ROWS, UNROTATED_LINEAR
 from steelyard.backends.supports import ANY, Cache, Each, Fields, Maybe, OneOf
@@ -13,7 +13,7 @@ from steelyard.spec import ops
 _CACHE = Cache(CACHE_FORMATS, planes=OneOf(1))
 
 
-@kernel(ops.RopeAndCacheLatent, Fields(kv=ROWS, norm=NORM, rope=ROPE, cache=_CACHE, q=ROWS))
+@kernel(ops.RopeAndCacheLatent, Fields(kv=ROWS, norm=NORM, rope=Maybe(ROPE), cache=_CACHE, q=ROWS))
 def rope_and_cache_latent(ctx: Context, op: ops.RopeAndCacheLatent) -> None:
     q = ctx.heads(op.q)
     latent, key = np.split(ctx.heads(op.kv), [op.norm.scale.elements], -1)
@@ -33,6 +33,8 @@ def rope_and_cache_latent(ctx: Context, op: ops.RopeAndCacheLatent) -> None:
         topk_indices=Maybe(ROWS),
         absorbed=ROWS,
         out=ROWS,
+        run=ANY,
+        tail=ANY,
     ),
 )
 def paged_latent_attention(ctx: Context, op: ops.PagedLatentAttention) -> None:
@@ -45,9 +47,12 @@ def paged_latent_attention(ctx: Context, op: ops.PagedLatentAttention) -> None:
     for span, rows, positions in ctx.spans():
         entries, visible = read_entries(ctx, op.cache, span, positions)
         if op.topk_indices:
-            visible &= selected(ctx.rows(op.topk_indices)[rows], len(entries))
-        scores = np.where(visible, op.scale * (q[:, rows] @ entries.T), -np.inf)
-        out[:, rows] = softmax(scores) @ entries[:, :latent_width] @ v_b.swapaxes(1, 2)
+            runs = np.arange(len(entries)) // op.run
+            in_tail = op.tail & (runs == (positions[:, None] + 1) // op.run)
+            visible &= selected(ctx.rows(op.topk_indices)[rows], runs[-1] + 1)[:, runs] | in_tail
+        scores = np.where(visible, op.scale * (q[:, rows] @ entries.T), np.finfo(np.float32).min)
+        weights = softmax(scores) * visible  # a row that sees nothing gives zeros
+        out[:, rows] = weights @ entries[:, :latent_width] @ v_b.swapaxes(1, 2)
 
 
 def _key_and_value_matrices(ctx: Context, op: ops.PagedLatentAttention) -> tuple[Floats, Floats]:
@@ -63,14 +68,15 @@ def _key_and_value_matrices(ctx: Context, op: ops.PagedLatentAttention) -> tuple
 
 @kernel(
     ops.RopeAndCacheIndexKey,
-    Fields(k=ROWS, norm=Fields(scale=FLOAT_WEIGHT, bias=FLOAT_WEIGHT, eps=ANY), rope=ROPE, cache=_CACHE, q=ROWS),
+    Fields(k=ROWS, norm=Maybe(Fields(scale=FLOAT_WEIGHT, bias=FLOAT_WEIGHT, eps=ANY)), rope=ROPE, cache=_CACHE, q=ROWS),
 )
 def rope_and_cache_index_key(ctx: Context, op: ops.RopeAndCacheIndexKey) -> None:
     q = ctx.heads(op.q)
     k = ctx.heads(op.k)
-    assert op.norm.scale and op.norm.bias
-    k = unit_rms(k - k.mean(-1, keepdims=True), op.norm.eps)
-    k = ctx.weight(op.norm.scale) * k + ctx.weight(op.norm.bias)
+    if op.norm:
+        assert op.norm.scale and op.norm.bias
+        k = unit_rms(k - k.mean(-1, keepdims=True), op.norm.eps)
+        k = ctx.weight(op.norm.scale) * k + ctx.weight(op.norm.bias)
     for span, rows, positions in ctx.spans():
         q[rows] = ctx.rope(op.rope, q[rows], span, positions)
         write_entries(ctx, op.cache, span, positions, ctx.rope(op.rope, k[rows], span, positions))
@@ -84,12 +90,9 @@ def indexer_top_k(ctx: Context, op: ops.IndexerTopK) -> None:
     q = ctx.heads(op.q)
     head_weights = ctx.rows(op.head_weights)
     topk_indices = ctx.rows(op.topk_indices).view(np.int32)
-    topk_indices[:] = -1
     for span, rows, positions in ctx.spans():
         keys, visible = read_entries(ctx, op.cache, span, positions)
         # Through float64, since BLAS may round the products of equal keys differently.
         products = np.maximum(q[rows].astype(np.float64) @ keys.T, 0)
         scores = np.einsum("rh,rhe->re", head_weights[rows], products).astype(np.float32)
-        ranked = np.argsort(np.where(visible, -scores, np.inf), kind="stable")
-        best = np.sort(ranked[:, : op.topk_indices.width])
-        topk_indices[rows, : best.shape[1]] = np.where(np.take_along_axis(visible, best, 1), best, -1)
+        write_best(scores, visible, topk_indices[rows])

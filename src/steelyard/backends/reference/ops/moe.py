@@ -6,7 +6,7 @@ import numpy as np
 
 from steelyard.backends.kernel import kernel
 from steelyard.backends.reference.context import Context, Indices
-from steelyard.backends.reference.functions import ACTIVATIONS, Floats, gated, sigmoid, softmax, softplus
+from steelyard.backends.reference.functions import ACTIVATIONS, Floats, gated, sigmoid, soft_cap, softmax, softplus
 from steelyard.backends.reference.supports import FLOAT_WEIGHT, GATED_ACTIVATION, LINEAR, ROWS
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Stored
 from steelyard.spec import ops
@@ -84,6 +84,7 @@ def _top_experts(router: ops.Router, merit: Floats) -> Indices:
         gated=ANY,
         interleaved=ANY,
         weighs_input=ANY,
+        soft_caps=ANY,
         top_k=ANY,
         activated=ROWS,
         out=ROWS,
@@ -106,7 +107,7 @@ def fused_moe(ctx: Context, op: ops.FusedMoe) -> None:
 def _activate(op: ops.FusedMoe, inner: Floats) -> Floats:
     if not op.gated:
         return ACTIVATIONS[op.activation](inner)
-    if op.interleaved:
-        return gated(inner[:, 0::2], inner[:, 1::2], op.activation, op.limit)
-    gate, up = np.split(inner, 2, 1)
+    gate, up = (inner[:, 0::2], inner[:, 1::2]) if op.interleaved else np.split(inner, 2, 1)
+    if op.soft_caps:
+        return soft_cap(gate, op.soft_caps[0]) * sigmoid(gate) * soft_cap(up, op.soft_caps[1])
     return gated(gate, up, op.activation, op.limit)

@@ -4,24 +4,15 @@ import numpy as np
 
 from steelyard.backends.kernel import kernel
 from steelyard.backends.reference.context import Context
-from steelyard.backends.reference.functions import Floats, unit_rms
+from steelyard.backends.reference.functions import unit_rms
 from steelyard.backends.reference.supports import FLOAT_WEIGHT, NORM, ROWS
 from steelyard.backends.supports import ANY, Fields, Maybe
 from steelyard.spec import ops
 
 
-def _rows_for(ctx: Context, x: ops.Buffer, out: ops.Buffer) -> Floats:
-    """The rows of x that `out` has a row for."""
-    if out.rows is x.rows:
-        return ctx.rows(x)
-    # A step without spans has no live rows, and takes those that the last step left.
-    every_row = ctx.backend.rows_of(x, ctx.program.limits.rows)
-    return every_row[[output.row for output in ctx.step.outputs]]
-
-
 @kernel(ops.Normalize, Fields(x=ROWS, norm=NORM, out=ROWS))
 def normalize(ctx: Context, op: ops.Normalize) -> None:
-    ctx.rows(op.out)[:] = ctx.norm(op.norm, _rows_for(ctx, op.x, op.out))
+    ctx.rows(op.out)[:] = ctx.norm(op.norm, ctx.rows_for(op.x, op.out))
 
 
 @kernel(
@@ -29,7 +20,7 @@ def normalize(ctx: Context, op: ops.Normalize) -> None:
     Fields(x=ROWS, norm=Fields(scale=Maybe(FLOAT_WEIGHT), bias=Maybe(FLOAT_WEIGHT), eps=ANY, centered=ANY), out=ROWS),
 )
 def layer_normalize(ctx: Context, op: ops.LayerNormalize) -> None:
-    x = _rows_for(ctx, op.x, op.out)
+    x = ctx.rows_for(op.x, op.out)
     mean = x.mean(-1, keepdims=True) if op.norm.centered else 0
     normed = unit_rms(x - mean, op.norm.eps)
     if op.norm.scale:

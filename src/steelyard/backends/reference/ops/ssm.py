@@ -22,8 +22,8 @@ from steelyard.backends.reference.supports import (
 from steelyard.backends.supports import ANY, Each, Fields, Maybe
 from steelyard.spec import ops
 
-_CONVOLUTION = Fields(taps=FLOAT_WEIGHT, activation=ACTIVATION, history=STATE, bias=Maybe(FLOAT_WEIGHT))
-_DECAY = Fields(rate=FLOAT_WEIGHT, bias=FLOAT_WEIGHT, exponentiated=ANY, least_step=ANY)
+_CONVOLUTION = Fields(taps=FLOAT_WEIGHT, activation=ACTIVATION, history=STATE, bias=Maybe(FLOAT_WEIGHT), dilation=ANY)
+_DECAY = Fields(rate=FLOAT_WEIGHT, bias=FLOAT_WEIGHT, exponentiated=ANY, least_step=ANY, floor=ANY)
 
 _silu = ACTIVATIONS["silu"]
 
@@ -36,7 +36,7 @@ def causal_conv1d(ctx: Context, op: ops.CausalConv1d) -> None:
     y = np.empty_like(x)
     for row, history in ctx.recur(conv.history):
         window = np.hstack([history, x[row, :, None]])
-        y[row] = (window * taps).sum(1)
+        y[row] = (window[:, :: conv.dilation] * taps).sum(1)
         history[:] = window[:, 1:]
     if conv.bias:
         y += ctx.weight(conv.bias)
@@ -44,12 +44,14 @@ def causal_conv1d(ctx: Context, op: ops.CausalConv1d) -> None:
 
 
 def _step_and_decay(ctx: Context, decay: ops.Decay, dt: ops.Buffer) -> tuple[Floats, Floats]:
-    """The time step and the decay of each row and head."""
-    step = np.maximum(softplus(ctx.rows(dt) + ctx.weight(decay.bias)), decay.least_step)
+    """The time step and the decay of each row and channel of dt."""
+    biased = ctx.rows(dt) + ctx.weight(decay.bias)
+    step = np.maximum(softplus(biased), decay.least_step)
     rate = ctx.weight(decay.rate)
     if not decay.exponentiated:
         rate = -np.exp(rate)
-    return step, np.exp(rate * step)
+    rate = np.repeat(rate, dt.width // len(rate))
+    return step, np.exp(rate * step if decay.floor is None else decay.floor * sigmoid(-rate * biased))
 
 
 def _l2_normalize(x: Floats) -> Floats:
@@ -71,7 +73,7 @@ def gated_delta_rule(ctx: Context, op: ops.GatedDeltaRule) -> None:
     _, decay = _step_and_decay(ctx, op.decay, op.dt)
     out = ctx.heads(op.out, value_size)
     for row, state in ctx.recur(op.state):
-        state *= decay[row, :, None, None]
+        state *= decay[row].reshape(heads, -1, 1)
         delta = beta[row, :, None] * (v[row] - np.einsum("hk,hkv->hv", k[row], state))
         state += k[row, :, :, None] * delta[:, None]
         out[row] = np.einsum("hk,hkv->hv", q[row], state) / math.sqrt(key_size)
@@ -95,10 +97,11 @@ def selective_scan(ctx: Context, op: ops.SelectiveScan) -> None:
         out[row] = np.einsum("hxb,hb->hx", state, c[row]) + skip * x[row]
 
 
-@kernel(ops.NormalizeThenGate, Fields(x=ROWS, gate=ROWS, norm=NORM, out=ROWS))
+@kernel(ops.NormalizeThenGate, Fields(x=ROWS, gate=ROWS, norm=NORM, out=ROWS, activation=ACTIVATION))
 def normalize_then_gate(ctx: Context, op: ops.NormalizeThenGate) -> None:
     width = op.norm.scale.elements
-    ctx.heads(op.out, width)[:] = ctx.norm(op.norm, ctx.heads(op.x, width)) * _silu(ctx.heads(op.gate, width))
+    gate = ACTIVATIONS[op.activation](ctx.heads(op.gate, width))
+    ctx.heads(op.out, width)[:] = ctx.norm(op.norm, ctx.heads(op.x, width)) * gate
 
 
 @kernel(
