@@ -11,10 +11,10 @@ from support.cuda_experts import record_moe
 from support.rig import Rig
 from support.twins import LIMITS, TOLERANCE, error, random_scores, record_route, step_of, twin_results
 
-pytestmark = pytest.mark.parametrize("device", ["cpu"])
+pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
-# With 2 of 10 experts a row, the CPU takes steps of up to 64 rows. So the cache adapts, is lent, and fills again.
-ROW_COUNTS = [1, 1, 5, 1, 40, 64, 65, 200, 1, 1, 3, 1]
+# With 2 of 10 experts a row, the CPU takes steps of up to 32 rows. So the cache adapts, is lent, and fills again.
+ROW_COUNTS = [1, 1, 5, 1, 20, 32, 33, 200, 1, 1, 3, 1]
 BOUND = 2 * TOLERANCE  # the CPU rounds activations to 8 bits for each of two matmuls, and nothing else is in the sum
 
 

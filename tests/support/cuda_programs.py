@@ -1,23 +1,27 @@
 """Small recorded programs that reach every CUDA kernel, and their launches. Nothing here needs a GPU."""
 
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
+from steelyard.backends.cpu import native
 from steelyard.backends.cuda import bandwidth, transpose, weights
 from steelyard.backends.cuda.common import act_order
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch
-from steelyard.backends.cuda.ops import moe_pairs
+from steelyard.backends.cuda.ops import moe_offload, moe_pairs
 from steelyard.backends.cuda.precision import Operand
+from steelyard.backends.cuda.restore import Restorer
 from steelyard.backends.layout import lay_out
 from steelyard.backends.matrices import Piece, Stack
+from steelyard.backends.offload.experts import layers_of
 from steelyard.backends.registry import REGISTRIES
 from steelyard.spec import ops
 from steelyard.spec.formats import BF16, F16, F32
 from steelyard.spec.ops import Buffer, Rows
-from steelyard.spec.program import Program, ShardPosition
+from steelyard.spec.program import Offload, Program, ShardPosition
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import FixedState, Limits, PagedCache
 from steelyard.spec.weights import Axis, LayerNorm, Linear
@@ -132,6 +136,14 @@ def context_of(program, wide=(), hopper=False):
     return ctx
 
 
+def _for_host_experts(program):
+    for op in layers_of(program.trace).values():
+        ctx = context_of(program)
+        yield from REGISTRIES["cuda"].lower(ctx, op)[1]
+        yield moe_offload.find_batch(ctx, op, 1)
+    yield from Restorer(native.library(native.chosen_level()), program).one_of_each()
+
+
 def launches_of(program, wide=(), hopper=False):
     """Every launch that running or loading a program makes, and those of the probe."""
     ctx = context_of(program, wide, hopper)
@@ -151,4 +163,5 @@ def launches_of(program, wide=(), hopper=False):
     calls.append(transpose.transpose(Stack(1, 8, 8, "F16", 128, transposed=True), Piece(0, 1, 0, 8), 0, 0))
     for op in program.trace.ops:
         calls += chain(*act_order.around(ctx, op, 1))
+    calls += _for_host_experts(replace(program, offload=Offload(expert_slots=1)))
     return [call for call in calls if isinstance(call, Launch)]

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from steelyard.backends.backend import Backend, Read
 from steelyard.backends.bounds import ActivationBounds
-from steelyard.backends.cuda.buckets import SMALL_M_ROWS
+from steelyard.backends.cuda.buckets import SMALL_M_ROWS, UNBOUNDED
 from steelyard.backends.cuda.common.workspace import WORKSPACE
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.cublas import ROW_STEP, Cublas
 from steelyard.backends.cuda.driver import Session
+from steelyard.backends.cuda.expert_cache import CudaExpertCache, OffloadedWeights
 from steelyard.backends.cuda.graphs import BoundCall, BoundOp, Segment, enqueue
-from steelyard.backends.cuda.launch import Call, Gemm, Launch, Shape
+from steelyard.backends.cuda.launch import Call, EachBatch, FetchGuests, Gemm, Launch, Shape
 from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.precision import choose_precision
 from steelyard.backends.cuda.registry import CudaRegistry
@@ -28,7 +29,7 @@ from steelyard.backends.reference.decode import decode
 from steelyard.backends.step import SampledToken, Step
 from steelyard.backends.step_table import WORD, ResultEntry, StepTable, read_results
 from steelyard.spec.formats import F32
-from steelyard.spec.ops import Buffer, Handover, Rows
+from steelyard.spec.ops import Buffer, FusedMoe, Handover, Rows
 from steelyard.spec.program import Program, Space
 from steelyard.spec.weights import Weight
 
@@ -59,6 +60,7 @@ class _Lane:
 
 class CudaBackend(Backend):
     widens_f16_cache = True
+    expert_cache: CudaExpertCache | None = None
 
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         super().__init__(program, layout, threads)
@@ -68,7 +70,7 @@ class CudaBackend(Backend):
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
         program = self.program
-        session = Session(self._cleanup, self.gpu)
+        session = Session(self._cleanup, self.gpu, sleeps=bool(self.layout.host_experts))
         self._session = session
         self._base = session.allocate_zeroed(self.layout.nbytes)
         self._lanes = cycle([_Lane(session, self.layout, self._cleanup) for _ in range(2)])
@@ -82,14 +84,20 @@ class CudaBackend(Backend):
             frequencies = np.array(rope.all_frequencies, np.float32)
             session.upload(ctx.address(rope), frequencies.ctypes.data, frequencies.nbytes)
             session.wait()
-        bounds = ActivationBounds(program, DeviceWeights(session, ctx))
-        self.precision = choose_precision(program, bounds)
+        if self.layout.host_experts:
+            self.expert_cache = CudaExpertCache(session, ctx, reader, self.threads, self._cleanup)
+            self.host_parts = [self.expert_cache.host]
+        cache = self.expert_cache
+        weights = OffloadedWeights(session, ctx, cache) if cache else DeviceWeights(session, ctx)
+        self.precision = choose_precision(program, ActivationBounds(program, weights))
         ctx.precision = self.precision
         sort_matrices(session, ctx)  # only now, since a norm's scales weigh the columns as they were stored
 
         # Every kernel is loaded and every graph captured now, so that no step loads or allocates anything.
         self._ops = self._bind_ops(ctx)
         self._segments = self._capture_graphs()
+        if cache:
+            cache.start()
         session.wait()
         self._cleanup.callback(session.enter)  # the first thing done on closing, from whichever thread
 
@@ -99,15 +107,25 @@ class CudaBackend(Backend):
         ops = self.program.trace.ops
         lowered = [registry.lower(ctx, op) for op in ops]
         calls = [call for buckets in lowered for call in chain(*buckets.values())]
+        calls += [launch for call in calls if isinstance(call, EachBatch) for launch in call.launches]
         self._session.load(call.kernel for call in calls if isinstance(call, Launch))
         if gemms := [call for call in calls if isinstance(call, Gemm)]:
             cublas = self._warm_cublas(ctx, gemms)
 
+        cache = self.expert_cache
+
         def bind(call: Call) -> BoundCall:
+            if isinstance(call, EachBatch | FetchGuests):
+                assert cache
+                return cache.bind(call)
             return self._session.bind(call) if isinstance(call, Launch) else cublas.bind(call)
 
         return [
-            BoundOp(op.rows, {bucket: list(map(bind, calls)) for bucket, calls in buckets.items()})
+            BoundOp(
+                op.rows,
+                {bucket: list(map(bind, calls)) for bucket, calls in buckets.items()},
+                cache.cpu_rows if cache and isinstance(op, FusedMoe) else UNBOUNDED,
+            )
             for op, buckets in zip(ops, lowered, strict=True)
         ]
 
@@ -145,12 +163,16 @@ class CudaBackend(Backend):
             words = self._sections.write(step, lane.table)
             session.upload(self._base + regions[STEP].offset, lane.table_address, WORD * words)
             session.record(lane.uploaded)
+            if self.expert_cache:
+                self.expert_cache.begin(step)
             for ops, exchange in self.program.trace.segments[step.pass_name]:
                 self._segments[ops].launch(*shapes)
                 if isinstance(exchange, Handover):
                     self.hand_over(exchange)
                 elif exchange and (live := rows if exchange.rows is Rows.STEP else outputs):
                     self.communicator.exchange(exchange, partial(self._rows, live), int(session.stream))
+            if self.expert_cache:
+                self.expert_cache.end(step)
             if outputs and samples:
                 nbytes = ctypes.sizeof(ResultEntry) * outputs
                 session.download(lane.results_address, self._base + regions[RESULTS].offset, nbytes)
@@ -207,8 +229,12 @@ class CudaBackend(Backend):
         """Time each group as a graph of its own, because events between ops would stop them overlapping."""
         self.run(step)
         shapes = self._shapes(step)
-        enqueues = (partial(enqueue, [self._ops[index] for index in group], *shapes) for group in groups)
-        return [self._session.time(each) for each in enqueues]
+
+        def time(ops: Sequence[BoundOp]) -> float:
+            captured = all(step.rows <= op.graph_rows for op in ops)
+            return self._session.time(partial(enqueue, ops, *shapes), captured=captured)
+
+        return [time([self._ops[index] for index in group]) for group in groups]
 
     def close(self) -> None:
         self._cleanup.close()

@@ -1,6 +1,7 @@
 """What a lowering is given: the program, where its regions are, and its parts as the structs that kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from itertools import pairwise
 
 from steelyard.backends import matrices
@@ -25,8 +26,8 @@ class Context:
         self.stacks = matrices.stacks(program)
         self.sorted_matrices: set[Weight] = set()  # by common/act_order.py, once they are loaded
         self.precision = Precision(program)  # replaced once the weights are there to be measured
-        self._layout = layout
-        self._bases = {Space.DEVICE: base, Space.HOST: pinned_base}
+        self.layout = layout
+        self.bases = {Space.DEVICE: base, Space.HOST: pinned_base}
 
         sections = StepTable(program)
         table = self.address(STEP)
@@ -39,12 +40,19 @@ class Context:
 
     def address(self, key: Key) -> int:
         """The address of a weight, cache, state, buffer or scratch region. Kernels can reach those on the host too."""
-        region = self._layout.regions[key]
-        return self._bases[region.space] + region.offset
+        region = self.layout.regions[key]
+        return self.bases[region.space] + region.offset
+
+    def within(self, layout: Layout, stacks: Mapping[Weight, matrices.Stack]) -> "Context":
+        """The same program, with some of its regions and matrices changed."""
+        changed = copy(self)
+        changed.layout = layout
+        changed.stacks = {**self.stacks, **stacks}
+        return changed
 
     def are_apart(self, buffers: Sequence[Buffer]) -> bool:
         """Whether no two of the buffers share a byte, as those may whose lifetimes are disjoint."""
-        regions = sorted((self._layout.regions[buffer] for buffer in buffers), key=lambda region: region.offset)
+        regions = sorted((self.layout.regions[buffer] for buffer in buffers), key=lambda region: region.offset)
         return all(first.slice.stop <= second.offset for first, second in pairwise(regions))
 
     def ends_in(self, buffer: Buffer, ops: Sequence[Op]) -> bool:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -121,16 +122,28 @@ class _Function(NamedTuple):
 class Session:
     """One stream on one GPU, with the memory, modules, events and graphs that were made for it."""
 
-    def __init__(self, cleanup: ExitStack, uuid: str | None) -> None:
+    def __init__(self, cleanup: ExitStack, uuid: str | None, sleeps: bool = False) -> None:
+        """One that `sleeps` gives its core up while it waits for an event, and wakes a little later for it."""
         assert uuid, "a CUDA back end is made by `Device.new_backend`, which names its GPU"
+        self.uuid = uuid
         self._cleanup = cleanup
         device, self._context = cleanup.enter_context(primary_context(uuid))
         self.num_sms = attribute(device, "MULTIPROCESSOR_COUNT")
         self._arch = architecture(device)
         self.hopper = is_hopper(self._arch)
         self.enter()
-        self.stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
+        self.stream = self._new_stream()
         self._functions: dict[Instantiation, _Function] = {}
+        self._sleeps = sleeps
+
+    def _new_stream(self) -> Any:
+        return self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
+
+    def beside(self) -> "Session":
+        """The same session on a second stream."""
+        second = copy(self)
+        second.stream = self._new_stream()
+        return second
 
     def _own(self, created: tuple[Any, ...], destroy: Callable[[Any], object], cleanup: ExitStack | None = None) -> Any:
         handle = checked(created)
@@ -164,6 +177,14 @@ class Session:
             cu.cuStreamSynchronize(self.stream)
             cu.cuMemFreeHost(address)
 
+    def pin(self, address: int, nbytes: int) -> int | None:
+        """Try to pin host memory that this stream copies from. Returns its address for kernels, if the driver could."""
+        (status,) = cu.cuMemHostRegister(address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        if not status:
+            self._cleanup.callback(cu.cuMemHostUnregister, address)
+        self._cleanup.callback(cu.cuStreamSynchronize, self.stream)
+        return None if status else int(checked(cu.cuMemHostGetDevicePointer(address, 0)))
+
     def upload(self, device: int, host: int, nbytes: int) -> None:
         checked(cu.cuMemcpyHtoDAsync(device, host, nbytes, self.stream))
 
@@ -174,10 +195,17 @@ class Session:
         checked(cu.cuStreamSynchronize(self.stream))
 
     def event(self) -> Any:
-        return self._own(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), cu.cuEventDestroy)
+        flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        if self._sleeps:
+            flags |= cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC
+        return self._own(cu.cuEventCreate(flags), cu.cuEventDestroy)
 
     def record(self, event: Any) -> None:
         checked(cu.cuEventRecord(event, self.stream))
+
+    def follow(self, event: Any) -> None:
+        """Make later work on the stream wait for the event, as it was last recorded."""
+        checked(cu.cuStreamWaitEvent(self.stream, event, 0))
 
     def wait_for(self, event: Any) -> None:
         checked(cu.cuEventSynchronize(event))
@@ -219,10 +247,10 @@ class Session:
 
         return call
 
-    def time(self, enqueue: Callable[[], None], least_s: float = 0.02) -> float:
+    def time(self, enqueue: Callable[[], None], least_s: float = 0.02, captured: bool = True) -> float:
         """Seconds for one replay of `enqueue`, among enough of them back to back to hide the launch."""
         with ExitStack() as cleanup:
-            replay = self.capture(enqueue, cleanup)
+            replay = self.capture(enqueue, cleanup) if captured else enqueue
             count = 1
             replay()
             self.wait()

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from steelyard.backends.cuda.buckets import bucket_of
+from steelyard.backends.cuda.buckets import UNBOUNDED, bucket_of
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.graph_shapes import decode_shapes, head_shapes, mixed_shapes
 from steelyard.backends.cuda.launch import Shape
@@ -23,6 +23,7 @@ BoundCall = Callable[[Shape], None]
 class BoundOp(NamedTuple):
     rows: Rows  # which count it follows
     calls: dict[int, list[BoundCall]]  # for each bucket
+    graph_rows: int = UNBOUNDED  # the most with which a graph can hold them
 
 
 def enqueue(ops: Sequence[BoundOp], step: Shape, outputs: Shape) -> None:
@@ -38,6 +39,7 @@ class _Ladder:
     """Graphs of the same ops, at rising sizes."""
 
     def __init__(self, session: Session, ops: Sequence[BoundOp], shapes: Sequence[Shape]) -> None:
+        shapes = [shape for shape in shapes if all(shape.rows <= op.graph_rows for op in ops)]
         self._sizes = [shape.rows for shape in shapes]
         self._graphs = [session.capture(partial(enqueue, ops, shape, shape)) for shape in shapes]
 

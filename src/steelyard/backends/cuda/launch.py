@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from steelyard.backends.abi import Struct
 from steelyard.spec.formats import Format
+from steelyard.spec.ops import FusedMoe
 
 WARP_SIZE = 32
 
@@ -97,4 +98,19 @@ class Gemm:
     accumulate: bool
 
 
-Call = Launch | Gemm
+@dataclass(frozen=True)
+class EachBatch:
+    """Launches that run once for each batch of an op's experts, as they stream from host memory. No graph has them."""
+
+    op: FusedMoe
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class FetchGuests:
+    """The launches that read some of an op's experts straight from host memory. See expert_guests.py."""
+
+    op: FusedMoe
+
+
+Call = Launch | Gemm | EachBatch | FetchGuests

@@ -25,6 +25,7 @@ class CudaRegistry(KernelRegistry):
     chunk = 2048
     sparse_chunk = 4096
     streaming_chunk = 8192
+    offloads = frozenset({"expert_slots"})
     shared_chunk = 512
     shared_seconds = 0.032
     serving_batch = 64

@@ -36,7 +36,7 @@ class _Piece:
 
 def _pieces(ctx: Context) -> Iterator[_Piece]:
     """Every weight's pieces. Codes that a kernel repacks stop in the staging region; all else goes straight home."""
-    for weight in ctx.program.trace.weights:
+    for weight in ctx.layout.weights:
         stack = ctx.stacks.get(weight)
         staged_bytes = 0
         if stack and is_repacked(ctx.program.formats[weight]):

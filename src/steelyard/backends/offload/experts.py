@@ -25,7 +25,7 @@ SECTION_ALIGNMENT = 16  # in a stage
 _ALIGNMENT = 256
 
 # With more rows than these for each expert, a CPU multiplies an expert more slowly than the link moves it.
-_CPU_ROWS_AN_EXPERT = 16
+_CPU_ROWS_AN_EXPERT = 8
 _MOST_CPU_ROWS = 512
 
 # Regions of the expert cache, beside those of the weights.

@@ -80,7 +80,7 @@ __global__ __launch_bounds__(32 * WARPS * TOP_K) void moe_down_one_row(Routing r
     for (int half = 0; half < 2; half++)
         biases[half] = adds_bias ? bias_of(down, expert, first_row + 8 * half + quad()) : 0;
 
-    // A pair of another rank's has no tokens, so its sums stay zero.
+    // A pair whose expert is elsewhere has no tokens. It reads the first matrix, which may hold anything.
     SmallMatmul<T, 1, WARPS> matmul(x, pair, expert >= 0, blockIdx.x);
     matmul.find_tokens(down.w.width, [](int place) { return place; });
     const Tile tile = {of_expert(down.w, max(expert, 0)), first_row};
@@ -88,7 +88,7 @@ __global__ __launch_bounds__(32 * WARPS * TOP_K) void moe_down_one_row(Routing r
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const float result = matmul.sums[0][0][2 * half] * x.scale + biases[half];
-        if (quad_lane() == 0) partial[warp()][8 * half + quad()] = weight * result;
+        if (quad_lane() == 0) partial[warp()][8 * half + quad()] = expert >= 0 ? weight * result : 0;
     }
     __syncthreads();
     if (threadIdx.x >= 16 || first_row + threadIdx.x >= down.w.rows) return;

@@ -11,7 +11,7 @@ from steelyard.backends.cuda.common.accepts import MATRIX, STEP, STEP_OPERAND, S
 from steelyard.backends.cuda.common.structs import ConstBytePtr, FloatPtr, Linear, Operand
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
-from steelyard.backends.cuda.ops import moe_grouped, moe_pairs, moe_product
+from steelyard.backends.cuda.ops import moe_grouped, moe_offload, moe_pairs, moe_product
 from steelyard.backends.cuda.ops.moe_pairs import Routing
 from steelyard.backends.cuda.ops.moe_product import (
     GATED_ACTIVATIONS,
@@ -22,6 +22,7 @@ from steelyard.backends.cuda.ops.moe_product import (
 )
 from steelyard.backends.cuda.ops.route import TOP_K
 from steelyard.backends.kernel import MIB, Scratch, kernel
+from steelyard.backends.offload.experts import are_offloaded
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Range, Rows, Stored
 from steelyard.spec import ops
 from steelyard.spec.program import Program
@@ -61,6 +62,8 @@ class MoeDownOneRowParams(Params):
 def _scratch(program: Program, op: ops.FusedMoe) -> Iterator[Scratch]:
     yield from moe_pairs.scratch(program, op)
     yield from moe_grouped.scratch(program, op)
+    if are_offloaded(program):
+        yield from moe_offload.scratch(program, op)
 
 
 _STACK = Stored(MATRIX.formats, MATRIX.packed, width=VECTORIZED, transposed=ANY, transposed_in_fp8=ANY)
@@ -87,6 +90,10 @@ _EXPERTS = Fields(matrix=_STACK, bias=Maybe(VECTOR))
 )
 def fused_moe(ctx: Context, op: ops.FusedMoe, bucket: int) -> Iterator[Call]:
     rows = min(bucket, ctx.program.limits.rows)
+    return moe_offload.lower(ctx, op, rows, _multiply) if are_offloaded(ctx.program) else _multiply(ctx, op, rows)
+
+
+def _multiply(ctx: Context, op: ops.FusedMoe, rows: int) -> Iterator[Launch]:
     if moe_grouped.suits(ctx, op, rows):
         yield from moe_grouped.lower(ctx, op, rows)
     elif _is_sorted(op, rows):
