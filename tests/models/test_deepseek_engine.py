@@ -106,9 +106,9 @@ def test_narrower_caches(case, name, kv_dtype, bound):
 @pytest.mark.parametrize("name", ["v32", "v4"])
 def test_an_indexer_that_skips_most_entries_of_an_8_bit_cache(case, name, fast_device):
     """No near tie is avoided. It chooses enough entries that none of them decides a row, as released models do."""
-    sparse = case(name, index_topk=64)
-    tokens = tiny.tokens(400)
-    with steelyard.load(sparse.folder, device=fast_device, context=512, kv_dtype="int8") as engine:
+    sparse = case(name, index_topk=256 if name == "v32" else 64)  # V4's entries each stand for 4 tokens
+    tokens = tiny.tokens(1000)
+    with steelyard.load(sparse.folder, device=fast_device, context=1024, kv_dtype="int8") as engine:
         assert tiny.mean_kl(tiny.logits(sparse.model, tokens), engine.logits(tokens)) <= QUANTIZED_BOUND
 
 
