@@ -48,6 +48,7 @@ class CachingCpuBackend(CpuBackend):
         self._stamps = itertools.count(WORKER_CLOSED + 1)
         self.expert_cache = _CpuExpertCache(self.program, self.layout, self.addresses.start, host)
         self.expert_cache.reset()
+        self._counts = np.zeros_like(self.expert_cache.places)
         self._views = {
             op: [
                 self._lower(op, view(self.program, self.layout, op))
@@ -70,7 +71,7 @@ class CachingCpuBackend(CpuBackend):
         if not step.rows:
             return super().run(step)
         cache.prepare(step.rows)
-        self._counts = np.zeros_like(cache.places)
+        self._counts[:] = 0
         self._wake()
         sampled = super().run(step)
         cache.observe(self._counts, cache.places, step.rows)

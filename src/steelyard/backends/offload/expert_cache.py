@@ -61,7 +61,7 @@ class ExpertCache(ABC):
         self._sizes = [op.experts.size for op in layers]
         self._slot_counts = np.array([[view.capacity] for view in self._slots])
         self._policy = ExpertPolicy(self._sizes, program.offload.expert_slots or 0)
-        self.places = self._find_places()
+        self.places = np.zeros_like(self._policy.slot_of)
 
         # So many stages that the link can bring a whole layer while the device works on the one before.
         (cache,) = layout.spans(Holds.EXPERT_CACHE)
@@ -88,7 +88,7 @@ class ExpertCache(ABC):
         self._policy.forget()
         while self._adapt():
             pass
-        self.places = self._find_places()
+        self._update_places()
         self.hits = self.misses = self.swaps = 0
 
     def prepare(self, rows: int) -> None:
@@ -97,7 +97,7 @@ class ExpertCache(ABC):
             self._policy.empty(self._lenders)
         else:
             self._adapt()
-        self.places = self._find_places()
+        self._update_places()
 
     def observe(self, counts: NDArray[np.int32], places: NDArray[np.int32], rows: int) -> None:
         """Take in how many of a step's rows chose each expert, with the places that the step had."""
@@ -164,7 +164,7 @@ class ExpertCache(ABC):
         assert cursor <= stage + self._batch.nbytes
         self._transfer(stage, copies, moves)
 
-    def _find_places(self) -> NDArray[np.int32]:
+    def _update_places(self) -> None:
         slot_of = self._policy.slot_of
         missing = slot_of < 0
-        return np.where(missing, self._slot_counts + missing.cumsum(axis=1) - 1, slot_of).astype(np.int32)
+        self.places[:] = np.where(missing, self._slot_counts + missing.cumsum(axis=1) - 1, slot_of)
