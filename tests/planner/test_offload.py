@@ -66,12 +66,15 @@ def folder(tmp_path):
 def gpu(monkeypatch):
     """Makes this a machine with a card of 4 GiB, and so much host memory."""
 
+    def of_the_cpu(name):
+        return Peaks(50e9, {}, "measured") if name.isdecimal() else None
+
     def install(host_memory, free=4 * GIB):
         monkeypatch.setattr(discovery, "find_spec", lambda name: True)
         nvml.install(monkeypatch, nvml.FakeGpu("GPU-1", free=free))
         monkeypatch.setattr(host_resources, "available_memory", lambda: host_memory)
-        monkeypatch.setattr(devices, "cached_peaks", lambda name: Peaks(50e9, {}, "measured"))
-        monkeypatch.setattr(host, "cached_peaks", lambda name: None if "link" in name else Peaks(50e9, {}, "measured"))
+        monkeypatch.setattr(devices, "cached_peaks", of_the_cpu)
+        monkeypatch.setattr(host, "cached_peaks", of_the_cpu)
 
     return install
 
@@ -173,6 +176,8 @@ def test_this_machine_offloads_unless_told_not_to(folder, gpu):
     path = folder(EXPERTS)
     plan = steelyard.plan(path, device="cuda")
     assert (plan.host_budget, plan.ceiling.host.bandwidth, plan.ceiling.host.link) == (32 * GIB, 50e9, 32e9)
+    (step,) = plan.ceiling.decode_stages
+    assert step.host_s == pytest.approx(step.host_read_bytes / (50e9 + 32e9), rel=0.05)
     refused = steelyard.plan(path, device="cuda", offload=False)
     assert refused.host is None and refused.reasons[0].startswith("weights is short")
     assert all("--no-offload" in choice.command for choice in refused.choices)

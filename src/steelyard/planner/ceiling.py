@@ -112,6 +112,7 @@ class Roofline:
         work = layout.device_program.work(load)
         misses = self._misses(load)
         on_cpu = layout.cpu_layers.program.work(load) if layout.cpu_layers else Work()
+        layers_read = on_cpu.read
         streams = layout.host_experts is not None and load.rows > layout.host_experts.program.limits.rows
         if streams:  # the card computes every expert, while the link brings those that are not cached
             work.sent += misses.read
@@ -120,17 +121,21 @@ class Roofline:
             on_cpu.add(misses)
         bound = self.bound(replace(work, sent=0))
         cpu_compute_s = _compute_s(on_cpu, host.operations, HOST_KERNELS)
-        cpu_s = max(on_cpu.read / host.bandwidth, cpu_compute_s or 0)
+        # For one row the link carries some of the misses. That adds to what the CPU's threads were measured to read,
+        # but not to the bandwidth of the memory itself, which is what a given or assumed figure is.
+        is_shared = load.rows == 1 and host.bandwidth_basis == "measured" and not self.estimator.kernels.on_host
+        misses_s = 0 if streams else misses.read / (host.bandwidth + is_shared * host.link)
+        cpu_s = max(layers_read / host.bandwidth + misses_s, cpu_compute_s or 0)
         if misses.read and not streams:  # the card reads the hits meanwhile
             assert self.peaks.bandwidth and self.hit_rate is not None
             hits_s = misses.read * self.hit_rate / (1 - self.hit_rate) / self.peaks.bandwidth
-            cpu_s -= min(hits_s, misses.read / host.bandwidth)
+            cpu_s -= min(hits_s, misses_s)
         return replace(
             bound,
             sent_bytes=work.sent,
             link_s=work.sent / host.link,
             compute_s=None if cpu_compute_s is None and layout.cpu_layers else bound.compute_s,
-            host_read_bytes=on_cpu.read + streams * misses.read,
+            host_read_bytes=layers_read + misses.read,
             host_s=cpu_s,
         )
 

@@ -57,8 +57,8 @@ class CudaRegistry(KernelRegistry):
         return fixed + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
 
     def host_runtime_bytes(self, program: Program) -> int:
-        """The interpreter, the driver and its libraries, and the pieces that a load has in flight."""
-        return 1024 * MIB
+        """The interpreter, the driver and its libraries, and a load's pieces. With an H100 they take 450 MiB."""
+        return 768 * MIB
 
     def arithmetic(self, format: Format) -> str:
         return "bf16"
