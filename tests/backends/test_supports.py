@@ -53,12 +53,13 @@ def dotted(path):
 
 @cache
 def examples():
-    """Ops by their class: one of each structure that a family records, and those that only ranks and drafts add."""
+    """Ops by their class: one of each structure that a family records, and what only ranks, drafts and hosts add."""
     x = Buffer("x", Axis("hidden", 64), Rows.STEP)
     captured = Buffer("captured", Axis("layers", 2, 64), Rows.STEP, operand=True)
     recorded = [op for specimen in specimens() for op in distinct_ops(specimen.trace)]
     recorded += [ops.ClearUnlessLeader(x, 2), ops.AllReduce(x, 2), ops.AllGather(x, x), ops.Send((x,))]
     recorded += [ops.Receive((x,)), ops.Capture(x, 0, captured), ops.SumSquares(x, x), ops.SumGatedSquares(x, x, 2, x)]
+    recorded += [ops.Handover((x,), (x,))]
     found = defaultdict(dict)
     for op in recorded:
         found[type(op)].setdefault(tuple(path for path, _ in parts(op)), op)

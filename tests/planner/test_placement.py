@@ -88,8 +88,9 @@ FAMILIES = {family.model_type: family for family in families() if not family.is_
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if EVERY_CASE or name not in tail_cases.FAMILIES])
 def test_ranks_hold_the_whole_plus_declared_replication_and_padding(family, tmp_path):
-    example = FAMILIES[family].example if family in tail_cases.FAMILIES else {}  # some have no usable defaults
-    sizes = {"vocab_size": 1001, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+    lacks_defaults = family in tail_cases.FAMILIES or family == "qwen4_exp_text"
+    example = FAMILIES[family].example if lacks_defaults else {}
+    sizes = {"vocab_size": 1001, "unpadded_vocab_size": 1001, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
     model = model_of(config_only(tmp_path, family, **example | sizes))
     placer, rng = Placer(model), random.Random(family)
     allowed = [topology for topology in TOPOLOGIES if placer.allows(topology) and topology.pp == 1]

@@ -63,6 +63,7 @@ def describe(sparse: bool, config: Config) -> Decoder:
 
 
 _SPARSE = partial(describe, True)
-QWEN4_EXP = Family("qwen4_exp_text", _SPARSE, EXPERIMENTAL, QWEN4EXP, wrapped_in=("qwen4_exp",), example=_INDEXER)
+_EXAMPLE = _INDEXER | {"ple_layer_ids": [2], "eos_token_id": 0}
+QWEN4_EXP = Family("qwen4_exp_text", _SPARSE, EXPERIMENTAL, QWEN4EXP, wrapped_in=("qwen4_exp",), example=_EXAMPLE)
 QWEN4_MOE = Family("qwen4_moe_text", _SPARSE, EXPERIMENTAL | _INDEXER, wrapped_in=("qwen4_moe",))
 QWEN4 = Family("qwen4_text", partial(describe, False), DENSE, wrapped_in=("qwen4",))
