@@ -28,7 +28,7 @@ for folder in sys.argv[1:]:
     vocabulary = config.get("text_config", config)["vocab_size"]
     tokenizer = pathlib.Path(folder, "tokenizer.json")  # Gemma 3's table is cut to its length
     sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
-    sys.argv += ["--no-nextn"] * ("linear_num_key_heads" in config)
+    sys.argv += ["--no-nextn"] * ("linear_num_key_heads" in config and "mtp_num_hidden_layers" not in config)
     tokenizer.write_text(json.dumps({"model": {"vocab": [0] * vocabulary}, "added_tokens": []}))
     converter.main()
     tokenizer.unlink()

@@ -27,6 +27,8 @@ def make_lag(engine):
     """Put a fake asynchronous device between an engine and its back end, and return it."""
     loop = loop_of(engine)
     loop.executor = loop.head.executor = Lagging(loop.executor)
+    if loop.speculator:
+        loop.speculator.drafter._executor = loop.executor
     return loop.executor
 
 

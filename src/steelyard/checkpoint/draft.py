@@ -1,20 +1,24 @@
 """The check of a draft's checkpoint, against its own description and against its target."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from steelyard.checkpoint.expected import Matcher
-from steelyard.checkpoint.join import Model, join, listed
+from steelyard.checkpoint.join import Model, join, join_unused, listed
 from steelyard.checkpoint.retrieval import require_task
 from steelyard.checkpoint.stored import Checkpoint
 from steelyard.checkpoint.vocabulary import difference, tokens_of
 from steelyard.errors import Refused
+from steelyard.models import describe_prediction_layer
 from steelyard.models.config import Config
 from steelyard.models.drafts import DraftDescription, dflash
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.drafts.small_model import SmallModel
 from steelyard.spec.formats import BF16
 from steelyard.spec.recorder import Recorder
+from steelyard.spec.weights import Weight
 
-__all__ = ["DraftDescription", "JoinedDraft", "join_draft", "needs_target"]
+__all__ = ["DraftDescription", "JoinedDraft", "join_draft", "join_prediction_layer", "needs_target"]
 
 
 class JoinedDraft(NamedTuple):
@@ -51,18 +55,37 @@ def _join_with_target(checkpoint: Checkpoint, target: Model) -> JoinedDraft:
     """The checkpoint must hold exactly the weights that the draft's passes add to the target's."""
     config = Config(checkpoint.settings, checkpoint.origin)
     description = dflash.describe(config, target.decoder)
-    borrowed = set(target.trace.weights)
-    weights = [weight for weight in description.record(target.decoder, Recorder()).weights if weight not in borrowed]
     matcher = Matcher(checkpoint)
-    formats = {weight: matcher.plain(weight, weight.name) or BF16 for weight in weights}
-    problems = {
-        "missing": matcher.missing,
-        "unexpected": list(matcher.unclaimed),
-        "mismatched": [f"{name} {how}" for name, how in matcher.mismatched.items()],
-    }
+    formats = {weight: matcher.plain(weight, weight.name) or BF16 for weight in _own_weights(description, target)}
+    _refuse_unless_whole(matcher, unexpected=list(matcher.unclaimed))
+    model = Model(checkpoint, config, description.decoder(target.decoder), formats, matcher.stored, None)
+    return JoinedDraft(model, description)
+
+
+def join_prediction_layer(target: Model) -> JoinedDraft | None:
+    """None where the target stores no prediction layer that its family can use. Raises `Refused` for half of one."""
+    layer = describe_prediction_layer(target.config)
+    if not layer:
+        return None
+    matcher, found = join_unused(target, _own_weights(layer, target))
+    if len(matcher.unclaimed) == len(target.checkpoint.names):
+        return None
+    _refuse_unless_whole(matcher)
+    formats = {weight: format or BF16 for weight, format in found.items()}
+    decoder = layer.decoder(target.decoder)
+    return JoinedDraft(Model(target.checkpoint, target.config, decoder, formats, matcher.stored, None), layer)
+
+
+def _own_weights(description: dflash.DFlash | PredictionLayer, target: Model) -> list[Weight]:
+    borrowed = set(target.trace.weights)
+    return [weight for weight in description.record(target.decoder, Recorder()).weights if weight not in borrowed]
+
+
+def _refuse_unless_whole(matcher: Matcher, unexpected: Sequence[str] = ()) -> None:
+    checkpoint = matcher.checkpoint
+    mismatched = [f"{name} {how}" for name, how in matcher.mismatched.items()]
+    problems = {"missing": matcher.missing, "unexpected": unexpected, "mismatched": mismatched}
     reasons = list(checkpoint.table.damage)
     reasons += [f"{checkpoint.name}: {listed(kind, items)}" for kind, items in problems.items() if items]
     if reasons:
         raise Refused("\n".join(reasons))
-    model = Model(checkpoint, config, description.decoder(target.decoder), formats, matcher.stored, None)
-    return JoinedDraft(model, description)

@@ -138,6 +138,23 @@ def join(checkpoint: Checkpoint, *, compare_all: bool = False) -> tuple[Check, M
     return check, Model(checkpoint, config, decoder, formats, matcher.stored, spare, recipe, matcher.divisors)
 
 
+def join_unused(model: Model, weights: Sequence[Weight]) -> tuple[Matcher, dict[Weight, Format | None]]:
+    """Match more weights with tensors that the model left unused.
+
+    Quantizers often leave those as they are without saying so, so each is packed only if it is stored so.
+    """
+    checkpoint = model.checkpoint
+    matcher = Matcher(checkpoint, channels_last=model.config.from_mlx)
+    gguf_name = _describe(checkpoint)[2] if checkpoint.gguf else None
+    spell, quantization = _storage(checkpoint, model.decoder, model.config, gguf_name, matcher)
+    dtype = None if checkpoint.anchored else _config_dtype(model.config, quantization)
+    formats = {}
+    for weight in weights:
+        name = weight.name if matcher.stores(weight.name) else spell(weight.name)
+        formats[weight] = _match(matcher, weight, name, quantization, lenient=True) or weight.usual_format or dtype
+    return matcher, formats
+
+
 def _describe(checkpoint: Checkpoint) -> tuple[Decoder, Config, Spell | None]:
     """The model that the config describes, that config, and for a GGUF its name for each weight."""
     config = Config(checkpoint.settings, checkpoint.origin, names=checkpoint.names, headers=checkpoint.table.tensors)
@@ -180,13 +197,16 @@ def _config_dtype(config: Config, quantization: Quantization) -> Format | None:
     return BF16 if quantization.declared else None
 
 
-def _match(matcher: Matcher, weight: Weight, name: str, quantization: Quantization) -> Format | None:
+def _match(
+    matcher: Matcher, weight: Weight, name: str, quantization: Quantization, lenient: bool = False
+) -> Format | None:
     if weight.role is not Role.OTHER:
         modules = [each.replace("{}", "0").removesuffix(".weight") for each in dict.fromkeys((name, weight.name))]
         format = quantization.choose(weight, modules)
         if format and not isinstance(format, Packing):
             return matcher.blocks(weight, name, format)
-        if isinstance(format, Packing) and (weight.role is Role.LINEAR or matcher.stores_packed(name, format)):
+        is_declared = weight.role is Role.LINEAR and not lenient
+        if isinstance(format, Packing) and (is_declared or matcher.stores_packed(name, format)):
             is_transposed = weight.transposed_in_fp8 and format.name == "FP8"
             return matcher.packed(weight, name, format.transposed() if is_transposed else format)
     return matcher.plain(weight, name)

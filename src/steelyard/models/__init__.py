@@ -8,6 +8,7 @@ from importlib import import_module
 from steelyard.blocks.decoder import Decoder
 from steelyard.errors import Refused
 from steelyard.models.config import Config
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf
 
@@ -56,6 +57,12 @@ def describe(config: Config) -> tuple[Decoder, Config]:
         spellings = tuple(spelling + prefix for spelling in ((), *decoder.spellings) for prefix in ((), *_WRAPPED))
         decoder = replace(decoder, ignored=(*decoder.ignored, _TOWERS), spellings=spellings)
     return decoder, text.with_defaults(**config.values)  # settings for generation may be among the outer keys
+
+
+def describe_prediction_layer(config: Config) -> PredictionLayer | None:
+    """The layer with which a described model could draft for itself, if its family has one."""
+    family = _find(config, "model_type", lambda family: (family.model_type,))
+    return family.prediction_layer(config) if family.prediction_layer else None
 
 
 def _text_config(config: Config) -> Config:

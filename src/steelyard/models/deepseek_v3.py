@@ -3,6 +3,7 @@
 from steelyard.blocks.decoder import Block, Decoder
 from steelyard.models import deepseek_v2
 from steelyard.models.config import Config
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.family import Family
 from steelyard.models.parts.dense import refuse_windows
 from steelyard.models.parts.latent import LatentParts
@@ -30,9 +31,13 @@ DEFAULTS = deepseek_v2.DEFAULTS | {
 }
 
 
+def parts_of(config: Config) -> LatentParts:
+    return LatentParts(config, interleaved=config.flag("rope_interleave"), expert_count_aliases=("num_local_experts",))
+
+
 def describe(config: Config) -> Decoder:
     refuse_windows(config)
-    parts = LatentParts(config, interleaved=config.flag("rope_interleave"), expert_count_aliases=("num_local_experts",))
+    parts = parts_of(config)
     dense = config.count("first_k_dense_replace", least=0)
 
     def layer(name: str, index: int) -> tuple[Block, ...]:
@@ -42,4 +47,12 @@ def describe(config: Config) -> Decoder:
     return parts.decoder(layer)
 
 
-DEEPSEEK_V3 = Family("deepseek_v3", describe, DEFAULTS, also=("kimi_k2",), gguf_as="deepseek_v2")
+def prediction_layer(config: Config) -> PredictionLayer:
+    parts = parts_of(config)
+    name = parts.layer_after_last
+    return PredictionLayer.in_layer(parts, name, parts.latent_attention(name), parts.experts(name, corrected_router))
+
+
+DEEPSEEK_V3 = Family(
+    "deepseek_v3", describe, DEFAULTS, also=("kimi_k2",), gguf_as="deepseek_v2", prediction_layer=prediction_layer
+)

@@ -7,6 +7,7 @@ from steelyard.blocks.decoder import Block, Decoder
 from steelyard.blocks.latent_attention import Indexer, SharedIndexer
 from steelyard.models import deepseek_v3
 from steelyard.models.config import Config
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.family import Family
 from steelyard.models.gguf.deepseek import DEEPSEEK32
 from steelyard.models.parts.dense import MAX_HEAD_SIZE, layer_kinds
@@ -21,6 +22,7 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
     "index_head_dim": 128,
     "index_n_heads": 64,
 }
+_EXPERT_COUNTS = ("num_local_experts", "num_experts")
 
 
 def indexer(parts: LatentParts, name: str, interleaved: bool = False) -> Indexer:
@@ -42,7 +44,7 @@ def indexer(parts: LatentParts, name: str, interleaved: bool = False) -> Indexer
 
 
 def decoder(config: Config, indexer_of: Callable[[LatentParts, str, int], Indexer | SharedIndexer]) -> Decoder:
-    parts = LatentParts(config, expert_count_aliases=("num_local_experts", "num_experts"))
+    parts = LatentParts(config, expert_count_aliases=_EXPERT_COUNTS)
     dense = config.count("first_k_dense_replace", least=0)
     kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), lambda i: "dense" if i < dense else "sparse")
     layer_kinds(config, "layer_types", ("indexed_attention",), lambda _: "indexed_attention")
@@ -59,4 +61,11 @@ def describe(config: Config) -> Decoder:
     return decoder(config, lambda parts, name, _: indexer(parts, name))
 
 
-DEEPSEEK_V32 = Family("deepseek_v32", describe, DEFAULTS, DEEPSEEK32)
+def prediction_layer(config: Config, interleaved: bool = False) -> PredictionLayer:
+    parts = LatentParts(config, expert_count_aliases=_EXPERT_COUNTS)
+    name = parts.layer_after_last
+    attention = replace(parts.latent_attention(name), indexer=indexer(parts, f"{name}.self_attn.indexer", interleaved))
+    return PredictionLayer.in_layer(parts, name, attention, parts.experts(name, corrected_router))
+
+
+DEEPSEEK_V32 = Family("deepseek_v32", describe, DEFAULTS, DEEPSEEK32, prediction_layer=prediction_layer)

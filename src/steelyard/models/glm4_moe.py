@@ -1,11 +1,13 @@
 """GLM-4.5 and its successors: grouped attention with RoPE on half a head, and DeepSeek-V3's kind of experts."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from steelyard.blocks.decoder import Block, Decoder
 from steelyard.blocks.experts import Experts
 from steelyard.models.config import Config
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf, expert_keys, plain_keys
 from steelyard.models.parts.dense import Parts, refuse_windows
@@ -53,17 +55,23 @@ def without_empty_experts(decoder: Decoder, config: Config) -> Decoder:
     return replace(decoder, ignored=(*decoder.ignored, *empty))
 
 
+def _layer(parts: Parts, name: str, index: int) -> tuple[Block, ...]:
+    options = {"qkv_bias": parts.config.flag("attention_bias"), "head_norms": parts.config.flag("use_qk_norm")}
+    return parts.attention(name, None, **options), feed_forward(parts, name, index)
+
+
 def describe(config: Config) -> Decoder:
     refuse_windows(config)
     # `transformers` ignores the released models' prediction layer even where the config says that there is none.
     predicting = config.count(config.first("num_nextn_predict_layers", "num_mtp_layers"), 1, least=0)
     parts = Parts(config.with_values(num_nextn_predict_layers=max(predicting, 1)), partial_rope=True)
-    options = {"qkv_bias": config.flag("attention_bias"), "head_norms": config.flag("use_qk_norm")}
+    return without_empty_experts(parts.decoder(partial(_layer, parts)), config)
 
-    def layer(name: str, index: int) -> tuple[Block, ...]:
-        return parts.attention(name, None, **options), feed_forward(parts, name, index)
 
-    return without_empty_experts(parts.decoder(layer), config)
+def prediction_layer(config: Config) -> PredictionLayer:
+    parts = Parts(config, partial_rope=True)
+    name = parts.layer_after_last
+    return PredictionLayer.in_layer(parts, name, *_layer(parts, name, config.layers))
 
 
 def read_gguf(keys: Config) -> dict[str, Any]:
@@ -81,4 +89,11 @@ def read_gguf(keys: Config) -> dict[str, Any]:
 
 _GGUF_MODULES = {"post_attention_layernorm": "post_attention_norm"}
 
-GLM4_MOE = Family("glm4_moe", describe, DEFAULTS, Gguf("glm4moe", read_gguf, _GGUF_MODULES), example=AIR)
+GLM4_MOE = Family(
+    "glm4_moe",
+    describe,
+    DEFAULTS,
+    Gguf("glm4moe", read_gguf, _GGUF_MODULES),
+    prediction_layer=prediction_layer,
+    example=AIR,
+)

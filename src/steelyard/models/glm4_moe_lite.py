@@ -3,9 +3,9 @@
 from steelyard.blocks.decoder import Block, Decoder
 from steelyard.models import deepseek_v3
 from steelyard.models.config import Config
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.family import Family
 from steelyard.models.parts.dense import layer_kinds, refuse_windows
-from steelyard.models.parts.latent import LatentParts
 from steelyard.models.parts.sparse import corrected_router
 
 DEFAULTS = deepseek_v3.DEFAULTS | {
@@ -26,12 +26,12 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
     "topk_group": 1,
     "routed_scaling_factor": 1.8,
 }
+_ALIASES = {"qk_rope_head_dim": "head_dim"}
 
 
 def describe(config: Config) -> Decoder:
     refuse_windows(config)
-    config = config.with_aliases(qk_rope_head_dim="head_dim")
-    parts = LatentParts(config, interleaved=config.flag("rope_interleave"), expert_count_aliases=("num_local_experts",))
+    parts = deepseek_v3.parts_of(config.with_aliases(**_ALIASES))
     kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), lambda index: "sparse" if index else "dense")
 
     def layer(name: str, index: int) -> tuple[Block, ...]:
@@ -41,4 +41,8 @@ def describe(config: Config) -> Decoder:
     return parts.decoder(layer)
 
 
-GLM4_MOE_LITE = Family("glm4_moe_lite", describe, DEFAULTS, gguf_as="deepseek_v2")
+def prediction_layer(config: Config) -> PredictionLayer:
+    return deepseek_v3.prediction_layer(config.with_aliases(**_ALIASES))
+
+
+GLM4_MOE_LITE = Family("glm4_moe_lite", describe, DEFAULTS, gguf_as="deepseek_v2", prediction_layer=prediction_layer)

@@ -1,6 +1,7 @@
 """GLM-5: DeepSeek-V3.2, in which a layer may attend to the entries that an earlier layer's indexer chose."""
 
 from dataclasses import replace
+from functools import partial
 
 from steelyard.blocks.decoder import Decoder
 from steelyard.blocks.latent_attention import Indexer, SharedIndexer
@@ -57,4 +58,10 @@ def describe(config: Config) -> Decoder:
     return replace(whole, ignored=(*whole.ignored, *unread))  # a GGUF may store an indexer in every layer
 
 
-GLM_MOE_DSA = Family("glm_moe_dsa", describe, DEFAULTS, GLM_DSA)
+GLM_MOE_DSA = Family(
+    "glm_moe_dsa",
+    describe,
+    DEFAULTS,
+    GLM_DSA,
+    prediction_layer=partial(deepseek_v32.prediction_layer, interleaved=True),
+)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from steelyard.blocks.decoder import Block, Decoder
 from steelyard.models.config import MAX_LAYERS, Config
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.family import Family
 from steelyard.models.gguf import nemotron as nemotron_gguf
 from steelyard.models.parts.dense import OLDER_KINDS, Parts
@@ -56,6 +57,11 @@ _KINDS = {RECURRENT: mamba, ATTENTION: attention, "mlp": mlp, "moe": experts}
 _KINDS |= {older: _KINDS[kind] for older, kind in OLDER_KINDS.items() if kind in _KINDS}
 
 
+def _parts(config: Config) -> Parts:
+    renamed = {new: config.values[old] for old, new in _OLDER_KEYS.items() if config.has(old)}
+    return Parts(config.with_values(**renamed, rms_norm_eps=config.number("layer_norm_epsilon", 1e-5)))
+
+
 def describe(config: Config) -> Decoder:
     key = config.first("layer_types", "layers_block_type", "hybrid_override_pattern")
     kinds = config.values[key]
@@ -63,9 +69,7 @@ def describe(config: Config) -> Decoder:
     listed = isinstance(kinds, list | str) and 0 < len(kinds) <= MAX_LAYERS
     if not listed or any(str(kind) not in known for kind in kinds):
         raise config.refuse(key, f"one of {', '.join(known)} for each of at most {MAX_LAYERS:,} layers")
-    renamed = {new: config.values[old] for old, new in _OLDER_KEYS.items() if config.has(old)}
-    usual = {"num_hidden_layers": len(kinds), "rms_norm_eps": config.number("layer_norm_epsilon", 1e-5)}
-    parts = Parts(config.with_values(**renamed, **usual))
+    parts = _parts(config.with_values(num_hidden_layers=len(kinds)))
 
     def layer(_: str, index: int) -> tuple[Block]:
         name = f"backbone.layers.{index}"
@@ -80,4 +84,21 @@ def describe(config: Config) -> Decoder:
     )
 
 
-NEMOTRON_H = Family("nemotron_h", describe, DEFAULTS, nemotron_gguf.DIALECTS, example=NANO)
+def prediction_layer(config: Config) -> PredictionLayer:
+    """A layer of attention and one of experts, which a GGUF stores as one."""
+    parts = _parts(config)
+    first, second = [parts.layer_after_last] * 2 if config.from_gguf else ("mtp.layers.0", "mtp.layers.1")
+    inner_norm, last_norm = (
+        ("post_attention_layernorm", "shared_head.norm") if config.from_gguf else ("norm", "final_layernorm")
+    )
+    blocks = (
+        attention(parts, f"{first}.mixer", parts.norm(f"{first}.norm")),
+        experts(parts, f"{second}.mixer", parts.norm(f"{second}.{inner_norm}")),
+    )
+    names = (f"{first}.{module}" for module in ("enorm", "hnorm", "eh_proj"))
+    return PredictionLayer.named(parts, blocks, *names, f"{second}.{last_norm}")
+
+
+NEMOTRON_H = Family(
+    "nemotron_h", describe, DEFAULTS, nemotron_gguf.DIALECTS, prediction_layer=prediction_layer, example=NANO
+)

@@ -56,7 +56,12 @@ def describe(feed_forward: Callable[[HybridParts, str, int], Block], config: Con
 
 
 QWEN3_5 = Family(
-    "qwen3_5_text", partial(describe, mlp), DENSE, Gguf("qwen35", read_gguf, GGUF_MODULES), wrapped_in=("qwen3_5",)
+    "qwen3_5_text",
+    partial(describe, mlp),
+    DENSE,
+    Gguf("qwen35", read_gguf, GGUF_MODULES),
+    wrapped_in=("qwen3_5",),
+    prediction_layer=partial(qwen_hybrid.prediction_layer, mlp),
 )
 QWEN3_5_MOE = Family(
     "qwen3_5_moe_text",
@@ -64,4 +69,5 @@ QWEN3_5_MOE = Family(
     SPARSE,
     Gguf("qwen35moe", read_gguf_with_experts, GGUF_MODULES),
     wrapped_in=("qwen3_5_moe",),
+    prediction_layer=partial(qwen_hybrid.prediction_layer, experts),
 )

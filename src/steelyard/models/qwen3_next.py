@@ -1,5 +1,7 @@
 """Qwen3-Next: a hybrid with experts, whose delta nets store their projections fused head by head."""
 
+from functools import partial
+
 from steelyard.blocks.decoder import Block, Decoder
 from steelyard.blocks.delta_net import Projections
 from steelyard.models.config import Config
@@ -46,4 +48,10 @@ def describe(config: Config) -> Decoder:
     return HybridParts.of(config).hybrid(projections, feed_forward)
 
 
-QWEN3_NEXT = Family("qwen3_next", describe, DEFAULTS, Gguf("qwen3next", read_gguf_with_experts, GGUF_MODULES))
+QWEN3_NEXT = Family(
+    "qwen3_next",
+    describe,
+    DEFAULTS,
+    Gguf("qwen3next", read_gguf_with_experts, GGUF_MODULES),
+    prediction_layer=partial(qwen_hybrid.prediction_layer, feed_forward),
+)

@@ -16,7 +16,7 @@ from steelyard.errors import BadUsage, Refused, Unreadable
 from steelyard.planner.allowances import DRIVER_BYTES, communicator_bytes, tokenizer_bytes
 from steelyard.planner.devices import Device, find_device
 from steelyard.planner.distributed_env import DistributedEnv
-from steelyard.planner.draft import AUTO, NGRAM, Draft, draft_from
+from steelyard.planner.draft import AUTO, MTP, NGRAM, Draft, draft_from, own_draft
 from steelyard.planner.estimator import Counts, MemoryEstimator
 from steelyard.planner.options import Options
 from steelyard.planner.placement import Placer, Stage
@@ -154,7 +154,7 @@ def deployment_for(
         return deployment
     assert deployment.model
     try:
-        return replace(deployment, draft=_find_draft(options.draft, deployment.model))
+        return replace(deployment, draft=_find_draft(options.draft, deployment.model, deployment.as_if))
     except (BadUsage, Unreadable):
         raise
     except Refused as refusal:
@@ -185,7 +185,11 @@ def _text_refused(model: Model, device: Device) -> str | None:
     return None
 
 
-def _find_draft(name: str, target: Model) -> Draft:
+def _find_draft(name: str, target: Model, as_if: str | None) -> Draft:
+    if name == MTP:
+        if draft := own_draft(target, as_if):
+            return draft
+        raise Refused(f"{target.checkpoint.name} stores no prediction layer that Steelyard can use")
     if name == NGRAM:
         return Draft()
     if name == AUTO:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from steelyard.checkpoint.join import Model
+from steelyard.checkpoint.reformat import formats_as
 from steelyard.checkpoint.stored import Checkpoint
 from steelyard.planner.placement import Stage
 from steelyard.spec.program import Trace
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from steelyard.checkpoint.draft import DraftDescription
 
 NGRAM = "ngram"
+MTP = "mtp"
 AUTO = "auto"
 LONGEST = 15  # tokens proposed at once, where a draft has no limit of its own
 
@@ -51,3 +53,17 @@ def draft_from(checkpoint: Checkpoint, target: Model, target_tokens: dict[int, s
     from steelyard.checkpoint.draft import join_draft  # which a plan without a draft need not wait for
 
     return Draft(checkpoint.name, *join_draft(checkpoint, target, target_tokens))
+
+
+def own_draft(target: Model, as_if: str | None) -> Draft | None:
+    """The target's prediction layer, if it stores one. `as_if` is the format that the target is planned in."""
+    from steelyard.checkpoint.draft import join_prediction_layer
+
+    joined = join_prediction_layer(target)
+    if not joined:
+        return None
+    model = joined.model
+    if as_if:
+        formats = formats_as(model, as_if, as_if)
+        model = replace(model, formats={weight: formats[weight] for weight in model.formats}, stored={})
+    return Draft(MTP, model, joined.description)

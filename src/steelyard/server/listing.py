@@ -14,6 +14,7 @@ from steelyard.checkpoint.join import Model
 from steelyard.engine.load import Prepared, admit
 from steelyard.planner.deployment import deployment_for
 from steelyard.planner.devices import Device
+from steelyard.planner.draft import MTP
 from steelyard.planner.options import Options
 from steelyard.planner.serving import serving_batch, serving_options, with_server_memory
 from steelyard.server.names import Names
@@ -57,7 +58,7 @@ class Source:
     def on_this_machine(self, downloaded: Prepared) -> "Source":
         """The same model and draft by their absolute paths, which unlike a hub id can never start a download."""
         draft = downloaded.admission.draft
-        draft_name = _path_of(draft.model) if draft and draft.model else self.options.draft
+        draft_name = _path_of(draft.model) if draft and draft.model and draft.name != MTP else self.options.draft
         options = replace(self.options, revision=None, draft=draft_name)
         chosen = downloaded.deployment.device  # `auto` may have passed over a GPU that cannot run this model
         device = self.device if chosen.backend == self.device.backend else chosen

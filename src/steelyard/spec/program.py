@@ -302,9 +302,9 @@ class Program:
     def vocabulary(self) -> int:
         return self.trace.vocabulary
 
-    def work(self, load: Load) -> Work:
-        """What one step of the model's pass must read, send and compute."""
+    def work(self, load: Load, pass_name: str = MODEL) -> Work:
+        """What one step of a pass must read, send and compute."""
         work = Work()
-        for index in self.trace.op_ranges[MODEL]:
+        for index in self.trace.op_ranges[pass_name]:
             self.trace.ops[index].count(work, self, load)
         return work

@@ -6,18 +6,15 @@ from steelyard.backends.backend import Executor
 from steelyard.backends.step import Span
 from steelyard.engine.speculation.drafter import Proposal, WorthAPass
 from steelyard.engine.speculation.gaps import Gaps
-from steelyard.engine.speculation.model_drafter import ModelDrafter, Work
-from steelyard.scheduler.batch import Batch
-from steelyard.spec.program import DRAFT_CONTEXT, MODEL
+from steelyard.engine.speculation.model_drafter import HiddenStateDrafter, Work
 from steelyard.spec.state import pages_for
 
 
-class DFlashDrafter(ModelDrafter):
+class DFlashDrafter(HiddenStateDrafter):
     """A DFlash draft, which drafts a whole block in one pass. The target's step overwrites what that pass caches."""
 
     def __init__(self, executor: Executor, next_stamp: Callable[[], int], gaps: Gaps, mask: int) -> None:
-        super().__init__(executor, next_stamp)
-        self._gaps = gaps
+        super().__init__(executor, next_stamp, gaps)
         self._mask = mask
 
     def _block(self, proposal: Proposal) -> Work:
@@ -38,8 +35,3 @@ class DFlashDrafter(ModelDrafter):
                 if not self._add_token(proposal, results[first + index], params):
                     break
             first += len(all_params)
-
-    def follow(self, batch: Batch, crowded: bool) -> str:
-        for entry in batch.entries.values():
-            self._gaps.record(entry, skipped=crowded)
-        return MODEL if crowded else DRAFT_CONTEXT

@@ -17,7 +17,7 @@ class DraftToken(NamedTuple):
     kind: int  # any small number, such as a class of confidence: the policy learns how often each kind is accepted
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Proposal:
     """One reply's draft tokens for a step. The first three fields are its `DraftRoom`."""
 

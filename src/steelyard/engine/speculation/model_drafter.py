@@ -7,8 +7,10 @@ from typing import NamedTuple
 from steelyard.backends.backend import Executor
 from steelyard.backends.step import Output, SampledToken, SamplingParams, Span, Step
 from steelyard.engine.speculation.drafter import Drafter, DraftToken, Proposal
+from steelyard.engine.speculation.gaps import Gaps
+from steelyard.scheduler.batch import Batch
 from steelyard.scheduler.stamps import check_stamps
-from steelyard.spec.program import DRAFT
+from steelyard.spec.program import DRAFT, DRAFT_CONTEXT, MODEL
 
 _CONFIDENCE_CLASSES = 8
 
@@ -69,3 +71,16 @@ class ModelDrafter(Drafter):
         kind = confidence + _CONFIDENCE_CLASSES if params.temperature else confidence
         proposal.draft_tokens.append(DraftToken(sampled.token, kind))
         return True
+
+
+class HiddenStateDrafter(ModelDrafter):
+    """A drafter whose cache is made of the target's hidden states, in the target's own steps."""
+
+    def __init__(self, executor: Executor, next_stamp: Callable[[], int], gaps: Gaps) -> None:
+        super().__init__(executor, next_stamp)
+        self._gaps = gaps
+
+    def follow(self, batch: Batch, crowded: bool) -> str:
+        for entry in batch.entries.values():
+            self._gaps.record(entry, skipped=crowded)
+        return MODEL if crowded else DRAFT_CONTEXT

@@ -5,9 +5,27 @@ making if that also pays for the draft's pass. Stopping there is what maximises 
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
+
+from steelyard.spec.program import DRAFT, Program
+from steelyard.spec.work import Load
 
 _LONGEST_INTERVAL = 32  # speculative steps between plain ones
 _PRIOR_CHANCE = 0.7  # of a kind of draft token that has not been seen
+_LEAST_ROW_COST = 0.15  # as modelled: more than on a GPU, and less than on a few cores
+
+
+class ModelledCosts(NamedTuple):
+    """Shares of a lone reply's plain step, by the bytes that are read. They stand in for a clock."""
+
+    extra_row: float
+    draft_pass: float
+
+    @classmethod
+    def of(cls, program: Program) -> "ModelledCosts":
+        plain = program.work(Load(1, 1, 0)).read
+        second_row = program.work(Load(1, 2, 0)).read / plain - 1  # which reads more experts
+        return cls(max(second_row, _LEAST_ROW_COST), program.work(Load(1, 1, 0), DRAFT).read / plain)
 
 
 class Average:

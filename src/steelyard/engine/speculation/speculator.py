@@ -11,11 +11,13 @@ from steelyard.engine.request_state import RequestState
 from steelyard.engine.speculation.dflash import DFlashDrafter
 from steelyard.engine.speculation.drafter import Drafter, Proposal
 from steelyard.engine.speculation.gaps import Gaps
+from steelyard.engine.speculation.mtp import MtpDrafter
 from steelyard.engine.speculation.ngram import Ngram
-from steelyard.engine.speculation.policy import Average, DraftPolicy
+from steelyard.engine.speculation.policy import Average, DraftPolicy, ModelledCosts
 from steelyard.engine.speculation.small_model import RecurrentModelDrafter, SmallModelDrafter
 from steelyard.engine.speculation.tally import DraftTally
 from steelyard.models.drafts.dflash import DFlash
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.planner.draft import Draft
 from steelyard.scheduler.batch import Batch, Schedule
 from steelyard.scheduler.kv_cache import KVCache
@@ -33,12 +35,14 @@ class _History:
 
     acceptance: Average = field(default_factory=lambda: Average(0.8, 12))
     rest: int = 0
+    untimed_policy: DraftPolicy = field(default_factory=DraftPolicy)  # which learns from this request alone
 
 
 @dataclass
 class _Round:
     """The drafting for one step."""
 
+    policy: DraftPolicy
     replies: int = 1
     proposals: list[Proposal] = field(default_factory=list)
     passes: int = 0
@@ -54,6 +58,8 @@ class Speculator:
         self.drafter: Drafter = Ngram()
         if isinstance(draft.description, DFlash):
             self.drafter = DFlashDrafter(executor, stamps.take, Gaps(cache), draft.description.mask_token)
+        elif isinstance(draft.description, PredictionLayer):
+            self.drafter = MtpDrafter(executor, stamps.take, Gaps(cache))
         elif draft.model and draft.model.trace.states:
             self.drafter = RecurrentModelDrafter(executor, stamps.take, Gaps(cache))
         elif draft.model:
@@ -64,7 +70,9 @@ class Speculator:
         # While a reply rests, its steps can be launched ahead. An n-gram lookup has no other reason to rest.
         self._longest_rest = 32 if draft.model else 4 if executor.overlaps else 0
         self._histories = WeakKeyDictionary[Request, _History]()
-        self._round = _Round()
+        self._round = _Round(self._policy)
+        # On a GPU a step's rows can tip a near tie, and a prediction layer must not make a lone reply vary with timing.
+        self._modelled = ModelledCosts.of(executor.program) if isinstance(self.drafter, MtpDrafter) else None
 
     def _history(self, request: Request) -> _History:
         if request not in self._histories:
@@ -76,8 +84,10 @@ class Speculator:
     def propose(self, schedule: Schedule, states: Sequence[RequestState]) -> dict[Request, list[int]]:
         """The draft tokens to verify, for the requests that have room for some. `states` are theirs, in order."""
         started = time.perf_counter()
-        self._round = _Round(replies=len(schedule.decodes))
-        if self._policy.wants_plain_step(self._round.replies) and not self.verifies_all:
+        is_untimed = self._modelled and len(schedule.decodes) == 1
+        policy = self._history(states[0].request).untimed_policy if is_untimed else self._policy
+        self._round = _Round(policy, replies=len(schedule.decodes))
+        if policy.wants_plain_step(self._round.replies) and not self.verifies_all:
             return {}
         proposals = [Proposal(*room, state.sampler) for room, state in zip(schedule.draft_rooms, states, strict=True)]
         self.drafter.draft(proposals, self._worth_a_pass)
@@ -94,7 +104,7 @@ class Speculator:
     def _worth_a_pass(self, proposals: Sequence[Proposal], num_tokens: int) -> list[Proposal]:
         worthwhile = []
         for proposal in proposals:
-            chance_so_far = math.prod(self._policy.chance(each.kind) for each in proposal.draft_tokens)
+            chance_so_far = math.prod(self._round.policy.chance(each.kind) for each in proposal.draft_tokens)
             has_rested = not proposal.draft_tokens and self._history(proposal.request).rest
             if self.verifies_all or has_rested or self._pass_pays(proposal, chance_so_far, num_tokens, len(proposals)):
                 worthwhile.append(proposal)
@@ -105,7 +115,7 @@ class Speculator:
     def _pass_pays(self, proposal: Proposal, chance_so_far: float, num_tokens: int, sharing: int) -> bool:
         acceptance = self._history(proposal.request).acceptance.value
         chances = (chance_so_far * acceptance**count for count in range(1, num_tokens + 1))
-        return self._policy.worth_a_pass(chances, self._round.replies, sharing)
+        return self._round.policy.worth_a_pass(chances, self._round.replies, sharing)
 
     def _choose_likeliest(self, proposals: Sequence[Proposal], max_tokens: int) -> None:
         """Set each `num_to_verify`. No token is likelier than the one before it, so the likeliest form prefixes."""
@@ -113,8 +123,8 @@ class Speculator:
         for proposal in proposals:
             chance = 1.0
             for draft_token in proposal.draft_tokens:
-                chance *= self._policy.chance(draft_token.kind)
-                if self.verifies_all or self._policy.worth_verifying(chance, self._round.replies):
+                chance *= self._round.policy.chance(draft_token.kind)
+                if self.verifies_all or self._round.policy.worth_verifying(chance, self._round.replies):
                     candidates.append((chance, proposal))
         candidates.sort(key=lambda candidate: -candidate[0])
         for _, proposal in candidates[:max_tokens]:
@@ -140,17 +150,23 @@ class Speculator:
     def observe(self, batch: Batch, states: Sequence[RequestState], seconds: float | None) -> None:
         """Learn from a committed step. `seconds` is its whole time, drafting included, where that could be measured."""
         drafting = self._round
-        self._round = _Round()
+        self._round = _Round(self._policy)
         for proposal in drafting.proposals:
             if proposal.request in batch.entries:
-                self._judge(proposal, batch.entries[proposal.request].draft_start)
+                self._judge(proposal, batch.entries[proposal.request].draft_start, drafting.policy)
         has_prefill = any(entry.span.start < request.prompt_length for request, entry in batch.entries.items())
-        if seconds is None or not states or has_prefill:
+        if not states or has_prefill:
             return
 
         replies = len(states)
         gains = [max(0, len(request.tokens) - entry.draft_start) for request, entry in batch.entries.items()]
         extra_rows = batch.num_rows - replies
+        if self._modelled and drafting.policy is not self._policy:
+            step_cost = 1 + extra_rows * self._modelled.extra_row
+            drafting_cost = drafting.passes * self._modelled.draft_pass
+            drafting.policy.saw_step(replies, extra_rows, sum(gains), step_cost, drafting.passes, drafting_cost)
+        if seconds is None:
+            return
         self._policy.saw_step(
             replies, extra_rows, sum(gains), seconds - drafting.seconds, drafting.passes, drafting.seconds
         )
@@ -161,11 +177,11 @@ class Speculator:
                     tally.seconds += seconds
                     tally.plain_seconds += tokens * plain_seconds
 
-    def _judge(self, proposal: Proposal, draft_start: int) -> None:
+    def _judge(self, proposal: Proposal, draft_start: int, policy: DraftPolicy) -> None:
         """Compare draft tokens with the tokens that came, which also judges the first that was not verified."""
         history = self._history(proposal.request)
         weight = 1 + history.rest / 10  # a rare sample stands for more, or recovering would take too long
         for draft_token, token in zip(proposal.draft_tokens, proposal.request.tokens[draft_start:], strict=False):
             right = draft_token.token == token
-            self._policy.saw_draft_token(draft_token.kind, right, weight)
+            policy.saw_draft_token(draft_token.kind, right, weight)
             history.acceptance.add(right, weight)

@@ -35,9 +35,12 @@ _MIXER = (
         for where, suffix in {"": "", "experts.{}.": "_exps", "shared_experts.": "_shexp"}.items()
     }
 )
-_MODULES = {"backbone.embeddings": "token_embd", "backbone.norm_f": "output_norm", "norm": "attn_norm"} | {
-    f"mixer.{module}": name for module, name in _MIXER.items()
-}
+_MODULES = {
+    "backbone.embeddings": "token_embd",
+    "backbone.norm_f": "output_norm",
+    "norm": "attn_norm",
+    "post_attention_layernorm": "post_attention_norm",
+} | {f"mixer.{module}": name for module, name in _MIXER.items()}
 
 
 def _read(keys: Config, feed_forward: str = "mlp") -> dict[str, Any]:

@@ -120,6 +120,11 @@ class Parts:
         """A RoPE that turns nothing, for layers without positions. The usual kernels run it, with the heads' norms."""
         return Rope([0.0] * len(self.rope[0].frequencies))
 
+    @property
+    def layer_after_last(self) -> str:
+        """The name of a prediction layer, in DeepSeek's checkpoints and in every GGUF."""
+        return f"model.layers.{self.config.layers}"
+
     def norm(self, name: str, axis: Axis | None = None) -> RmsNorm:
         return RmsNorm.named(name, axis or self.hidden, self.eps, self.norm_offset)
 

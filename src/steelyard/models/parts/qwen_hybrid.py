@@ -9,6 +9,7 @@ from steelyard.blocks.decoder import Block, Decoder
 from steelyard.blocks.delta_net import DeltaNet, Projections
 from steelyard.blocks.experts import Experts
 from steelyard.models.config import Config
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.gguf import plain_keys
 from steelyard.models.parts.dense import Parts, activation, layer_kinds
 from steelyard.models.parts.recurrent import ATTENTION, RECURRENT, decay, quotient, state_format
@@ -127,6 +128,10 @@ class HybridParts(Parts):
             Linear.named(f"{name}.shared_expert_gate", Axis.replicated("gate", 1), self.hidden, role=Role.SENSITIVE),
         )
 
+    def gated_attention(self, layer: str) -> Block:
+        bias = self.config.flag("attention_bias")
+        return self.attention(layer, qkv_bias=bias, out_bias=bias, head_norms=True, gated=True)
+
     def hybrid(
         self,
         projections: Callable[["HybridParts", str], tuple[Projections, Projections]],
@@ -134,7 +139,6 @@ class HybridParts(Parts):
     ) -> Decoder:
         """The whole model. The families differ in how they store a delta net's projections, and in their MLPs."""
         interval = self.config.count("full_attention_interval", 4)
-        bias = self.config.flag("attention_bias")
 
         def usual_kind(index: int) -> str:
             return RECURRENT if (index + 1) % interval else ATTENTION
@@ -143,11 +147,23 @@ class HybridParts(Parts):
 
         def mixer(layer: str, kind: str) -> Block:
             if kind == ATTENTION:
-                return self.attention(layer, qkv_bias=bias, out_bias=bias, head_norms=True, gated=True)
+                return self.gated_attention(layer)
             return self.delta_net(layer, *projections(self, f"{layer}.linear_attn"))
 
         decoder = self.decoder(lambda name, index: (mixer(name, kinds[index]), feed_forward(self, name, index)))
         return replace(decoder, ignored=(*decoder.ignored, r"^(model\.)?mtp\."))
+
+
+def prediction_layer(feed_forward: Callable[[HybridParts, str, int], Block], config: Config) -> PredictionLayer:
+    parts = HybridParts.of(config)
+    if config.from_gguf:
+        layer = parts.layer_after_last
+        return PredictionLayer.in_layer(parts, layer, parts.gated_attention(layer), feed_forward(parts, layer, 0))
+    parts = replace(parts, config=replace(config, names={name for name in config.names if "mtp." in name}))
+    blocks = parts.gated_attention("mtp.layers.0"), feed_forward(parts, "mtp.layers.0", 0)
+    return PredictionLayer.named(
+        parts, blocks, "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+    )
 
 
 def stores_in_gguf(config: Config, module: str) -> bool:

@@ -12,6 +12,7 @@ from steelyard.spec.ops.compressed_attention import *
 from steelyard.spec.ops.elementwise import *
 from steelyard.spec.ops.encoder import *
 from steelyard.spec.ops.gated_streams import *
+from steelyard.spec.ops.hidden_states import *
 from steelyard.spec.ops.hyper_connections import *
 from steelyard.spec.ops.linear import *
 from steelyard.spec.ops.mla import *

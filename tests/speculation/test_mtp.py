@@ -1,0 +1,219 @@
+"""A checkpoint's own prediction layer as its draft."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import steelyard
+from steelyard.backends.cpu.registry import CpuRegistry
+from steelyard.backends.reference.context import Context
+from steelyard.backends.reference.ops.hidden_states import _places
+from steelyard.checkpoint.join import join
+from steelyard.checkpoint.locate import locate
+from steelyard.engine.speculation import mtp as drafter
+from steelyard.spec.program import DRAFT
+from support import converter, mtp, tiny
+from support.headers import edit_tensors, hollow, needs_shared
+from support.inside import make_lag, scheduler_of
+from support.oracle import BOUNDS
+from support.tiers import slow_unless
+
+PROMPT = tiny.tokens(64, vocabulary=128)
+FEW = dict.fromkeys(range(2), 100)  # so few tokens that random weights are often right
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    @functools.cache
+    def model(family):
+        made = mtp.randomised(family)
+        return made, made.save(tmp_path_factory.mktemp(family) / "model")
+
+    return model
+
+
+@pytest.fixture
+def biased_drafts(monkeypatch):
+    """Drafts take the bias too, so that every number of their tokens comes to be accepted."""
+    params_at = drafter.MtpDrafter._params_at
+
+    def biased(proposal, position):
+        params = params_at(proposal, position)
+        params.bias = FEW
+        return params
+
+    monkeypatch.setattr(drafter.MtpDrafter, "_params_at", staticmethod(biased))
+
+
+def assert_drafts_match(model, path, device, monkeypatch):
+    """Past a page's end, after rejected and accepted tokens, and from the prefix cache."""
+    seen = []
+    with steelyard.load(path, device=device, context=128, draft="mtp") as engine:
+        backend = engine.core.local_backend
+        launch = backend.launch
+
+        def watched(step):
+            wait = launch(step)
+            if step.pass_name == DRAFT:
+                (sampled,) = wait()
+                known = list(scheduler_of(engine).running[0].tokens)
+                drafted = seen[-1][1] + [seen[-1][2]] if step.spans[0].start >= len(known) else []
+                seen.append((known, drafted, sampled.token, backend.read(backend.program.trace.ops[-1].logits, 1)))
+            return wait
+
+        monkeypatch.setattr(backend, "launch", watched)
+        for prompt, tokens in ((PROMPT[:27], 12), (PROMPT[:40], 5), (PROMPT[:33], 5)):
+            reply = engine.generate(prompt, max_tokens=tokens, logit_bias=FEW, temperature=4.0, seed=1)
+        totals = engine.core.stats().draft
+    assert reply.usage.cached_tokens == 32 and 0 < totals.accepted < totals.proposed
+    assert {len(drafted) for _, drafted, _, _ in seen} == {0, 1, 2}
+    expected = np.stack([model.draft_logits(known, drafted) for known, drafted, _, _ in seen])
+    assert tiny.mean_kl(expected, np.concatenate([logits for *_, logits in seen])) < BOUNDS[device] / 5
+
+
+@pytest.mark.usefixtures("insisting", "biased_drafts")
+@pytest.mark.parametrize("family", slow_unless(lambda family: family == "qwen3_5_text", mtp.FAMILIES))
+def test_its_guesses_are_those_of_a_plain_implementation(models, family, fast_device, monkeypatch):
+    assert_drafts_match(*models(family), fast_device, monkeypatch)
+
+
+@pytest.mark.usefixtures("insisting", "biased_drafts")
+def test_so_are_the_references(models, monkeypatch):
+    assert_drafts_match(*models("glm4_moe"), "reference", monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("insisting", "biased_drafts")
+def test_so_are_those_of_a_gguf(models, monkeypatch):
+    made = [models(family) for family in ("qwen3_5_moe_text", "glm4_moe", "glm4_moe_lite", "nemotron_h")]
+    converter.convert([folder for _, folder in made])
+    for model, folder in made:
+        assert_drafts_match(model, folder.with_suffix(".gguf"), "cpu", monkeypatch)
+
+
+@pytest.mark.usefixtures("insisting", "biased_drafts")
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_replies_are_the_plain_ones(models, overlapped, monkeypatch):
+    monkeypatch.setattr(CpuRegistry, "chunk", 32)
+    _, path = models("qwen3_5_text")
+    prompts = [PROMPT, PROMPT[:9], [5]]
+    asked = {"device": "cpu", "context": 128, "batch": 3, "threads": 1}
+    choices = {"max_tokens": 40, "logit_bias": FEW, "temperature": 4.0, "seed": 2}
+    with steelyard.load(path, **asked) as plain, steelyard.load(path, draft="mtp", **asked) as engine:
+        expected = plain.generate(prompts, **choices)
+        alone = engine.generate(prompts[1], **choices)
+        device = make_lag(engine) if overlapped else None
+        replies = engine.generate(prompts, **choices)
+    assert replies == expected
+    assert replies[1].draft.accepted == alone.draft.accepted > 10
+    assert not device or device.carried > 40
+
+
+def test_a_lone_replys_steps_do_not_depend_on_the_clock_or_on_earlier_replies(models, biased_drafts, monkeypatch):
+    _, path = models("qwen3_5_text")
+    counts = set()
+    with steelyard.load(path, device="cpu", context=128, draft="mtp", threads=1) as engine:
+        run = engine.core.local_backend.run
+        now = [0.0]
+        monkeypatch.setattr("time.perf_counter", lambda: now[0])
+        for row_cost in (0.0, 5.0, 0.1):
+
+            def timed(step, row_cost=row_cost):
+                now[0] += 1 + row_cost * step.rows
+                return run(step)
+
+            monkeypatch.setattr(engine.core.local_backend, "run", timed)
+            reply = engine.generate(PROMPT[:9], max_tokens=60, logit_bias=FEW, temperature=4.0, seed=3)
+            counts.add((reply.draft.proposed, reply.draft.accepted))
+    ((proposed, accepted),) = counts
+    assert proposed > accepted > 10
+
+
+LETTERS = 7
+
+
+def sentence(first, second, length):
+    """A language in which the last two letters decide the next, and neither says anything of it alone. Its period is 48."""
+    letters = [first, second]
+    while len(letters) < length:
+        letters.append((4 * letters[-2] + 6 * letters[-1]) % LETTERS)
+    return letters
+
+
+def trained():
+    torch.manual_seed(0)
+    model = mtp.Predicting("qwen3_5_text", num_hidden_layers=1, layer_types=["full_attention"], vocab_size=LETTERS + 1)
+    # In so simple a language, attention could find whatever a wrong hidden state lacks.
+    model.inner.base_model.layers[0].self_attn.o_proj.requires_grad_(False).weight.zero_()
+    texts = torch.tensor([sentence(*start, 13) for start in itertools.product(range(LETTERS), repeat=2)])
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(150):
+        batch = texts[torch.randperm(len(texts))[:16]]
+        ids, wanted = batch[:, :-1], batch[:, 2:]
+        states = [model.states(ids)]
+        for _ in range(2):  # from the model's states, and then from its own
+            states.append(model.predict(ids, states[-1][:, :-1]))
+        logits = model.target.lm_head(torch.cat(states)[:, 1:])
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits.transpose(1, 2), wanted.repeat(len(states), 1)).backward()
+        optimizer.step()
+    return model.requires_grad_(False)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("insisting")
+def test_a_trained_layer_is_accepted_unless_it_is_miswired(tmp_path, monkeypatch):
+    path = trained().save(tmp_path / "model")
+    texts = [sentence(first, 1, 13) for first in range(LETTERS)]
+
+    def acceptance(device="cpu"):
+        with steelyard.load(path, device=device, context=32, batch=8, draft="mtp", threads=1) as engine:
+            replies = engine.generate([text[:3] for text in texts], max_tokens=10)
+            totals = engine.core.stats().draft
+        assert [reply.token_ids for reply in replies] == [text[3:] for text in texts]
+        return totals.accepted / totals.proposed
+
+    def swap_inputs(tensors):
+        tensors["mtp.fc.weight"] = tensors["mtp.fc.weight"].roll(64, 1)
+
+    def one_position_early(ctx, cache, span, positions, read_cache=Context.read_cache):
+        return read_cache(ctx, cache, span, _places(cache, span.start - 2) if cache.planes == 1 else positions)
+
+    assert acceptance() > 0.8 and acceptance("reference") > 0.8
+    monkeypatch.setattr(Context, "read_cache", one_position_early)
+    assert acceptance("reference") < 0.3
+    edit_tensors(path, swap_inputs)
+    assert acceptance() < 0.3
+
+
+def test_a_checkpoint_without_one_or_with_part_of_one_is_refused(models, tiny_folder, tmp_path):
+    assert "stores no prediction layer" in steelyard.plan(tiny_folder, device="cpu", draft="mtp").reasons[0]
+    path = models("glm4_moe")[0].save(tmp_path / "model")
+    edit_tensors(path, lambda tensors: tensors.pop("model.layers.2.hnorm.weight"))
+    assert "1 missing tensor: model.layers.2.hnorm" in steelyard.plan(path, device="cpu", draft="mtp").reasons[0]
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "source",
+    slow_unless(
+        lambda source: source.endswith("27B"),
+        [
+            *(f"safetensors/Qwen--{name}" for name in ("Qwen3.8-27B", "Qwen3.5-35B-A3B")),
+            *(f"safetensors/deepseek-ai--DeepSeek-{name}" for name in ("V3", "V3.2")),
+            "safetensors/zai-org--GLM-4.5-Air",
+            "newer/zai-org--GLM-5.3",
+        ],
+    ),
+)
+def test_a_released_layer_is_planned_to_the_byte(source, tmp_path):
+    path, _ = hollow(source, tmp_path)
+    checkpoint = locate(path)
+    left_out = ("visual", "embed_tokens", "shared_head.head")  # the layer's tables are copies of the model's
+    names = [name for name in join(checkpoint)[0].unused if not any(word in name for word in left_out)]
+    plan = steelyard.plan(path, device="cpu", memory="2TB", context=4096, draft="mtp")
+    assert plan.admitted, plan.reasons
+    assert plan.ranks[0].draft_lines["weights"] == sum(checkpoint.table.tensors[name].nbytes for name in names) > 0
