@@ -11,12 +11,18 @@ import steelyard
 from steelyard.backends.cpu.registry import CpuRegistry
 from steelyard.backends.reference.context import Context
 from steelyard.backends.reference.ops.hidden_states import _places
+from steelyard.backends.registry import REGISTRIES
 from steelyard.checkpoint.join import join
 from steelyard.checkpoint.locate import locate
 from steelyard.engine.speculation import mtp as drafter
-from steelyard.spec.program import DRAFT
+from steelyard.planner.deployment import deployment_for
+from steelyard.planner.options import Options
+from steelyard.planner.planner import plan_deployment
+from steelyard.planner.serving import serving_options
+from steelyard.spec import ops
+from steelyard.spec.program import DRAFT, Offload
 from support import converter, mtp, tiny
-from support.headers import edit_tensors, hollow, needs_shared
+from support.headers import edit_config, edit_tensors, hollow, needs_shared
 from support.inside import make_lag, scheduler_of
 from support.oracle import BOUNDS
 from support.tiers import slow_unless
@@ -76,8 +82,8 @@ def assert_drafts_match(model, path, device, monkeypatch):
 
 @pytest.mark.usefixtures("insisting", "biased_drafts")
 @pytest.mark.parametrize("family", slow_unless(lambda family: family == "qwen3_5_text", mtp.FAMILIES))
-def test_its_guesses_are_those_of_a_plain_implementation(models, family, fast_device, monkeypatch):
-    assert_drafts_match(*models(family), fast_device, monkeypatch)
+def test_its_guesses_are_those_of_a_plain_implementation(models, family, monkeypatch):
+    assert_drafts_match(*models(family), "cpu", monkeypatch)
 
 
 @pytest.mark.usefixtures("insisting", "biased_drafts")
@@ -102,7 +108,7 @@ def test_replies_are_the_plain_ones(models, overlapped, monkeypatch):
     prompts = [PROMPT, PROMPT[:9], [5]]
     asked = {"device": "cpu", "context": 128, "batch": 3, "threads": 1}
     choices = {"max_tokens": 40, "logit_bias": FEW, "temperature": 4.0, "seed": 2}
-    with steelyard.load(path, **asked) as plain, steelyard.load(path, draft="mtp", **asked) as engine:
+    with steelyard.load(path, draft="off", **asked) as plain, steelyard.load(path, draft="mtp", **asked) as engine:
         expected = plain.generate(prompts, **choices)
         alone = engine.generate(prompts[1], **choices)
         device = make_lag(engine) if overlapped else None
@@ -136,7 +142,7 @@ LETTERS = 7
 
 
 def sentence(first, second, length):
-    """A language in which the last two letters decide the next, and neither says anything of it alone. Its period is 48."""
+    """A language of period 48, in which the last two letters decide the next, and neither hints at it alone."""
     letters = [first, second]
     while len(letters) < length:
         letters.append((4 * letters[-2] + 6 * letters[-1]) % LETTERS)
@@ -189,10 +195,54 @@ def test_a_trained_layer_is_accepted_unless_it_is_miswired(tmp_path, monkeypatch
     assert acceptance() < 0.3
 
 
+def test_it_is_the_default_unless_the_plan_would_lose_by_it(models, monkeypatch):
+    _, path = models("glm4_moe")
+    plan = functools.partial(steelyard.plan, path, device="cpu", threads=1)
+    plain, drafted = plan(draft="off"), plan()
+    assert (plain.draft, drafted.draft, plan(draft="auto").draft) == (None, "mtp", "mtp")
+    assert drafted.ranks == plan(draft="mtp").ranks
+
+    tight = drafted.ranks[0].total - 1
+    assert plan(memory=tight, draft="mtp").context < plain.context
+    for asked in ({"memory": tight}, {"memory": tight, "context": plain.context}, {"pp": 2}):
+        found = plan(**asked)
+        assert found.admitted and (found.draft, found.context) == (None, plain.context)
+
+    monkeypatch.delitem(REGISTRIES["cpu"].kernels, ops.KeepRecent)
+    assert plan().admitted and not plan().draft
+
+
+def test_a_server_takes_its_room_from_a_cache_that_can_spare_it(models):
+    def served(draft, memory):
+        options = Options.read(device="cpu", threads=1, batch=4, draft=draft, memory=memory)
+        deployment = deployment_for(path, options)
+        return plan_deployment(deployment, serving_options(deployment, options)[0]).plan
+
+    path = models("glm4_moe")[0].save(models("glm4_moe")[1].with_name("long"))
+    edit_config(path, max_position_embeddings=4096)
+    whole = served("off", "1GB").ranks[0].total
+    plain, drafted = served("off", whole), served(None, whole)
+    assert (drafted.draft, drafted.context) == ("mtp", 4096) and 4096 <= drafted.cache_tokens < plain.cache_tokens
+    least = whole - 3 * 4096 * plain.ranks[0].kv_bytes_per_token
+    assert served(None, least).ranks == served("off", least).ranks
+
+
+@pytest.mark.usefixtures("insisting", "biased_drafts")
+@pytest.mark.parametrize("layout", [{"offload": Offload(layers=1)}, pytest.param({"tp": 2}, marks=pytest.mark.slow)])
+def test_a_model_that_is_split_drafts_as_a_whole_one_does(models, layout):
+    _, path = models("qwen3_5_text")
+    replies = []
+    for asked in ({}, layout):
+        with steelyard.load(path, device="cpu", context=64, draft="mtp", threads=1, **asked) as engine:
+            replies.append(engine.generate(PROMPT[:9], max_tokens=30, logit_bias=FEW, temperature=1.0, seed=1))
+    assert replies[0] == replies[1] and replies[0].draft.accepted == replies[1].draft.accepted > 0
+
+
 def test_a_checkpoint_without_one_or_with_part_of_one_is_refused(models, tiny_folder, tmp_path):
     assert "stores no prediction layer" in steelyard.plan(tiny_folder, device="cpu", draft="mtp").reasons[0]
     path = models("glm4_moe")[0].save(tmp_path / "model")
     edit_tensors(path, lambda tensors: tensors.pop("model.layers.2.hnorm.weight"))
+    assert steelyard.plan(path, device="cpu").admitted
     assert "1 missing tensor: model.layers.2.hnorm" in steelyard.plan(path, device="cpu", draft="mtp").reasons[0]
 
 

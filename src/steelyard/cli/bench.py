@@ -218,7 +218,8 @@ def _time(
     exec_worker_unless_driver(options)
     if options.context is not None and options.context < workload.context:
         raise BadUsage(f"these phases need a --context of at least {workload.context}")
-    options = replace(options, context=options.context or workload.context)
+    # A draft gains nothing on random tokens, so there is none unless it is asked for.
+    options = replace(options, context=options.context or workload.context, draft=options.draft or "off")
     if workload.mixed and not options.cache_tokens:
         cache_tokens = workload.mixed_cache_tokens(-(-options.batch // options.dp))
         options = replace(options, cache_tokens=max(cache_tokens, options.context or 0))

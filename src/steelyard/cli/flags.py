@@ -53,7 +53,7 @@ plan = _together(
     option("--kv-dtype", metavar="TYPE", help="The cache's type: f16 (default), bf16, f32, int8 or fp8."),
     option("--threads", type=int, metavar="N", help="CPU threads of a rank. Default: its share of the cores."),
     revision,
-    option("--draft", metavar="DRAFT", help="For speculative decoding: ngram, auto, or a draft MODEL."),
+    option("--draft", metavar="DRAFT", help="For speculative decoding: mtp, ngram, auto, a draft MODEL, or off."),
     option("--tp", type=int, metavar="N", help="Ranks that share out each layer (tensor parallelism)."),
     option("--pp", type=int, metavar="N", help="Stages that share out the layers (pipeline parallelism)."),
     option("--ep", type=int, metavar="N", help="Ranks that share out the experts (expert parallelism)."),

@@ -61,7 +61,7 @@ def obstacles_to_planning(deployment: Deployment, topology: Topology) -> list[Ob
     obstacles += [Obstacle("draft", line) for line in (deployment.draft_refused or "").splitlines()]
     draft = deployment.draft
     if draft and draft.description and draft.description.reads_target and topology.pp > 1:
-        message = "this draft reads the hidden states of several layers, which --pp would part; use --tp instead"
+        message = "this draft reads what several layers read or write, which --pp would part; use --tp instead"
         obstacles.append(Obstacle("draft", message))
     if deployment.model and deployment.model.recipe and topology.ranks > 1:
         obstacles.append(Obstacle("layout", "a model that embeds or reranks runs on one rank only"))

@@ -16,7 +16,7 @@ from steelyard.errors import BadUsage, Refused, Unreadable
 from steelyard.planner.allowances import DRIVER_BYTES, communicator_bytes, tokenizer_bytes
 from steelyard.planner.devices import Device, find_device
 from steelyard.planner.distributed_env import DistributedEnv
-from steelyard.planner.draft import AUTO, MTP, NGRAM, Draft, draft_from, own_draft
+from steelyard.planner.draft import AUTO, MTP, NGRAM, OFF, Draft, draft_from, own_draft
 from steelyard.planner.estimator import Counts, MemoryEstimator
 from steelyard.planner.options import Options
 from steelyard.planner.placement import Placer, Stage
@@ -58,6 +58,24 @@ class Deployment:
     @cached_property
     def format(self) -> str | None:
         return self.as_if or (format_name(self.model) if self.model else None)
+
+    @cached_property
+    def self_drafting(self) -> "Deployment | None":
+        """The deployment with its model's own prediction layer, if it has a whole one and no other draft.
+
+        A model that was downloaded without its prediction layer is left so.
+        """
+        if not self.model or self.draft or self.model.recipe:
+            return None
+        try:
+            draft = own_draft(self.model, self.as_if)
+        except Refused:
+            return None
+        if not (draft and draft.model):
+            return None
+        is_here = self.model.checkpoint.files.is_here
+        was_left_out = all(map(is_here, self.model.files)) and not all(map(is_here, draft.model.files))
+        return None if was_left_out else replace(self, draft=draft)
 
     @property
     def placer(self) -> Placer:
@@ -150,7 +168,7 @@ def deployment_for(
     deployment = Deployment(checkpoint.name, check, model, device, text_refused=_text_refused(model, device))
     if options.format:
         deployment = deployment.in_format(options.format)
-    if not options.draft or model.recipe:
+    if options.draft in (None, OFF) or model.recipe:
         return deployment
     assert deployment.model
     try:
@@ -195,5 +213,5 @@ def _find_draft(name: str, target: Model, as_if: str | None) -> Draft:
     if name == AUTO:
         from steelyard.planner.draft_search import search
 
-        return search(target)
+        return search(target, as_if)
     return draft_from(locate(name), target, tokens_of(target.checkpoint))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 NGRAM = "ngram"
 MTP = "mtp"
 AUTO = "auto"
+OFF = "off"
 LONGEST = 15  # tokens proposed at once, where a draft has no limit of its own
 
 

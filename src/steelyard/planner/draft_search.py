@@ -14,7 +14,7 @@ from steelyard.checkpoint.join import Model
 from steelyard.checkpoint.locate import locate
 from steelyard.checkpoint.vocabulary import tokens_of
 from steelyard.errors import Refused
-from steelyard.planner.draft import Draft, draft_from
+from steelyard.planner.draft import Draft, draft_from, own_draft
 
 MOST_LOOKED_AT = 200
 _SMALLER = 4  # times, at least, for a model to be worth a draft's steps
@@ -36,8 +36,8 @@ def _stored_bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in (path.glob("*.safetensors") if path.is_dir() else [path]))
 
 
-def search(target: Model) -> Draft:
-    """A block draft if there is one, else the smallest model with the target's tokens, else the look-up."""
+def search(target: Model, as_if: str | None) -> Draft:
+    """A block draft, else the target's prediction layer, else the smallest model with its tokens, else the look-up."""
     most = sum(format.weight_bytes(weight) for weight, format in target.formats.items()) // _SMALLER
     tokens = tokens_of(target.checkpoint)
     sizes = {}
@@ -57,5 +57,8 @@ def search(target: Model) -> Draft:
             if wanted and tokens_of(checkpoint):
                 why = "it is the smallest model here with the same tokens"
                 found = replace(draft_from(checkpoint, target, tokens), chosen=why)
+    with suppress(Refused):
+        if own := own_draft(target, as_if):
+            return replace(own, chosen="it is the model's own prediction layer")
     why = "no block draft, and no model of a quarter the size with the same tokens, is beside it or in the hub's cache"
     return found or Draft(chosen=why)

@@ -23,9 +23,12 @@ def plan_deployment(deployment: Deployment, options: Options, command: str = "pl
 def plan_without_advice(deployment: Deployment, options: Options) -> tuple[Deployment, Admission]:
     """The plan, and the deployment that it is of.
 
+    A model's own prediction layer is its draft, unless another or none is asked for, or the plan would lose by it.
     Where it does not fit, `--draft auto` falls back on the look-up, which has no weights, and then it is offloaded.
     """
     admission = make_plan(deployment, options)
+    if admission.plan.admitted and not options.draft and (drafted := _with_own_draft(deployment, admission, options)):
+        return drafted
     draft = deployment.draft
     if not admission.plan.admitted and draft and draft.chosen and draft.model:
         why = f"{draft.name} would suit, but with it {admission.plan.reasons[0]}"
@@ -38,3 +41,16 @@ def plan_without_advice(deployment: Deployment, options: Options) -> tuple[Deplo
     if plan.cards > 1 and could_offload(deployment, options) and not deployment.device.kernels.on_host:
         return deployment, replace(admission, plan=replace(plan, reasons=[*plan.reasons, ONE_RANK_OFFLOADS]))
     return deployment, admission
+
+
+def _with_own_draft(deployment: Deployment, plain: Admission, options: Options) -> tuple[Deployment, Admission] | None:
+    drafted = deployment.self_drafting
+    if not drafted or plain.plan.host:
+        return None
+    admission = make_plan(drafted, options)
+    plan = admission.plan
+    if not (plan.admitted and plan.runnable and plan.context == plain.plan.context):
+        return None
+    # It would give way to a longer context or a larger batch.
+    plan = replace(plan, max_context=plain.plan.max_context, max_sequences=plain.plan.max_sequences)
+    return drafted, replace(admission, plan=plan)

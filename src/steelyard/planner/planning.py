@@ -11,7 +11,7 @@ from steelyard.planner.admission import Verdict, admit, obstacles_to_planning
 from steelyard.planner.ceiling import Ceiling, Roofline, ceiling
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.devices import Device
-from steelyard.planner.draft import MTP, Draft
+from steelyard.planner.draft import MTP, OFF, Draft
 from steelyard.planner.estimator import MemoryEstimator, StagePlan
 from steelyard.planner.host import DEFAULT_LINK, host_peaks
 from steelyard.planner.ledger import LINES
@@ -210,7 +210,7 @@ def _general_notes(deployment: Deployment, options: Options, budget: int) -> Ite
     if options.yarn and deployment.model:
         stretched = deployment.model.decoder.context
         yield f"YaRN makes the model's context {stretched:,} tokens, and changes its replies to short prompts too"
-    if options.draft and deployment.model and deployment.model.recipe:
+    if options.draft not in (None, OFF) and deployment.model and deployment.model.recipe:
         yield f"{deployment.name} generates no text, so it takes no draft"
     if draft and draft.model and draft.name != MTP:
         for note in draft.model.checkpoint.notes:

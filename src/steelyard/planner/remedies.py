@@ -8,6 +8,7 @@ from steelyard.errors import Refused
 from steelyard.planner import capacity
 from steelyard.planner.capacity import USEFUL_CONTEXT
 from steelyard.planner.devices import find_device
+from steelyard.planner.draft import OFF
 from steelyard.planner.options import CACHE_FORMATS, Options
 from steelyard.planner.reasons import Shortfall
 from steelyard.planner.search import Candidate, admitted_layouts
@@ -116,7 +117,7 @@ def _on_one_rank(candidate: Candidate) -> Candidate | None:
 
 
 def _without_draft(candidate: Candidate) -> Candidate | None:
-    if not candidate.options.draft:
+    if candidate.options.draft in (None, OFF):
         return None
     return Candidate(
         replace(candidate.deployment, draft=None, draft_refused=None), replace(candidate.options, draft=None)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from steelyard.planner import capacity
 from steelyard.planner.allowances import server_bytes
 from steelyard.planner.deployment import Deployment
+from steelyard.planner.draft import OFF
 from steelyard.planner.options import Options
 from steelyard.planner.planner import plan_without_advice
 from steelyard.planner.planning import Admission
@@ -29,7 +30,7 @@ def serving_batch(deployment: Deployment, options: Options, *, one_of_several: b
     An offloaded model has a small one, since each sequence brings experts of its own to the CPU.
     """
     kernels = deployment.device.kernels
-    _, alone = plan_without_advice(deployment, replace(options, batch=1))
+    alone = _alone(deployment, options)
     if not (kernels.largest_serving_batch and alone.plan.admitted and deployment.model) or deployment.model.recipe:
         return options.batch
     assert alone.estimator and alone.plan.context
@@ -58,6 +59,11 @@ def serving_batch(deployment: Deployment, options: Options, *, one_of_several: b
     return sequences * replicas
 
 
+def _alone(deployment: Deployment, options: Options) -> Admission:
+    """The plan for one sequence. A draft that was not asked for has no say in the batch or the context."""
+    return plan_without_advice(deployment, replace(options, batch=1, draft=options.draft or OFF))[1]
+
+
 def _offloaded_batch(alone: Admission) -> int:
     """The largest batch that takes little of the card from the weights."""
     estimator = alone.estimator
@@ -78,7 +84,7 @@ def serving_options(
     """
     if options.cache_tokens and (options.context or not one_of_several):
         return options, []
-    _, alone = plan_without_advice(deployment, replace(options, batch=1))
+    alone = _alone(deployment, options)
     if not alone.plan.admitted:  # the refusal is to count the least cache that a server would take
         return replace(options, cache_tokens=options.cache_tokens or options.context), []
     if alone.plan.offload:  # which has defaults of its own
@@ -106,4 +112,12 @@ def serving_options(
     sequences = estimator.limits(context, options.batch).sequences  # of one replica, which has a cache of its own
     wanted = max(context, sequences * tokens_per_sequence)
     cache_tokens = max(context, capacity.max_cache_tokens(estimator, wanted, context, options.batch))
-    return replace(options, context=context, cache_tokens=cache_tokens), notes
+    roomiest = replace(options, context=context, cache_tokens=cache_tokens)
+    if not options.draft and (drafted := deployment.self_drafting):
+        # The prediction layer may take its room from the cache, while that still holds a fair length for each sequence.
+        beside_draft = capacity.max_cache_tokens(drafted.estimator(options), wanted, context, options.batch)
+        smaller = replace(roomiest, cache_tokens=beside_draft)
+        is_enough = beside_draft >= max(context, sequences * min(context, _TOKENS_PER_SEQUENCE))
+        if is_enough and plan_without_advice(deployment, smaller)[1].draft:
+            return smaller, notes
+    return roomiest, notes
