@@ -55,6 +55,10 @@ class _Transport:
     def __init__(self, real: asyncio.Transport) -> None:
         self._real = real
         self._held_by: set[str] = set()
+        # Every frame of a stream calls these, and `__getattr__` takes longer than most of them.
+        self.is_closing = real.is_closing
+        self.get_write_buffer_size = real.get_write_buffer_size
+        self.write = real.write
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
