@@ -69,7 +69,17 @@ def test_the_cpus_layout_is_undone(format):
                 assert np.array_equal(stored_again(held, host.bytes_of(weight)[second]), rig.data[weight][second])
 
 
-def loaded_experts(rig, trace, offload):
+@pytest.fixture(scope="module")
+def gpu():
+    """Its context is held throughout, since making one takes longer than a test."""
+    from steelyard.backends.cuda.driver import primary_context
+
+    uuid = find_device(Options("cuda"), only_planning=True).uuid
+    with primary_context(uuid):
+        yield uuid
+
+
+def loaded_experts(gpu, rig, trace, offload):
     """Each routed weight's bytes on the device, with no kernel compiled but those that load them."""
     from steelyard.backends.cuda.context import Context
     from steelyard.backends.cuda.driver import Session
@@ -78,7 +88,7 @@ def loaded_experts(rig, trace, offload):
 
     program, layout = program_of(rig, trace, offload)
     with ExitStack() as cleanup:
-        session = Session(cleanup, find_device(Options("cuda"), only_planning=True).uuid)
+        session = Session(cleanup, gpu)
         ctx = Context(program, layout, session.allocate_zeroed(layout.nbytes), session.num_sms)
         upload_weights(session, ctx, rig.reader)
         order = slice(None)
@@ -96,25 +106,25 @@ def loaded_experts(rig, trace, offload):
     }
 
 
-def assert_restored(format, width, channels, **fields):
+def assert_restored(gpu, format, width, channels, **fields):
     rig, trace = three_experts(format, width, channels, **fields)
-    expected = loaded_experts(rig, trace, Offload())
-    for section, actual in loaded_experts(rig, trace, Offload(expert_slots=3)).items():
+    expected = loaded_experts(gpu, rig, trace, Offload())
+    for section, actual in loaded_experts(gpu, rig, trace, Offload(expert_slots=3)).items():
         np.testing.assert_array_equal(actual, expected[section], f"{section.role} of {section.weight.shape}")
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format(format):
-    assert_restored(format, 768, 256)
+def test_every_format(gpu, format):
+    assert_restored(gpu, format, 768, 256)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("format", ["Q5_0", "MXFP4-packed", "GPTQ", "BF16", "FP8-small-blocks"])
-def test_widths_that_end_inside_a_span(format):
-    assert_restored(format, 352, 160, fused=True, transposed=format in ("BF16", "FP8-small-blocks"))
+def test_widths_that_end_inside_a_span(gpu, format):
+    assert_restored(gpu, format, 352, 160, fused=True, transposed=format in ("BF16", "FP8-small-blocks"))
 
 
 @pytest.mark.cuda
-def test_rows_that_end_inside_a_panel():
-    assert_restored("F16", 72, 40)
+def test_rows_that_end_inside_a_panel(gpu):
+    assert_restored(gpu, "F16", 72, 40)
