@@ -14,7 +14,7 @@ from steelyard.spec.formats import F16, F32, Format
 from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.program import Program, Trace
 from steelyard.spec.state import Limits
-from steelyard.spec.weights import Axis
+from steelyard.spec.weights import Axis, LowRank, Weight
 
 KERNELS = [
     pytest.param(kernel, id=f"{name}-{kind.__name__}")
@@ -60,6 +60,8 @@ def examples():
     recorded += [ops.ClearUnlessLeader(x, 2), ops.AllReduce(x, 2), ops.AllGather(x, x), ops.Send((x,))]
     recorded += [ops.Receive((x,)), ops.Capture(x, 0, captured), ops.SumSquares(x, x), ops.SumGatedSquares(x, x, 2, x)]
     recorded += [ops.Handover((x,), (x,))]
+    factor = Weight("factor", (x.axis, x.axis))
+    recorded.append(ops.AddLowRank(captured, ((LowRank(1, factor, factor, 1.0),),), (x,)))
     found = defaultdict(dict)
     for op in recorded:
         found[type(op)].setdefault(tuple(path for path, _ in parts(op)), op)

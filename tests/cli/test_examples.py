@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from support import chat, retrieval, tiny, zoo
+from support.lora import Lora
 from support.quantize import quantize
 from support.serving import serve_command
 from support.tiers import slow_unless
@@ -63,6 +64,9 @@ def stand_ins(tmp_path_factory):
         "deepseek-ai/DeepSeek-V3": dense,
     }.items():
         shutil.copytree(same, home / name)
+    lora = Lora(models["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    lora.save(home / "sql")
+    lora.save_gguf(home / "law.gguf")
     retrieval.embedder(home / "sentence-transformers/all-MiniLM-L6-v2")
     retrieval.reranker(home / "cross-encoder/ms-marco-MiniLM-L6-v2")
     for name in ("model", "small", "large"):
@@ -132,6 +136,13 @@ def test_the_python_api(home):
     for example in blocks("python", "usage"):
         exec(example, names)
     assert names["logits"].shape == (3, tiny.SHAPE["vocab_size"])
+
+
+def test_choosing_an_adapter(home, capsys):
+    (example,) = blocks("python", "adapters")
+    exec(example, {})
+    from_peft, from_gguf, base = capsys.readouterr().out.splitlines()
+    assert from_peft == from_gguf != base
 
 
 def test_auditing_a_torch_model():

@@ -10,7 +10,7 @@ from steelyard.backends.step import Output, SamplingParams, Span, Step
 from steelyard.spec.formats import F16
 from steelyard.spec.ops import Buffer, FusedMoe, Route, Router, Rows
 from steelyard.spec.state import Limits, PagedCache
-from steelyard.spec.weights import Axis, Linear
+from steelyard.spec.weights import Axis, Linear, LowRank
 from support.weights import stored
 
 ROW_COUNTS = [*range(1, 18), 63, 64, 65, 513]
@@ -116,6 +116,16 @@ def record_experts(rig, format, experts, scores, top_k, width=256, channels=256,
     out = rig.input(rig.rng.normal(0, 0.5, (513, width)))
     rig.record.add(FusedMoe(x, routes, matrices, down, activation, top_k, activated, out))
     return out
+
+
+def with_updates(rig, linear, adapters):
+    """`adapters` maps each one's number to its rank and format."""
+    updates = []
+    for number, (rank, format) in adapters.items():
+        inner = Axis("rank", rank)
+        factors = (rig.matrix(axes, format) for axes in ([inner, linear.inputs], [linear.outputs, inner]))
+        updates.append(LowRank(number, *factors, scale=number / 2))
+    return Linear(linear.matrix, linear.bias, tuple(updates))
 
 
 def random_scores(rig, experts):

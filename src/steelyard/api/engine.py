@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.api.options import ChatOptions, Prompt, read_request
+from steelyard.api.options import AdapterChoice, ChatOptions, Prompt, adapter_number, read_request
 from steelyard.api.reply import Piece, Reply, ReplyBuilder
 from steelyard.api.tokenizer import Tokenizer
 from steelyard.chat.events import Event
@@ -85,10 +85,11 @@ class Engine:
                     self._add(builder, events)
                     yield builder.piece(output, events)
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    def logits(self, prompt: Prompt, *, adapter: AdapterChoice = None) -> NDArray[np.float32]:
         """The logits after each token of a prompt, a row for each."""
         self._check_ready("generate")
-        return self.core.logits(self._layer.prompt_ids(read_request(prompt, {})))
+        group = RequestGroup(adapter=adapter_number(adapter, self.plan.adapters))
+        return self.core.logits(self._layer.prompt_ids(read_request(prompt, {})), group)
 
     def embed(
         self,
@@ -163,7 +164,8 @@ class Engine:
     def _prepare(self, prompts: Sequence[Prompt], options: ChatOptions, n: int | None) -> list[ReplyBuilder]:
         self._check_ready("generate")
         requests = [read_request(prompt, options, n) for prompt in prompts]
-        group = RequestGroup(sum(request.n for request in requests))
+        adapter = adapter_number(options.get("adapter"), self.plan.adapters)
+        group = RequestGroup(sum(request.n for request in requests), adapter=adapter)
         builders = []
         for request in requests:
             start = Message("assistant")

@@ -1,9 +1,10 @@
 """The keywords of `generate` and `stream`, and the request that they make of a prompt."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from numbers import Integral
-from typing import Any, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from steelyard.api.messages import is_message, read_messages, read_schema, read_tool_choice, read_tools
 from steelyard.backends.step import MAX_TOP_LOGPROBS
@@ -34,6 +35,9 @@ _OTHER_NAMES = {
 }
 
 
+AdapterChoice = str | os.PathLike[str] | Literal[False] | None  # one that `load` was given; False for the base model
+
+
 class ChatOptions(SamplingOptions, total=False):
     """The keywords of `generate` and `stream`, but for `n`. None always means the default."""
 
@@ -43,6 +47,7 @@ class ChatOptions(SamplingOptions, total=False):
     grammar: str | None  # in GBNF or Lark
     logprobs: bool | None
     top_logprobs: int | None
+    adapter: AdapterChoice
 
     suffix: str | None  # for a raw prompt only
 
@@ -98,6 +103,18 @@ def read_request(prompt: Any, options: Mapping[str, Any], n: int | None = None) 
         n=num_choices,
         top_logprobs=_top_logprobs(given),
     )
+
+
+def adapter_number(choice: AdapterChoice, loaded: Sequence[str]) -> int | None:
+    """As `RequestGroup` has it."""
+    if choice is None:
+        return None
+    if choice is False:
+        return 0
+    if not isinstance(choice, str | os.PathLike) or os.fspath(choice) not in loaded:
+        known = ", ".join(loaded) or "none"
+        raise BadUsage(f"adapter is {choice!r:.200}; it must be False, or one of those that were loaded: {known}")
+    return 1 + loaded.index(os.fspath(choice))
 
 
 def _check_keywords(options: Iterable[str]) -> None:

@@ -23,7 +23,7 @@ from steelyard.spec.ops import Buffer
 from steelyard.spec.program import Program
 from steelyard.spec.rope import LongRope, Rope
 from steelyard.spec.state import FixedState, PagedCache
-from steelyard.spec.weights import Axis, LayerNorm, Linear, RmsNorm, Weight
+from steelyard.spec.weights import Axis, LayerNorm, Linear, LowRank, RmsNorm, Weight
 
 # The fields that the rules below allow for. A field that cannot raise a bound, such as a clamp, is only listed.
 KNOWN_FIELDS: dict[type, str] = {
@@ -40,6 +40,7 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.Project: "x linears outs",
     ops.GatedLinear: "x gate up out activation limit",
     ops.LinearAdd: "x linear residual",
+    ops.AddLowRank: "x updates outs",
     ops.Activate: "x activation up out limit",
     ops.Elementwise: "scale factor activation x other piece out",
     ops.MulGate: "gate activation x",
@@ -92,6 +93,7 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.Receive: "outs",
     ops.Handover: "x outs look_up",
     Linear: "matrix bias",
+    LowRank: "adapter a b scale",
     RmsNorm: "scale eps offset",
     LayerNorm: "scale bias eps centered",
     ops.QueryScale: "beta period offset",
@@ -165,8 +167,20 @@ class ActivationBounds:
 
     def product(self, x: Buffer, linear: Linear) -> float:
         """A bound on linear(x)."""
-        length = self._lengths.get(x, math.sqrt(x.width) * (1 if x in self._norms else self.buffers[x]))
-        return length * self.magnitude(x, linear.matrix).row_norm + self._peak(linear.bias)
+        return self._length(x) * self.magnitude(x, linear.matrix).row_norm + self._peak(linear.bias)
+
+    def _length(self, x: Buffer) -> float:
+        """A bound on the length of a row of x, without any norm's scale."""
+        return self._lengths.get(x, math.sqrt(x.width) * (1 if x in self._norms else self.buffers[x]))
+
+    def _low_rank(self, x: Buffer, update: LowRank) -> float:
+        """A bound on update(x), from the longest row of its two factors' product."""
+        a = self._weights.vector(update.a).reshape(update.a.shape).astype(np.float64)
+        b = self._weights.vector(update.b).reshape(update.b.shape)
+        if norm := self._norms.get(x):
+            a *= self._weights.vector(norm.scale) + norm.offset
+        squared_lengths = (b @ (a @ a.T) * b).sum(1)
+        return abs(update.scale) * self._length(x) * float(np.sqrt(np.abs(squared_lengths).max()))
 
     def _peak(self, vector: Weight | None, offset: float = 0) -> float:
         return float(np.abs(self._weights.vector(vector) + offset).max()) if vector else 0
@@ -212,6 +226,9 @@ class ActivationBounds:
             case ops.Project():
                 for linear, out in zip(op.linears, op.outs, strict=True):
                     bound[out] = self.product(op.x, linear)
+            case ops.AddLowRank():
+                for updates, out in zip(op.updates, op.outs, strict=True):
+                    bound[out] += float(np.max([self._low_rank(op.x, update) for update in updates]))
             case ops.Split():
                 bound |= dict.fromkeys(op.outs, bound[op.x])
             case ops.GatedLinear():

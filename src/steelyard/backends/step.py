@@ -82,6 +82,7 @@ class Span:
     num_draft_tokens: int = 0  # at the end of `tokens`
     long_rope: bool = False  # the sequence is past the trained length, so every position takes LongRoPE's long factors
     second_type_from: int = 0  # the position from which an encoder's tokens are of the second type; 0 if none is
+    adapter: int = 0  # the number of the one that applies to its rows; 0 for the base model
 
 
 @dataclass(slots=True)

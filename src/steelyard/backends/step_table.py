@@ -6,6 +6,7 @@
     rows      a `RowEntry` for each live row
     heap      block tables; penalties, then biases, as pairs of a token and a float to subtract; masks
 
+In a program with adapters, the word before each block table is the number of its span's adapter.
 Only the live part is written or uploaded. Whatever lies beyond the header's counts is garbage.
 """
 
@@ -130,9 +131,10 @@ class StepTable:
         self.rows = self.outputs + _words(OutputEntry, limits.outputs)
         self._most_decode_rows = limits.outputs
         self._rolls = bool(program.windows)
+        self._has_adapters = bool(program.trace.updates)
 
         pairs = min(limits.context, vocabulary) + min(MAX_BIASES, vocabulary)
-        heap = pages_for(limits.context) + 2 * pairs + -(-vocabulary // 32)
+        heap = self._has_adapters + pages_for(limits.context) + 2 * pairs + -(-vocabulary // 32)
         self.words = self.rows + _words(RowEntry, limits.rows) + limits.sequences * heap
         self.words += sum(map(limits.window_pages, program.windows))
         if limits.draft:  # every row that is verified has its biases; penalties and masks go a row at a time
@@ -163,6 +165,8 @@ class StepTable:
         rows: list[bytes] = []
         pages: list[int] = []
         for index, span in enumerate(step.spans):
+            if self._has_adapters:
+                pages.append(span.adapter)
             block_table = heap + len(pages)
             carry = span.carry
             entries.append(

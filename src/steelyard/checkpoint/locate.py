@@ -15,7 +15,7 @@ _HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.:-]+)
 _CONFIG = "config.json"
 # Values of general.type that are not "model".
 _GGUF_KINDS = {
-    "adapter": "a LoRA adapter, and adapters are not run; merge it into its base model with llama-export-lora",
+    "adapter": "a LoRA adapter, not a model; name its base model, and give this as --adapter",
     "imatrix": "an importance matrix, not a model",
     "mmproj": "a vision or audio projector, not a model",
 }

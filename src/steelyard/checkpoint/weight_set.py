@@ -70,8 +70,8 @@ def unapplied(files: Files, config: Mapping[str, Any]) -> list[str]:
     reasons = []
     if files.holds(ADAPTER_CONFIG):
         reasons.append(
-            f"{files.label(ADAPTER_CONFIG)} declares a PEFT adapter, such as a LoRA, and adapters are not run; "
-            "merge it into its base model with PEFT's merge_and_unload(), and save that in a folder of its own"
+            f"{files.label(ADAPTER_CONFIG)} declares a PEFT adapter, such as a LoRA; "
+            "name its base model, in a folder that has no adapter, and give this folder as --adapter"
         )
     if shards := list(filter(_DISTRIBUTED_SHARD.fullmatch, files.names)):
         reasons.append(

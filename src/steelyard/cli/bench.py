@@ -177,8 +177,13 @@ def _inputs(arm: "Arm") -> Iterator[str]:
 
 
 def _flags(arguments: dict[str, Any]) -> list[str]:
-    given = {f"--{key.replace('_', '-')}": value for key, value in arguments.items() if value is not None}
-    return [flag if value is True else f"{flag}={value}" for flag, value in given.items() if value is not False]
+    given = [
+        (f"--{key.replace('_', '-')}", value)
+        for key, values in arguments.items()
+        for value in (values if isinstance(values, tuple) else [values])
+        if value is not None and value is not False
+    ]
+    return [flag if value is True else f"{flag}={value}" for flag, value in given]
 
 
 def _measure_peaks(device: "Device", json: bool, alone: bool) -> None:

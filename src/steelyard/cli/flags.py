@@ -54,6 +54,12 @@ plan = _together(
     option("--threads", type=int, metavar="N", help="CPU threads of a rank. Default: its share of the cores."),
     revision,
     option("--draft", metavar="DRAFT", help="For speculative decoding: mtp, ngram, auto, a draft MODEL, or off."),
+    option(
+        "--adapter",
+        multiple=True,
+        metavar="PATH",
+        help="A LoRA of the model, PEFT or GGUF. For serve, may be repeated.",
+    ),
     option("--tp", type=int, metavar="N", help="Ranks that share out each layer (tensor parallelism)."),
     option("--pp", type=int, metavar="N", help="Stages that share out the layers (pipeline parallelism)."),
     option("--ep", type=int, metavar="N", help="Ranks that share out the experts (expert parallelism)."),

@@ -95,6 +95,8 @@ def _rows_of(plan: Plan, rank: Rank, budget: int, where: str = "") -> list[tuple
         if line == "expert_cache" and not rank.expert_cache:
             continue
         lines.append((line, getattr(rank, line), _BASES[plan.basis[line]]))
+        if line == "weights" and rank.adapters:
+            lines.append(("  adapters", rank.adapters, ""))
         if line == "draft":
             lines += [(f"  {name}", nbytes, "") for name, nbytes in rank.draft_lines.items() if nbytes]
     lines += [("total", rank.total, f"{rank.total / max(budget, 1):.0%} of the budget{where}"), ("budget", budget, "")]

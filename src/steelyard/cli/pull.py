@@ -47,6 +47,8 @@ def pull(model: str, json: bool, **arguments: Any) -> None:
     fetch(described)
     if admission.draft and admission.draft.model:
         fetch(admission.draft.model)
+    for adapter in deployment.adapters:
+        fetch(adapter.model)
 
     format = deployment.format
     size = sum(map(files.size, described.files))

@@ -64,6 +64,8 @@ def run(
     settings["reasoning_effort"] = arguments.pop("reasoning_effort")
     no_history = arguments.pop("no_history")
     options = Options.read(**arguments)
+    if len(options.adapter) > 1:
+        raise BadUsage("run takes one --adapter; `steelyard serve` holds several")
     exec_worker_unless_driver(options)
     if prompt is not None and prompt_ids is not None:
         raise BadUsage("give a prompt or --prompt-ids, not both")

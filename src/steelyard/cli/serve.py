@@ -94,6 +94,7 @@ def serve(
         "--name": name,
         "--swap-to": swap_to,
         "--revision": arguments["revision"],
+        "--adapter": arguments["adapter"],
         "--chat-template": arguments["chat_template"],
     }
     if not models and (flag := next(filter(of_one_model.get, of_one_model), None)):

@@ -94,7 +94,7 @@ class EngineCore:
         state = RequestState(prompt_ids, max_tokens, config, text_processor, choice, matcher, detokenizer)
         state.request.branch_points = branch_points
         state.request.branch_tokens = branch_tokens
-        return _in_group(state, group)
+        return self._in_group(state, group)
 
     def prepare_pooled(
         self, token_ids: Sequence[int], second_type_from: int = 0, group: RequestGroup | None = None
@@ -105,7 +105,18 @@ class EngineCore:
         state = RequestState(token_ids, max_tokens=0)
         state.request.indivisible = self.program.trace.needs_whole_texts
         state.request.second_type_from = second_type_from
-        return _in_group(state, group)
+        return self._in_group(state, group)
+
+    def _in_group(self, state: RequestState, group: RequestGroup | None) -> Generation:
+        request = state.request
+        if group:
+            request.group = group
+            request.group_size = group.size
+            request.client = group.client
+            request.cache_salt = group.cache_salt
+        asked = group.adapter if group else None
+        request.adapter = int(bool(self.program.trace.updates)) if asked is None else asked
+        return Generation(state)
 
     def submit(self, *generations: Generation) -> None:
         """Queue requests. It never waits for a step."""
@@ -156,12 +167,12 @@ class EngineCore:
         if probe_at is not None and self._loop.idle:
             time.sleep(min(max(0, probe_at - time.monotonic()), _PROBE_NAP_S))
 
-    def logits(self, prompt_ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, prompt_ids: Sequence[int], group: RequestGroup | None = None) -> NDArray[np.float32]:
         """The logits after each token of a prompt."""
         room_after(prompt_ids, self.limits.context, least=0)
         state = RequestState(prompt_ids, max_tokens=0)
         logits = state.keep_prompt_logits(self._loops[0].head.logits_buffer.width)
-        generation = Generation(state)
+        generation = self._in_group(state, group)
         try:
             with self.running(generation):
                 self.wait(generation)
@@ -325,15 +336,6 @@ class EngineCore:
             time.sleep(_GRAMMAR_NAP_S)
             return True
         return stepped or loop.num_releases != releases
-
-
-def _in_group(state: RequestState, group: RequestGroup | None) -> Generation:
-    if group:
-        state.request.group = group
-        state.request.group_size = group.size
-        state.request.client = group.client
-        state.request.cache_salt = group.cache_salt
-    return Generation(state)
 
 
 def _state_of(generation: Generation) -> RequestState:

@@ -21,6 +21,7 @@ class RequestGroup:
     size: int = 1  # the number of sequences, submitted yet or not
     client: Hashable = None  # equal among the requests of one API key
     cache_salt: bytes = b""  # requests share cached prefixes only where it is equal
+    adapter: int | None = None  # the number of the one to apply, or 0 for none; by default the first, if there is one
 
 
 class Generation:

@@ -45,6 +45,8 @@ class Prepared:
         fetch(self.model)
         if draft and draft.model:
             fetch(draft.model)
+        for adapter in self.deployment.adapters:
+            fetch(adapter.model)
         if not self.model.spare_head:
             return self
         check, model = join(self.model.checkpoint, compare_all=True)

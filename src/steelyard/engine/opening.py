@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from steelyard.backends.backend import Backend, Read
 from steelyard.checkpoint.join import Model
+from steelyard.engine.adapter_reader import beside_adapters
 from steelyard.engine.table_reader import table_of
 from steelyard.engine.weight_loader import weights_of
 from steelyard.planner.deployment import Deployment
@@ -39,6 +40,7 @@ def open_backend(
             backend.open_table = lambda table: table_of(*source_of(table), table)
             with ExitStack() as files:
                 reader = files.enter_context(weights_of(*of_model, progress))
+                reader = files.enter_context(beside_adapters(reader, deployment.adapters, *of_model[1:], progress))
                 if draft:
                     draft_reader = files.enter_context(weights_of(draft, Topology(), 0, progress))
                     backend.open(lambda weight: draft_reader(weight) if weight in draft.formats else reader(weight))

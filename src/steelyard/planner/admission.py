@@ -59,6 +59,7 @@ def obstacles_to_planning(deployment: Deployment, topology: Topology) -> list[Ob
             obstacles.append(Obstacle("layout" if deployment.model else "checkpoint", line))
     obstacles += [Obstacle("device", message) for message in deployment.device.obstacles]
     obstacles += [Obstacle("draft", line) for line in (deployment.draft_refused or "").splitlines()]
+    obstacles += [Obstacle("adapter", line) for line in (deployment.adapter_refused or "").splitlines()]
     draft = deployment.draft
     if draft and draft.description and draft.description.reads_target and topology.pp > 1:
         message = "this draft reads what several layers read or write, which --pp would part; use --tp instead"

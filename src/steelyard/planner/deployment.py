@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from steelyard.checkpoint.format_name import format_name
 from steelyard.checkpoint.generation_config import read_generation_config, refuse_unimplemented
@@ -23,6 +24,9 @@ from steelyard.planner.placement import Placer, Stage
 from steelyard.planner.topology import Topology
 from steelyard.spec.program import Offload
 
+if TYPE_CHECKING:
+    from steelyard.checkpoint.adapter import Adapter
+
 
 @dataclass
 class _Memo:
@@ -30,6 +34,7 @@ class _Memo:
 
     model: Model | None = None
     draft: Draft | None = None
+    adapters: "tuple[Adapter, ...]" = ()
     placer: Placer | None = None
     stages: dict[Topology, list[Stage]] = field(default_factory=dict)
     counts: dict[object, Counts] = field(default_factory=dict)  # by layout, cache type, back end and offload
@@ -47,13 +52,16 @@ class Deployment:
     text_refused: str | None = None  # why the tokenizer or the generation config cannot be run
     extra_host_bytes: int = 0  # what the caller will hold in host memory beside the engine, such as a server
     as_if: str | None = None  # the format that the model is planned in, where that is not the stored one
+    adapters: "tuple[Adapter, ...]" = ()
+    adapter_refused: str | None = None  # why one of those that were asked for cannot be used
 
     _memo: _Memo = field(default_factory=_Memo, repr=False, compare=False)
     _estimators: dict[object, MemoryEstimator] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self._memo.model is not self.model or self._memo.draft is not self.draft:  # `replace` changed one
-            object.__setattr__(self, "_memo", _Memo(self.model, self.draft))
+        memo = self._memo
+        if memo.model is not self.model or memo.draft is not self.draft or memo.adapters is not self.adapters:
+            object.__setattr__(self, "_memo", _Memo(self.model, self.draft, self.adapters))  # `replace` changed one
 
     @cached_property
     def format(self) -> str | None:
@@ -81,8 +89,15 @@ class Deployment:
     def placer(self) -> Placer:
         if self.model is None:
             raise Refused("\n".join(self.check.reasons))
-        self._memo.placer = self._memo.placer or Placer(self.model)
+        self._memo.placer = self._memo.placer or Placer(self._with_adapters(self.model))
         return self._memo.placer
+
+    def _with_adapters(self, model: Model) -> Model:
+        if not self.adapters:
+            return model
+        from steelyard.checkpoint.adapter import with_adapters  # which a plan without one need not wait for
+
+        return with_adapters(model, self.adapters)
 
     def in_format(self, name: str) -> "Deployment":
         """The deployment as if its model were quantized to another format."""
@@ -90,7 +105,7 @@ class Deployment:
         formats = self._memo.formats
         if name not in formats:
             check, model = reformat(self.check, self.model, name)
-            formats[name] = check, _Memo(model, self.draft)
+            formats[name] = check, _Memo(model, self.draft, self.adapters)
         check, memo = formats[name]
         return replace(self, check=check, model=memo.model, as_if=usual_spelling(name), _memo=memo)
 
@@ -168,6 +183,8 @@ def deployment_for(
     deployment = Deployment(checkpoint.name, check, model, device, text_refused=_text_refused(model, device))
     if options.format:
         deployment = deployment.in_format(options.format)
+    if options.adapter:
+        deployment = _join_adapters(deployment, options.adapter)
     if options.draft in (None, OFF) or model.recipe:
         return deployment
     assert deployment.model
@@ -177,6 +194,21 @@ def deployment_for(
         raise
     except Refused as refusal:
         return replace(deployment, draft_refused=str(refusal))
+
+
+def _join_adapters(deployment: Deployment, names: tuple[str, ...]) -> Deployment:
+    from steelyard.checkpoint.adapter import join_adapter
+    from steelyard.checkpoint.adapter_files import locate_adapter
+
+    base = deployment.model
+    assert base
+    try:
+        adapters = tuple(join_adapter(locate_adapter(name), base, number) for number, name in enumerate(names, 1))
+    except (BadUsage, Unreadable):
+        raise
+    except Refused as refusal:
+        return replace(deployment, adapter_refused=str(refusal))
+    return replace(deployment, adapters=adapters)
 
 
 def _device_for_pooling(device: Device, options: Options) -> Device:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from steelyard.backends.layout import Holds, Layout
-from steelyard.spec.program import Space
+from steelyard.spec.program import Program, Space
 
 LINES = ("weights", "expert_cache", "kv_cache", "state", "workspace", "draft", "runtime")
 
@@ -25,6 +25,7 @@ class Rank:
     stage: int
     layers: int
     draft_lines: dict[str, int] = field(default_factory=dict, hash=False)  # what `draft` is the sum of
+    adapters: int = 0  # their part of `weights`
 
 
 def count(layout: Layout, runtime: int, stage: int, layers: int) -> Rank:
@@ -56,7 +57,12 @@ def _sum(layouts: Sequence[Layout], nbytes: int, runtime: int, stage: int, layer
         kv_bytes_per_token=round(growth),
         stage=stage,
         layers=layers,
+        adapters=sum(map(_adapter_bytes, programs)),
     )
+
+
+def _adapter_bytes(program: Program) -> int:
+    return sum(program.weight_bytes(update.a) + program.weight_bytes(update.b) for update in program.trace.updates)
 
 
 def handed_over_bytes(layout: Layout) -> int:

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, TypedDict
@@ -13,7 +13,7 @@ from steelyard.planner.cards import read_bandwidth
 from steelyard.planner.topology import Topology
 from steelyard.spec.formats import BF16, CACHE_INT8, F16, F32, FP8, Format
 from steelyard.spec.program import Offload
-from steelyard.spec.weights import MAX_COUNT
+from steelyard.spec.weights import MAX_ADAPTERS, MAX_COUNT
 from steelyard.units import parse_bytes, parse_tokens, show_bytes, spell_bytes
 
 MAX_BATCH = 32_768
@@ -51,6 +51,7 @@ class LoadArguments(TypedDict, total=False):
     threads: int | None
     revision: str | None
     draft: str | os.PathLike[str] | None
+    adapter: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
     chat_template: str | os.PathLike[str] | None
     tp: int | None
     pp: int | None
@@ -94,10 +95,21 @@ def _offload(value: object, name: str) -> bool | Offload:
     return value
 
 
+def _adapters(value: object, name: str) -> tuple[str, ...]:
+    given: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str | os.PathLike) for each in given):
+        raise BadUsage(f"adapter is {value!r:.80}; it must be a path or a hub id, or a list of those")
+    names = tuple(dict.fromkeys(map(os.fspath, given)))
+    if len(names) > MAX_ADAPTERS:
+        raise BadUsage(f"{len(names):,} adapters are given; the limit is {MAX_ADAPTERS}")
+    return names
+
+
 _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "device": lambda value, name: str(value),
     "devices": lambda value, name: str(value),
     "draft": lambda value, name: str(value),
+    "adapter": _adapters,
     "chat_template": lambda value, name: str(value),
     "memory": parse_bytes,
     "reserve": _reserve,
@@ -136,6 +148,7 @@ class Options:
     threads: int | None = None
     revision: str | None = None
     draft: str | None = None
+    adapter: tuple[str, ...] = ()
     chat_template: str | None = None  # a file; it changes no plan
     tp: int = 1
     pp: int = 1
@@ -203,6 +216,8 @@ class Options:
                 continue
             if field.name == "offload":
                 words += [] if self.offload else ["--no-offload"]
+            elif field.name == "adapter":
+                words += [word for name in self.adapter for word in ("--adapter", name)]
             elif (value := getattr(self, field.name)) != field.default:
                 words += [f"--{field.name.replace('_', '-')}", _spelt(field.name, value)]
         return shlex.join(words)

@@ -74,6 +74,7 @@ class Plan:
     context: int | None
     batch: int
     draft: str | None = None
+    adapters: list[str] = field(default_factory=list)
     cache_tokens: int | None = None  # that one replica's sequences share
     max_context: int | None = None
     max_sequences: int | None = None  # with a whole context of cache each

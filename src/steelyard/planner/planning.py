@@ -198,6 +198,7 @@ def _plan_without_figures(deployment: Deployment, options: Options) -> Plan:
         **asdict(options.topology),
         context=options.context,
         draft=deployment.draft.name if deployment.draft else None,
+        adapters=list(options.adapter),
         batch=options.batch,
     )
 
@@ -217,6 +218,8 @@ def _general_notes(deployment: Deployment, options: Options, budget: int) -> Ite
             yield f"in the draft, {note}"
     if draft and draft.chosen:
         yield f"the draft is {draft.name}: {draft.chosen}"
+    for adapter in deployment.adapters:
+        yield from adapter.notes
     if budget > device.memory and not device.obstacles:
         yield f"the budget is more than the {show_bytes(device.memory)} that {device.product} has available"
     if device.present and (options.host_memory or 0) > device.host_memory > 0:

@@ -14,7 +14,7 @@ _FILL_ORDER = ("weights", "runtime", "draft", "workspace", "state", "kv_cache", 
 class Obstacle:
     """Something that cannot run, whatever the budget."""
 
-    subject: Literal["checkpoint", "layout", "device", "draft", "text", "kernel"]
+    subject: Literal["checkpoint", "layout", "device", "draft", "adapter", "text", "kernel"]
     message: str
 
     def __str__(self) -> str:

@@ -70,6 +70,7 @@ class Batch:
         end = position + 1
         span = Span(_CARRIED, position, request.block_table[: position // PAGE + 1], carry)
         span.long_rope = request.long_rope
+        span.adapter = request.adapter
         owner = request.owner
         output = Carry(self.num_outputs, self.number, owner)
         self.entries[request] = Entry(owner, span, self.num_rows, end, end, output, 1)
@@ -85,6 +86,7 @@ class Batch:
         block_table = request.block_table[: pages_for(last)]
         span = Span(tokens, start, block_table, num_draft_tokens=num_draft_tokens, long_rope=request.long_rope)
         span.second_type_from = request.second_type_from
+        span.adapter = request.adapter
         entry = Entry(request.owner, span, self.num_rows, end, last)
         if end >= len(request.tokens) and request.max_tokens:
             entry.carry = Carry(self.num_outputs, self.number, request.owner)

@@ -10,9 +10,10 @@ from steelyard.spec.state import PAGE
 _PAGE_BYTES = PAGE * struct.calcsize("i")
 
 
-def root_digest(salt: bytes, long_rope: bool) -> bytes:
+def root_digest(salt: bytes, long_rope: bool, adapter: int = 0) -> bytes:
     """The digest that a sequence's first page follows. It is hashed apart, so no salt can pose as a page's digest."""
-    return hashlib.blake2b(salt, digest_size=16, person=b"long root" if long_rope else b"root").digest()
+    kind = b"long root" if long_rope else b"root"
+    return hashlib.blake2b(salt, digest_size=16, person=kind, salt=bytes([adapter])).digest()
 
 
 def prefix_digests(previous: bytes, tokens: Sequence[int]) -> list[bytes]:

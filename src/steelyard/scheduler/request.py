@@ -18,6 +18,7 @@ class Request:
     reads_prompt_rows: bool = False  # the engine runs the head over each chunk of the prompt, before the next step
     indivisible: bool = False  # all of its prompt runs in one step, and none of it comes from the prefix cache
     second_type_from: int = 0  # as in `Span`
+    adapter: int = 0  # as in `Span`; requests share no cached page unless it is equal
     pause_at: int | None = None  # no position from here on is computed, until this changes
     cache_salt: bytes = b""  # requests share cached pages and state snapshots only where it is equal
     branch_points: Sequence[int] = ()  # positions at which later prompts are likely to part from its prompt
@@ -114,7 +115,7 @@ class Request:
         """The hash that names one of its full pages in the prefix cache."""
         known = len(self._digests)
         if page >= known:
-            previous = self._digests[-1] if known else root_digest(self.cache_salt, self.long_rope)
+            previous = self._digests[-1] if known else root_digest(self.cache_salt, self.long_rope, self.adapter)
             self._digests += prefix_digests(previous, self.tokens[known * PAGE : (page + 1) * PAGE])
         return self._digests[page]
 

@@ -58,13 +58,13 @@ class Dispatcher:
         preparation = await self._read(route, request, ticket)
         listed = route.choose(preparation.body, host)
         call = self._call(request, ticket, listed)
-        call.record.model = listed.name
+        call.record.model = listed.base.name
         host.check_serving(listed)
 
         need = route.needs(preparation.body)
         if need == "unloaded":
             await host.unload(listed)
-        elif need == "loaded" or (route.generates and host.residency.is_ready(listed)):
+        elif need == "loaded" or (route.generates and host.residency.is_ready(listed.base)):
             await self._claim(call, claim)
 
         begin = partial(preparation.begin, route, call)
@@ -73,7 +73,7 @@ class Dispatcher:
             return await self._generate(request, call, claim, preparation, handled)
         if isinstance(handled, PooledJob):
             assert call.resident
-            handled = await handled.run(call.resident, call.record)
+            handled = await handled.run(call.resident, call.record, listed.adapter)
         call.record.outcome = "completed"
         claim.close()
         ticket.set_sequences(0)
@@ -118,7 +118,7 @@ class Dispatcher:
         self, call: Call, held: ExitStack, keep_alive: Callable[[], Awaitable[None]] | None = None
     ) -> None:
         """Wait until the call's model is loaded. It stays so until `held` is closed."""
-        claim = held.enter_context(self._host.residency.claiming(call.listed))
+        claim = held.enter_context(self._host.residency.claiming(call.listed.base))
         must_wait = not claim.is_answered
         try:
             patience = limits.SILENT_WAIT_S
@@ -183,7 +183,7 @@ class _Preparation:
         self._job = None
         assert job and call.resident
         try:
-            choices = preparing.prepare(call.model, job.requests, self._ticket, job.cache_salt)
+            choices = preparing.prepare(call.model, job.requests, self._ticket, job.cache_salt, call.listed.adapter)
         except Exception as error:
             self.outcome = while_preparing(error)
             return

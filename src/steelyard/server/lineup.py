@@ -40,13 +40,17 @@ def of_named(
     if both := [model for model in swap_to if model in models[1:]]:
         raise BadUsage(f"{both[0]} is served already, so leave it out of --swap-to")
     every = models + [model for model in dict.fromkeys(swap_to) if name or model != models[0]]
-    if name in every[1:]:
+    if name in [*every[1:], *options.adapter]:
         raise BadUsage(f"--name is for the first model, and {name} is another")
-    of_the_others = replace(options, revision=None, chat_template=None)
-    sources = {
-        names: Source(model, of_the_others if index else options, device, len(models) > 1, chooses_batch)
-        for index, (names, model) in enumerate(zip(name_models(every, name), every, strict=True))
-    }
+    if both := [model for model in every if model in options.adapter]:
+        raise BadUsage(f"{both[0]} is given both as a model and as an adapter")
+    first_names, *other_names = name_models([*every, *options.adapter], name)
+    adapter_names = tuple(other_names[len(every) - 1 :])
+    first = Source(every[0], options, device, len(models) > 1, chooses_batch, adapter_names)
+    sources = {first_names: first}
+    of_the_others = replace(options, revision=None, chat_template=None, adapter=())
+    for names, model in zip(other_names, every[1:], strict=False):
+        sources[names] = replace(first, model=model, options=of_the_others, adapter_names=())
     served = list(sources)[: len(models)]
     lineup = Lineup()
     if swap_to:

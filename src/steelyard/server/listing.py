@@ -11,6 +11,7 @@ import psutil
 from steelyard.backends.host_resources import available_memory
 from steelyard.chat.layer import Capabilities, ChatLayer
 from steelyard.checkpoint.join import Model
+from steelyard.checkpoint.weight_set import ADAPTER_CONFIG
 from steelyard.engine.load import Prepared, admit
 from steelyard.planner.deployment import deployment_for
 from steelyard.planner.devices import Device
@@ -30,6 +31,7 @@ class Source:
     device: Device  # with the memory that it had free before the first load
     one_of_several: bool = False
     chooses_batch: bool = False  # the operator gave none, so that of `options` is only the device's usual one
+    adapter_names: tuple[Names, ...] = ()  # of the adapters in `options`
 
     def admit(self) -> Prepared:
         """Raises `Refused` unless the model can run with the whole budget. It fetches no weights and allocates none."""
@@ -56,10 +58,11 @@ class Source:
         return replace(device, memory=min(device.memory, free)) if device.kernels.on_host else device
 
     def on_this_machine(self, downloaded: Prepared) -> "Source":
-        """The same model and draft by their absolute paths, which unlike a hub id can never start a download."""
+        """The same files by their absolute paths, which unlike a hub id can never start a download."""
         draft = downloaded.admission.draft
         draft_name = _path_of(draft.model) if draft and draft.model and draft.name != MTP else self.options.draft
-        options = replace(self.options, revision=None, draft=draft_name)
+        adapters = tuple(_path_of(adapter.model) for adapter in downloaded.deployment.adapters)
+        options = replace(self.options, revision=None, draft=draft_name, adapter=adapters)
         chosen = downloaded.deployment.device  # `auto` may have passed over a GPU that cannot run this model
         device = self.device if chosen.backend == self.device.backend else chosen
         return replace(self, model=_path_of(downloaded.model), options=options, device=device)
@@ -69,7 +72,8 @@ def _path_of(model: Model) -> str:
     checkpoint = model.checkpoint
     if checkpoint.gguf:
         return str(checkpoint.files.path(min(model.files)).absolute())
-    return str(checkpoint.files.path("config.json").parent.absolute())
+    config = ADAPTER_CONFIG if checkpoint.files.holds(ADAPTER_CONFIG) else "config.json"
+    return str(checkpoint.files.path(config).parent.absolute())
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,8 @@ class Description:
 
 
 class ListedModel:
+    adapter = 0  # the number of the one that its requests take
+
     def __init__(self, names: Names, source: Source, downloaded: Prepared, given_as: str | None = None) -> None:
         self.names = names
         self.name = names.listed
@@ -118,6 +124,16 @@ class ListedModel:
         self.listed_at = int(time.time())
         self._given_as = given_as or source.model
         self.describe(downloaded)
+
+    @property
+    def base(self) -> "ListedModel":
+        """What is loaded for its requests."""
+        return self
+
+    @property
+    def with_adapters(self) -> list["ListedModel"]:
+        """Itself, and then each of its adapters."""
+        return [self, *(_ListedAdapter(names, self, n) for n, names in enumerate(self.source.adapter_names, 1))]
 
     def describe(self, prepared: Prepared) -> None:
         """Take the figures of a new reading of the files. It may measure the device, so keep it off an event loop."""
@@ -130,3 +146,20 @@ class ListedModel:
         self.planned_bytes = max(rank.total for rank in plan.ranks)
         self.host_budget = plan.host_budget or 0
         self.host_bytes = plan.host.total if plan.host else 0  # of a model that is offloaded
+
+
+class _ListedAdapter(ListedModel):
+    """An adapter, which clients choose as they do a model. All but its names and its number are its base's."""
+
+    def __init__(self, names: Names, base: ListedModel, number: int) -> None:
+        self.names = names
+        self.name = names.listed
+        self.adapter = number
+        self._base = base
+
+    @property
+    def base(self) -> ListedModel:
+        return self._base
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)

@@ -67,15 +67,20 @@ class ModelManager:
         return len(self.listed) > 1
 
     @property
+    def named(self) -> list[ListedModel]:
+        """All that clients can choose: the models, each with its adapters."""
+        return [each for model in self.listed for each in model.with_adapters]
+
+    @property
     def loaded(self) -> list[ListedModel]:
         return list(filter(self.is_loaded, self.listed))
 
     def is_loaded(self, model: ListedModel) -> bool:
-        return model in self.residency.residents
+        return model.base in self.residency.residents
 
     def find_for(self, task: Task, name: str) -> ListedModel:
         """As `find`, for a request that only one kind of model can answer. Without a name, the first of that kind."""
-        able = [model for model in self.listed if model.description.task == task]
+        able = [model for model in self.named if model.description.task == task]
         model = able[0] if able and not name else self.find(name)
         advice = f"; this server has {', '.join(each.name for each in able) or 'none'}"
         require_task(model.name, model.description.task, task, advice)
@@ -85,14 +90,14 @@ class ModelManager:
         """The model that a client's name chooses. The name is only compared, and never opened."""
         if not name:
             return self.first
-        listed_as = [model for model in self.listed if model.name == name]
-        for model in listed_as or self.listed:
+        listed_as = [model for model in self.named if model.name == name]
+        for model in listed_as or self.named:
             if name in model.names:
                 return model
-        alike = [model for model in self.listed if model.names.match_in_any_case(name)]
+        alike = [model for model in self.named if model.names.match_in_any_case(name)]
         if len(alike) == 1:
             return alike[0]
-        known = ", ".join(model.name for model in self.listed)
+        known = ", ".join(model.name for model in self.named)
         raise ApiError(404, f"this server has no model {name!r:.80}; it has {known}", "model", "model_not_found")
 
     # Serving
@@ -110,15 +115,15 @@ class ModelManager:
 
     def check_serving(self, model: ListedModel) -> None:
         """Refuse a new request for a model that is being swapped out, or has been."""
-        if model not in self.listed:
+        if model.base not in self.listed:
             raise ApiError(503, "the model has been replaced")
-        if model is self.first and self._paused:
+        if model.base is self.first and self._paused:
             raise ApiError(503, self._paused)
 
     async def unload(self, model: ListedModel) -> None:
         """For a client that is done with a model. One that is in use stays, and so does a server's only model."""
         if self.has_several:
-            await asyncio.shield(self.residency.unload_if_idle(model))
+            await asyncio.shield(self.residency.unload_if_idle(model.base))
 
     # Swapping
 

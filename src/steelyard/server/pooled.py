@@ -41,21 +41,21 @@ class PooledJob:
             if text.is_cut:
                 self.truncated.append(index)
 
-    async def run(self, resident: Resident, record: Record) -> dict[str, Any]:
+    async def run(self, resident: Resident, record: Record, adapter: int) -> dict[str, Any]:
         """Run every text, no more at once than one step takes, and give the reply."""
         at_once = resident.model.core.limits.sequences
         self._ticket.set_sequences(min(len(self._unstarted), at_once))
         record.prompt_tokens = self.num_tokens
         record.outcome = "failed"  # unless it gets to say otherwise
         try:
-            await self._run_all(resident, record)
+            await self._run_all(resident, record, adapter)
         except Exception as error:
             raise while_running(error) from None
         return self._answer(self)
 
-    async def _run_all(self, resident: Resident, record: Record) -> None:
+    async def _run_all(self, resident: Resident, record: Record, adapter: int) -> None:
         ticket = self._ticket
-        group = RequestGroup(len(self._unstarted), ticket.client, ticket.client.cache_salt(""))
+        group = RequestGroup(len(self._unstarted), ticket.client, ticket.client.cache_salt(""), adapter)
         running: dict[int, Generation] = {}
         early: dict[int, NDArray[np.float32]] = {}  # results that wait for an earlier text's
         num_added = 0

@@ -33,10 +33,12 @@ def stored_characters(request: Request) -> int:
     return arguments + sum(len(message.content) + len(message.reasoning) for message in messages)
 
 
-def prepare(model: ServedModel, requests: Sequence[Request], ticket: Ticket, cache_salt: str) -> list[list[Choice]]:
+def prepare(
+    model: ServedModel, requests: Sequence[Request], ticket: Ticket, cache_salt: str, adapter: int
+) -> list[list[Choice]]:
     """The choices of each request. They share one prefix cache, and one turn in the scheduler."""
     sequences = sum(request.n for request in requests)
-    group = RequestGroup(sequences, ticket.client, ticket.client.cache_salt(cache_salt))
+    group = RequestGroup(sequences, ticket.client, ticket.client.cache_salt(cache_salt), adapter)
     choices = []
     for request in requests:
         meter = _Paying(ticket, request)

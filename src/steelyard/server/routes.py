@@ -124,7 +124,7 @@ class _Routes:
         return web.Response(body=exposition, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def plan(self, request: web.Request) -> web.Response:
-        return self._figures(self._host.find(request.query.get("model", "")), self._client(request))
+        return self._figures(self._host.find(request.query.get("model", "")).base, self._client(request))
 
     def _figures(self, model: ListedModel, client: Client) -> web.Response:
         loaded = self._host.loaded

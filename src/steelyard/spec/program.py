@@ -23,7 +23,7 @@ from steelyard.spec.ops import (
 )
 from steelyard.spec.rope import Rope
 from steelyard.spec.state import FixedState, Limits, PagedCache
-from steelyard.spec.weights import Across, Axis, Linear, Weight
+from steelyard.spec.weights import Across, Axis, Linear, LowRank, Weight
 from steelyard.spec.work import Load, Work
 
 T = TypeVar("T")
@@ -158,6 +158,11 @@ class Trace:
     def writers(self) -> dict[Buffer, Op]:
         """The last op to write each buffer that is multiplied, unless the op that multiplies it makes it too."""
         return {op.buffers[-1]: op for op in self.ops if op.buffers[-1] in self.readers}
+
+    @cached_property
+    def updates(self) -> tuple[LowRank, ...]:
+        """What adapters add to the linears."""
+        return self._distinct(LowRank)
 
     @cached_property
     def caches(self) -> tuple[PagedCache, ...]:

@@ -21,6 +21,10 @@ class Recorder:
 
     def add(self, op: Op) -> None:
         """Append an op. A sum that is spread over ranks is all-reduced only when it is read, so once for a block."""
+        for each in ops.with_adapters_apart(op):
+            self._append(each)
+
+    def _append(self, op: Op) -> None:
         shares = op.partial_sums()
         for buffer in op.buffers:
             if self._partial.get(buffer) != shares.get(buffer):

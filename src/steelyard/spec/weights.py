@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from steelyard.spec.formats import Format
 
 MAX_COUNT = 1 << 30  # kernels index positions and channels in 32 bits
+MAX_ADAPTERS = 32  # of one model
 
 
 class Sharding(Enum):
@@ -97,11 +98,26 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """What one LoRA adapter adds to a linear's result: scale * x @ a.T @ b.T."""
+
+    adapter: int  # its number, from 1
+    a: Weight
+    b: Weight
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+
+@dataclass(frozen=True)
 class Linear:
     """y = x @ matrix.T + bias. An expert's has the experts as a first axis."""
 
     matrix: Weight
     bias: Weight | None = None
+    updates: tuple[LowRank, ...] = ()  # of adapters; the recorder makes them an op of their own
 
     @classmethod
     def named(cls, name: str, *axes: Axis, bias: bool = False, role: Role = Role.LINEAR) -> "Linear":

@@ -32,6 +32,7 @@ class DriverPlan:
     model: str
     identity: dict[str, Any]  # of the checkpoint's files
     draft_identity: dict[str, Any] | None
+    adapter_identities: list[dict[str, Any]]
     options: Options
     budget: int
     tied: bool  # whether the output head is the embedding table
@@ -85,6 +86,8 @@ class Worker:
         draft = self.deployment.draft
         if draft and draft.model and plan.draft_identity:
             refuse_another(draft.model.checkpoint, plan.draft_identity, same_machine=on_driver_machine)
+        for adapter, identity in zip(self.deployment.adapters, plan.adapter_identities, strict=False):
+            refuse_another(adapter.model.checkpoint, identity, same_machine=on_driver_machine)
 
         self.admission = make_plan(self.deployment, self.options)
         if not self.admission.plan.admitted:

@@ -3,6 +3,7 @@
 Each is documented by its equation, and `backends/reference/ops` is its executable definition.
 """
 
+from steelyard.spec.ops.adapters import *
 from steelyard.spec.ops.attention import *
 from steelyard.spec.ops.attention_residuals import *
 from steelyard.spec.ops.base import *

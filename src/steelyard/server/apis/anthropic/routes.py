@@ -33,7 +33,7 @@ def _count_tokens(body: bodies.Messages, call: Call) -> Json:
 
 def _choose(body: bodies.Messages, models: ModelManager) -> ListedModel:
     """Agents ask for Anthropic's own models for small tasks and subagents. The reply names the one that answered."""
-    if body.model.startswith("claude-") and not any(body.model in model.names for model in models.listed):
+    if body.model.startswith("claude-") and not any(body.model in model.names for model in models.named):
         ignore("model name", body.model)
         return models.find_for("generate", "")
     return models.find_for("generate", body.model)

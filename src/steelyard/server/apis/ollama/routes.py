@@ -30,7 +30,7 @@ def api(clients: Collection[Client]) -> Api:
         Post("/api/embed", embeddings.Embed, embeddings.embed, choose=model_to("embed")),
         Post("/api/embeddings", embeddings.EmbedOne, embeddings.embed_one, choose=model_to("embed")),
         Post("/api/show", bodies.Show, _show, generates=False, choose=_shown, needs=only_listed),
-        Get("/api/tags", lambda call: {"models": list(map(cards.listed, call.models.listed))}),
+        Get("/api/tags", lambda call: {"models": list(map(cards.listed, call.models.named))}),
         Get("/api/ps", lambda call: {"models": list(map(cards.running, call.models.loaded))}),
         Get("/api/version", lambda call: {"version": VERSION}),
         *(Get(f"/api/{name}", manage, "POST") for name in ("pull", "push", "create", "copy", "blobs/{digest}")),

@@ -8,7 +8,7 @@ from steelyard.server.listing import ListedModel
 
 
 def listing(call: Call) -> Json:
-    cards = [_card(model, call) for model in call.models.listed]
+    cards = [_card(model, call) for model in call.models.named]
     return {"object": "list", "data": cards, "has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
 
 
