@@ -130,20 +130,7 @@ def converted(saved, shared_folder):
 @pytest.fixture(scope="session")
 def lasting_ranks():
     """Ranks' processes serve one load after another, as under torchrun, which spares importing torch for each."""
-    from steelyard.engine.ranks import executor
-    from steelyard.engine.ranks.worker_group import WorkerGroup
-    from steelyard.planner.distributed_env import DistributedEnv
+    from support.lasting_rank import lasting_groups
 
-    groups = {}
-
-    def get_worker_group(ranks):
-        if ranks not in groups or groups[ranks].lost.done():
-            groups[ranks] = workers = WorkerGroup(DistributedEnv.among(ranks))
-            workers.release = lambda: workers.collective_rpc("unload")
-        return groups[ranks]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor, "get_worker_group", get_worker_group)
-        yield
-    for workers in groups.values():
-        workers.close()
+    with pytest.MonkeyPatch.context() as patch, lasting_groups(patch) as group_of:
+        yield group_of

@@ -45,8 +45,8 @@ class TestAgainstOneRank:
     def test_smollm2(self, smollm, layout):
         assert_as_one_rank(smollm, "cpu", layout, tiny.tokens(48, vocabulary=4000), 16)
 
-    def test_replicas_share_out_the_prompts_and_keep_their_prefixes(self, tiny_folder):
-        asked = {"device": "cpu", "context": 128, "batch": 4}
+    def test_replicas_share_out_the_prompts_and_keep_their_prefixes(self, tiny_folder, fast_device):
+        asked = {"device": fast_device, "context": 128, "batch": 4}
         prompts = [tiny.tokens(70 + seed, seed) for seed in range(4)]
         sampled = {"max_tokens": 9, "temperature": 0.8, "seed": 3}
         with steelyard.load(tiny_folder, **asked) as one, steelyard.load(tiny_folder, **asked, dp=2) as two:
@@ -54,6 +54,30 @@ class TestAgainstOneRank:
             assert [each.counts.generated_tokens for each in schedulers_of(two)] == [18, 18]
             assert [two.generate(prompt, max_tokens=1).usage.cached_tokens for prompt in prompts] == [64] * 4
             assert (two.logits(prompts[0]) == one.logits(prompts[0])).all()
+
+    @pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}, {"pp": 2}], ids=str)
+    def test_steps_run_ahead_on_a_device_that_overlaps_them(self, lasting_ranks, tiny_folder, layout):
+        """A pipeline's first stage has no tokens to carry. The penalty makes a head wait for the step before."""
+        asked = {"device": "cpu", "context": 64, "batch": 4}
+        prompts = [tiny.tokens(5 + seed, seed) for seed in range(4)]
+        workers = lasting_ranks(2)
+        workers.collective_rpc("lag_in_next_load")
+        with steelyard.load(tiny_folder, **asked) as one, steelyard.load(tiny_folder, **asked, **layout) as two:
+            for sampled in ({"max_tokens": 9}, {"max_tokens": 9, "repetition_penalty": 1.3}):
+                assert two.generate(prompts, **sampled) == one.generate(prompts, **sampled)
+            assert [count > 0 for count in workers.collective_rpc("carried_tokens")] == ["pp" not in layout] * 2
+
+    @pytest.mark.cuda
+    @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}, {"pp": 4}, {"dp": 2, "tp": 2}], ids=str)
+    def test_a_ragged_batch_on_a_gpu(self, tmp_path, layout):
+        """Replies end one by one, so each graph has idle rows, and a pipeline has micro-batches of every size."""
+        model = tiny.build(num_hidden_layers=4)
+        prompts = [tiny.tokens(100 - 9 * seed, seed) for seed in range(11)]
+        with steelyard.load(tiny.save(model, tmp_path), device="cuda", context=112, batch=12, **layout) as engine:
+            for prompt, reply in zip(prompts, engine.generate(prompts, temperature=0), strict=True):
+                rows = tiny.logits(model, prompt + reply.token_ids)[len(prompt) - 1 : -1]
+                gaps = rows.max(1) - rows[range(len(rows)), reply.token_ids]
+                assert len(gaps) > 10 and gaps.max() <= 2 * (2 * BOUNDS["cuda"]) ** 0.5
 
     def test_a_hybrid_whose_value_heads_the_converter_reordered(self, converted):
         assert_as_one_rank(converted[HYBRID], "cpu", {"tp": 2}, tiny.tokens(90))

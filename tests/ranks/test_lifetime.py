@@ -9,23 +9,16 @@ import sys
 import time
 from contextlib import suppress
 
-import numpy as np
 import openai
 import psutil
 import pytest
 
 import steelyard
-from steelyard.backends.step import Span, Step
 from steelyard.engine.load import prepare
-from steelyard.planner.devices import find_device
 from steelyard.planner.options import Options
-from steelyard.planner.topology import Topology
-from steelyard.spec.ops import AllReduce
-from steelyard.spec.state import Limits
 from support.command import COMMAND
 from support.command import steelyard as command
 from support.headers import edit_config
-from support.rig import Rig
 
 RUN = "--device", "cpu", "--context", "64", "--prompt-ids", "1,2,3", "--max-tokens", "8", "--json"
 
@@ -155,30 +148,3 @@ def test_ranks_that_a_launcher_started_on_one_machine_listen_on_loopback_only(ti
 def test_a_layout_that_is_not_torchruns_is_bad_usage(tiny_folder):
     started = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4", "RANK": "0", "LOCAL_RANK": "0"}
     assert "torchrun started 4" in command("run", tiny_folder, *RUN, "--tp", 2, status=2, env=started).stderr
-
-
-@pytest.mark.cuda
-def test_nccl_with_one_rank(monkeypatch):
-    """It works on the arena, in order with the kernels on either side, and on loopback whatever a cluster has set."""
-    from steelyard.engine.ranks import communicator
-
-    for name in communicator._NCCL_ON_LOOPBACK:
-        monkeypatch.setenv(name, "")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "^lo")
-
-    rig = Rig()
-    values = rig.rng.integers(-128, 128, (200, 64)).astype(np.float32) / 16  # which any 16-bit operand holds exactly
-    x = rig.input(values)
-    rig.record.add(AllReduce(x, 1))
-    out = rig.record.activate(x, "relu", x.axis)
-    with rig.open("cuda", [out], Limits(200, 1, 200, 1)) as backend:
-        communicator.use_gpu(find_device(Options("cuda")).uuid)
-        backend.communicator = communicator.TorchCommunicator(
-            communicator.start_store()[0], "test", Topology(), 0, nccl=True, one_machine=True
-        )
-        for rows in (1, 200, 7):
-            backend.run(Step(rows, [Span(range(rows), 0, range(7))], []))
-            np.testing.assert_array_equal(backend.read(out, rows), values[:rows].clip(0))
-        assert backend.communicator.broadcast_from_last_rank(np.int32([[4, 5]])).tolist() == [[4, 5]]
-        assert listening_addresses([psutil.Process()]) == {"127.0.0.1"}
-        backend.communicator.close()

@@ -98,6 +98,11 @@ def test_a_slow_rank_is_waited_for_and_a_deadlocked_one_is_not(workers):
         workers.collective_rpc("deadlock")
 
 
+def test_a_broken_link_between_living_ranks_ends_them(workers):
+    with pytest.raises(RankLost, match=r"rank 1 failed: .*NCCL: remote error; the other ranks were stopped"):
+        workers.collective_rpc("break_link")
+
+
 def test_a_rank_on_another_machine_is_judged_by_its_heartbeat():
     def seconds_until_stalled(own):
         return heartbeat.BEAT_S * next(checks for checks in range(1, 10_000) if own.check())

@@ -117,10 +117,11 @@ def test_a_block_draft_for_another_target_is_refused(pairs, changes, cause, tmp_
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("insisting", "lasting_ranks")
+@pytest.mark.filterwarnings("ignore:.*share each GPU")
 @pytest.mark.parametrize(
     ("draft", "layout"), [("ngram", "pp"), ("model", "pp"), ("model", "tp"), ("block", "tp"), ("block", "dp")]
 )
-def test_on_several_ranks_a_draft_proposes_what_it_does_on_one(pairs, draft, layout, monkeypatch):
+def test_on_several_ranks_a_draft_proposes_what_it_does_on_one(pairs, draft, layout, fast_device, monkeypatch):
     guesses, propose = defaultdict(list), Speculator.propose
 
     def noting(speculator, *arguments):
@@ -129,13 +130,16 @@ def test_on_several_ranks_a_draft_proposes_what_it_does_on_one(pairs, draft, lay
         return chosen
 
     monkeypatch.setattr(Speculator, "propose", noting)
-    pair = pairs("qwen3_5_moe_text")
-    asked = {"device": "cpu", "context": 99, "draft": pair.drafts[draft]}
+    sharded_on_gpu = (fast_device, layout) == ("cuda", "tp")
+    pair = pairs("qwen3" if sharded_on_gpu else "qwen3_5_moe_text")  # half of its experts' width is no multiple of 8
+    asked = {"device": fast_device, "context": 99, "draft": pair.drafts[draft]}
     choices = {"max_tokens": 40, "logit_bias": dict.fromkeys(range(4), 12) if draft == "ngram" else {}}
     with steelyard.load(pair.path, **asked) as one, steelyard.load(pair.path, **asked, **{layout: 2}) as several:
         expected, reply = (engine.generate(PROMPT, **choices) for engine in (one, several))
         on_one, on_several = guesses.values()
-        assert reply == expected and on_several == on_one and any(on_one)
+        assert reply == expected and any(on_one)
+        differences = sum(ours != theirs for ours, theirs in zip(on_several, on_one, strict=True))
+        assert differences <= (len(on_one) // 10 if sharded_on_gpu else 0)  # sums in BF16 tip near ties
         assert reply.draft.accepted or draft == "block"
         own = one.plan.ranks[0].draft_lines["weights"]
         held = [rank.draft_lines["weights"] for rank in several.plan.ranks]

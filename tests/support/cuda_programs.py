@@ -113,6 +113,8 @@ def every_op(format="Q4_0", cache_format=F16, with_entries=True):
     residual = record_experts(rig, format, Axis("experts", 4), random_scores(rig, 4), top_k=2)
     rec.add(ops.ClearUnlessLeader(residual, 2))
     rec.linear_add(residual, attended, rig.linear(256, 256, "R4", bias="F32"))
+    rec.add(ops.AllReduce(residual, 2))
+    rec.add(ops.AllGather(residual, rig.noise(256)))
     rec.linear_add(residual, _record_delta_net(rig), rig.linear(256, 64, "GPTQ-reordered"), rig.norm(256))
     normed = rec.normalize(residual, rig.norm(256))
     gated = rec.gated_linear(normed, rig.linear(256, 256, format), rig.linear(256, 256, format))

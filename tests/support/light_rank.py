@@ -1,10 +1,13 @@
 """A real rank's process without torch or a model, so that it starts quickly. Run as a script, it is one."""
 
 import ctypes
+import signal
 import sys
 import time
+from unittest.mock import Mock
 
 from steelyard.engine.ranks import heartbeat, launch, worker_process
+from steelyard.engine.ranks.rpc import CommunicationError
 from steelyard.engine.ranks.worker import Worker
 from steelyard.engine.ranks.worker_group import WorkerGroup
 from steelyard.planner.distributed_env import DistributedEnv
@@ -40,6 +43,12 @@ class LightWorker(Worker):
         while time.monotonic() < end:
             pass
 
+    def break_link(self):
+        """Rank 1's link breaks, and both wait as in a collective, with their heartbeats going on."""
+        if self.env.rank == 1:
+            self._device_communicator = Mock(**{"check.side_effect": CommunicationError("NCCL: remote error")})
+        signal.pause()
+
     def deadlock(self):
         if self.env.rank == 1:
             ctypes.PyDLL(None).pause()  # a call through PyDLL keeps the interpreter's lock
@@ -47,4 +56,5 @@ class LightWorker(Worker):
 
 if __name__ == "__main__":
     worker_process.BEAT_S /= 5  # so that no check of an impatient driver misses one
+    worker_process._ROOT_CAUSE_WAIT_S = 0
     worker_process.run_worker(LightWorker, int(sys.argv[1]))

@@ -73,12 +73,13 @@ class Rig:
         return lambda offset, into: np.copyto(into, self.data[weight][offset : offset + len(into)])
 
     @contextmanager
-    def open(self, device, results, limits, cache_format=F16, threads=2, shard=None, offload=None):
+    def open(self, device, results, limits, cache_format=F16, threads=2, shard=None, offload=None, communicator=None):
         trace = self.finish(*results)
         program = Program(trace, self.formats, cache_format, limits, shard or ShardPosition(), offload or Offload())
         assert REGISTRIES[device].missing(program) == []
         found = find_device(Options(device, threads=threads), only_planning=True)
         backend = found.new_backend(program, lay_out(program, REGISTRIES[device]))
+        backend.device_communicator = communicator
         try:
             backend.open(self.reader)
             yield backend

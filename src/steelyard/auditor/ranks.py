@@ -1,8 +1,10 @@
 """One rank's part in the audit of several. Each runs the same exercises in step, and measures its own process."""
 
+import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -24,18 +26,19 @@ class _LockstepExecutor(Executor):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self.program = whole_program(worker.deployment, worker.admission)
+        self._store = worker.rendezvous()
+        self._keys = map(str, count())
 
     def run(self, step: Step) -> list[SampledToken]:
-        stamps = np.zeros((self.program.limits.outputs, 3), np.int32)
-        for index, sampled in enumerate(self._worker.run(step)):
-            stamps[index] = sampled[:3]
-        assert self._worker.communicator
-        stamps = self._worker.communicator.broadcast_from_last_rank(stamps)
+        own = self._worker.run(step)
+        key = next(self._keys)
+        if self._worker.env.rank == self._worker.env.ranks - 1:
+            self._store.set(key, json.dumps([sampled[:3] for sampled in own]))
+        stamps = json.loads(self._store.get(key))
         certain = Logprobs(0.0, [])  # a draft proposes no token that lacks a log-probability
-        rows = stamps[: len(step.outputs)].tolist()
         return [
             SampledToken(token, number, owner, None if output.params.logprobs is None else certain)
-            for output, (token, number, owner) in zip(step.outputs, rows, strict=True)
+            for output, (token, number, owner) in zip(step.outputs, stamps, strict=False)  # a pass may not sample
         ]
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:

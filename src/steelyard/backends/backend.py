@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from steelyard.backends.collective import DeviceCommunicator, HostCommunicator
 from steelyard.backends.layout import Holds, Layout, Region
 from steelyard.backends.step import SampledToken, Step
-from steelyard.spec.ops import Buffer, Exchange, Handover
+from steelyard.spec.ops import Buffer, Handover
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
@@ -18,13 +19,6 @@ from steelyard.spec.weights import Weight
 Read = Callable[[int, NDArray[np.uint8]], None]
 # gather(offsets, nbytes) returns a copy of so many of a weight's stored bytes from each offset on, as [offset, byte].
 Gather = Callable[[NDArray[np.int64], int], NDArray[np.uint8]]
-
-
-class Communicator(Protocol):
-    """How a rank reaches the others."""
-
-    def exchange(self, op: Exchange, live: Callable[[Buffer], Any], stream: int | None = None) -> None:
-        """Run a collective. `live` gives a buffer's live rows on the host or the GPU, where work goes on `stream`."""
 
 
 class ExpertCache(Protocol):
@@ -91,10 +85,12 @@ class Backend(Executor):
     gpu: str | None = None  # the UUID of the planned GPU; set before `open`, for a back end that runs on one
     host_parts: "Sequence[Backend]" = ()  # once open, what holds the arena of each of `layout.parts`, in that order
     expert_cache: ExpertCache | None = None  # once open, where the experts are in host memory
-    communicator: Communicator  # set before the first step, for a program that has exchanges
     hand_over: Callable[[Handover], None]  # set before `open`, for a program that has handovers
     # Set before `open`: what keeps a table's files open. Without it, a table on disk is read through `open`'s reader.
     open_table: Callable[[Weight], AbstractContextManager[Gather]] | None = None
+    # For a program that has exchanges, the one that suits the back end is set before `open`.
+    communicator: HostCommunicator
+    device_communicator: DeviceCommunicator | None = None
 
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         self.program = program

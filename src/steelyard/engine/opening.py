@@ -23,7 +23,9 @@ def open_backend(
     rank: int,
     progress: Callable[[int], None],
     stand_in: StandIn | None = None,
+    connect: Callable[[Backend], None] = lambda backend: None,
 ) -> Backend:
+    """`connect` gives the back end its communicator."""
     assert deployment.model and admission.estimator
     stage = admission.of_rank(rank)
     backend = deployment.device.new_backend(stage.program, stage.layout)
@@ -34,6 +36,7 @@ def open_backend(
         return (draft, Topology(), 0) if draft and weight in draft.formats else of_model
 
     try:
+        connect(backend)
         if stand_in:
             backend.open(stand_in(stage.program))
         else:

@@ -81,6 +81,8 @@ def _unsupported(deployment: Deployment, estimator: MemoryEstimator, stages: Seq
     elif topology.has_exchanges and device.present and not find_spec("torch"):
         message = "several ranks need torch; install Steelyard with its extra, as `pip install '.[ranks]'`"
         yield Obstacle("layout", message)
+    elif topology.has_exchanges and device.uuid and device.ranks_per_device == 1 and not find_spec("nccl"):
+        yield Obstacle("layout", "several cards need nccl4py; install Steelyard as `pip install '.[cuda,ranks]'`")
     if topology.ranks > 1 and estimator.offload.kinds:
         yield Obstacle("layout", ONE_RANK_OFFLOADS)
     if deployment.text_refused:

@@ -12,6 +12,10 @@ REQUEST_BYTES = 96 << 20  # the cap on the bodies, prompts and unread replies th
 RESPONSE_STORE_BYTES = 32 << 20  # the cap on the responses that a server stores for `previous_response_id`
 TOKEN_CACHE_BYTES = 16 << 20  # the cap on the ids of the texts that chats have held
 
+NCCL_CHANNELS = 32  # the most that a communicator gets, where NCCL would take up to 64
+_NCCL_CODE_BYTES = 200 << 20
+_NCCL_COMMUNICATOR_BYTES = NCCL_CHANNELS * ((14 + 10) << 20)  # measured with one rank; estimated for a link's buffers
+
 _RESIDENT_PER_STORED_BYTE = {SERIALIZED: 13, TEKKEN: 6, SENTENCEPIECE: 50, VOCABULARY: 21}
 
 
@@ -36,10 +40,10 @@ def server_bytes(vocabulary: int) -> int:
     return (64 << 20) + REQUEST_BYTES + RESPONSE_STORE_BYTES + GRAMMAR_BYTES + 450 * vocabulary
 
 
-def communicator_bytes(on_host: bool, shared_device: bool) -> int:
-    """Bytes that one of several ranks holds on its device for `torch.distributed`. Only NCCL's are not measured."""
+def communicator_bytes(on_host: bool, nccl_communicators: int) -> int:
+    """Bytes that one of several ranks holds on its device to reach the others: torch's on a host, NCCL's on a GPU."""
     if not on_host:
-        return (96 if shared_device else 96 + 512) << 20
+        return _NCCL_CODE_BYTES + nccl_communicators * _NCCL_COMMUNICATOR_BYTES if nccl_communicators else 0
     return (480 if _torch_is_built_for_cuda() else 200) << 20
 
 

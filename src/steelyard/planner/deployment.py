@@ -140,7 +140,9 @@ class Deployment:
                 available = max(0, available - (driver_bytes + DRIVER_BYTES) // device.ranks_per_device)
             # Ranks that `torchrun` started need torch to find their driver, even if they exchange nothing.
             holds_torch = topology.has_exchanges or (on_host and DistributedEnv.among(topology.ranks).launched)
-            extra_runtime_bytes = communicator_bytes(on_host, device.ranks_per_device > 1) if holds_torch else 0
+            groups = max(len(stage.trace.group_sizes) for stage in stages) + (topology.pp > 1)
+            nccl_communicators = groups if device.ranks_per_device == 1 else 0
+            extra_runtime_bytes = communicator_bytes(on_host, nccl_communicators) if holds_torch else 0
         else:
             extra_runtime_bytes = driver_bytes if on_host else 0
 

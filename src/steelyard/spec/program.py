@@ -5,10 +5,13 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import cached_property
 from itertools import pairwise
-from typing import Literal, TypeVar
+from types import UnionType
+from typing import Any, Literal, TypeVar
 
 from steelyard.spec.formats import Format
 from steelyard.spec.ops import (
+    AllGather,
+    AllReduce,
     Buffer,
     Embed,
     Exchange,
@@ -218,22 +221,32 @@ class Trace:
 
     @cached_property
     def segments(self) -> dict[str, list[tuple[range, Exchange | Handover | None]]]:
-        """Each of `op_ranges`, as runs of ops that a back end does alone, each with the op that follows it.
+        """What a back end on the host does alone, between the ops that Python must run."""
+        return self.cut_at(Exchange | Handover)
+
+    def cut_at(self, kind: type[Op] | UnionType) -> dict[str, list[tuple[range, Any]]]:
+        """Each of `op_ranges`, as the runs between ops of a kind, each with the op that follows it or None.
 
         A pass that follows another begins with the same runs, so the two share what is prepared for those.
         """
-        segments: dict[str, list[tuple[range, Exchange | Handover | None]]] = {}
+        segments: dict[str, list[tuple[range, Op | None]]] = {}
         for each in self.passes:
             name = each.name
             segments[name] = segments[each.follows].copy() if each.follows else []
             indices = self.op_ranges[name][-len(each.ops) :]
             start = indices.start
             for index in indices:
-                if isinstance(op := self.ops[index], Exchange | Handover):
+                if isinstance(op := self.ops[index], kind):
                     segments[name].append((range(start, index), op))
                     start = index + 1
             segments[name].append((range(start, indices.stop), None))
         return segments
+
+    @cached_property
+    def group_sizes(self) -> set[int]:
+        """How many ranks take part in its sums and gathers."""
+        sums = {op.ranks for op in self.ops if isinstance(op, AllReduce)}
+        return sums | {op.x.axis.ranks for op in self.ops if isinstance(op, AllGather)}
 
     @cached_property
     def active_share(self) -> float:

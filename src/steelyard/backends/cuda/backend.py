@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from steelyard.backends.backend import Backend, Read
 from steelyard.backends.bounds import ActivationBounds
+from steelyard.backends.collective import Collective
 from steelyard.backends.cuda.buckets import SMALL_M_ROWS, UNBOUNDED
 from steelyard.backends.cuda.common.workspace import WORKSPACE
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.cublas import ROW_STEP, Cublas
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.expert_cache import CudaExpertCache, OffloadedWeights
+from steelyard.backends.cuda.graph_shapes import joins_head
 from steelyard.backends.cuda.graphs import BoundCall, BoundOp, Segment, enqueue
 from steelyard.backends.cuda.launch import Call, EachBatch, FetchGuests, Gemm, Launch, Shape
 from steelyard.backends.cuda.magnitudes import DeviceWeights
@@ -29,21 +31,9 @@ from steelyard.backends.reference.decode import decode
 from steelyard.backends.step import SampledToken, Step
 from steelyard.backends.step_table import WORD, ResultEntry, StepTable, read_results
 from steelyard.spec.formats import F32
-from steelyard.spec.ops import Buffer, FusedMoe, Handover, Rows
+from steelyard.spec.ops import Buffer, FusedMoe, Handover
 from steelyard.spec.program import Program, Space
 from steelyard.spec.weights import Weight
-
-
-class _Rows:
-    """Float32 rows on the device, as other libraries take them."""
-
-    def __init__(self, address: int, rows: int, width: int) -> None:
-        self.__cuda_array_interface__ = {
-            "data": (address, False),
-            "shape": (rows, width),
-            "typestr": "<f4",
-            "version": 2,
-        }
 
 
 class _Lane:
@@ -67,6 +57,7 @@ class CudaBackend(Backend):
         self.overlaps = program.trace.pooled is None  # pooled rows are read from a buffer that the next step reuses
         self._cleanup = ExitStack()
         self._sections = StepTable(program)
+        self._cuts = program.trace.cut_at(Handover)
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
         program = self.program
@@ -118,6 +109,8 @@ class CudaBackend(Backend):
             if isinstance(call, EachBatch | FetchGuests):
                 assert cache
                 return cache.bind(call)
+            if isinstance(call, Collective):
+                return self._bind_collective(call)
             return self._session.bind(call) if isinstance(call, Launch) else cublas.bind(call)
 
         return [
@@ -128,6 +121,12 @@ class CudaBackend(Backend):
             )
             for op, buckets in zip(ops, lowered, strict=True)
         ]
+
+    def _bind_collective(self, collective: Collective) -> BoundCall:
+        communicator = self.device_communicator
+        assert communicator
+        stream = int(self._session.stream)
+        return lambda shape: communicator.enqueue(collective, shape.rows, stream)
 
     def _warm_cublas(self, ctx: Context, gemms: Sequence[Gemm]) -> Cublas:
         """Start cuBLAS and run each shape once, since it loads a kernel at the first shape that needs it."""
@@ -141,8 +140,13 @@ class CudaBackend(Backend):
         return cublas
 
     def _capture_graphs(self) -> dict[range, Segment]:
-        segments = dict(chain(*self.program.trace.segments.values()))
-        return {ops: Segment(self._session, self._ops[ops.start : ops.stop], self.program.limits) for ops in segments}
+        communicator = self.device_communicator
+        captured = not communicator or communicator.capturable
+        joined = joins_head(self.program)
+        return {
+            ops: Segment(self._session, self._ops[ops.start : ops.stop], self.program.limits, captured, joined)
+            for ops in dict(chain(*self._cuts.values()))
+        }
 
     def _shapes(self, step: Step) -> tuple[Shape, Shape]:
         """The shapes for ops that follow a step's tokens, and for those that follow its outputs."""
@@ -155,7 +159,7 @@ class CudaBackend(Backend):
         regions = self.layout.regions
         lane = next(self._lanes)
         shapes = self._shapes(step)
-        rows, outputs = (shape.rows for shape in shapes)
+        outputs = len(step.outputs)
         samples = step.pass_name in self.program.trace.samplers
         session.enter()
         session.wait_for(lane.uploaded)
@@ -165,12 +169,10 @@ class CudaBackend(Backend):
             session.record(lane.uploaded)
             if self.expert_cache:
                 self.expert_cache.begin(step)
-            for ops, exchange in self.program.trace.segments[step.pass_name]:
+            for ops, handover in self._cuts[step.pass_name]:
                 self._segments[ops].launch(*shapes)
-                if isinstance(exchange, Handover):
-                    self.hand_over(exchange)
-                elif exchange and (live := rows if exchange.rows is Rows.STEP else outputs):
-                    self.communicator.exchange(exchange, partial(self._rows, live), int(session.stream))
+                if handover:
+                    self.hand_over(handover)
             if self.expert_cache:
                 self.expert_cache.end(step)
             if outputs and samples:
@@ -185,9 +187,6 @@ class CudaBackend(Backend):
             return read_results(step, lane.results) if samples else []
 
         return results
-
-    def _rows(self, rows: int, buffer: Buffer) -> _Rows:
-        return _Rows(self._base + self.layout.regions[buffer].offset, rows, buffer.width)
 
     def run(self, step: Step) -> list[SampledToken]:
         return self.launch(step)()

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from steelyard.backends.cuda.launch import Shape
 from steelyard.backends.step_table import DECODE_SPAN_ROWS
+from steelyard.spec.ops import AllGather
+from steelyard.spec.program import Program
 from steelyard.spec.state import Limits
 
 _DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
@@ -39,6 +41,15 @@ def mixed_shapes(limits: Limits) -> list[Shape]:
         spans = min(rows, limits.sequences)
         shapes.append(Shape(rows, spans, longest_span=rows, decode_rows=min(rows, limits.outputs), prefill_spans=spans))
     return shapes
+
+
+def joins_head(program: Program) -> bool:
+    """Whether a decode step and its head also have graphs together.
+
+    That is worth their memory where the head is gathered from several ranks, since NCCL makes a graph wait for the
+    one before it through events.
+    """
+    return any(isinstance(op, AllGather) for op in program.trace.ops)
 
 
 def head_shapes(limits: Limits) -> list[Shape]:

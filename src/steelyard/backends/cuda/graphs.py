@@ -1,7 +1,8 @@
 """CUDA graphs: capturing them, and choosing the one that replays a step.
 
-A pass is cut at its exchanges, and where its ops turn from the step's rows to its outputs. Each piece has its own
-graphs, so a long prompt with one output runs the head at one row. A graph's grids are upper bounds.
+A pass is cut where its ops turn from the step's rows to its outputs. Each piece has its own graphs, so a long prompt
+with one output runs the head at one row. A graph's grids, and the rows of its collectives, are upper bounds. All ranks
+have the same limits, so they choose the same graphs.
 """
 
 from bisect import bisect_left
@@ -69,11 +70,23 @@ class _Piece:
 
 
 class Segment:
-    """The ops of a pass between two exchanges, with their graphs. A step that has none is launched op by op."""
+    """Consecutive ops of a pass, with their graphs. A step that has none is launched op by op."""
 
-    def __init__(self, session: Session, ops: Sequence[BoundOp], limits: Limits) -> None:
-        self._pieces = [_Piece(session, list(run), limits) for _, run in groupby(ops, lambda op: op.rows)]
+    def __init__(
+        self, session: Session, ops: Sequence[BoundOp], limits: Limits, captured: bool = True, joined: bool = False
+    ) -> None:
+        """Where it is `joined`, a decode step that gives each row an output is one graph of all the pieces."""
+        self._ops = ops
+        runs = [list(run) for _, run in groupby(ops, lambda op: op.rows)] if captured else []
+        self._pieces = [_Piece(session, run, limits) for run in runs]
+        self._joined = _Ladder(session, ops, decode_shapes(limits) if joined and len(runs) > 1 else ())
 
     def launch(self, step: Shape, outputs: Shape) -> None:
-        for piece in self._pieces:
-            piece.launch(step, outputs)
+        decodes = not step.prefill_spans and 0 < step.rows == outputs.rows
+        if decodes and (graph := self._joined.graph_for(step.rows)):
+            graph()
+        elif self._pieces:
+            for piece in self._pieces:
+                piece.launch(step, outputs)
+        else:
+            enqueue(self._ops, step, outputs)

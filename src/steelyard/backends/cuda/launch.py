@@ -1,4 +1,4 @@
-"""What an op is lowered to: kernel launches and cuBLAS calls, as plain data that needs no GPU."""
+"""What an op is lowered to: kernel launches, cuBLAS calls and collectives, as plain data that needs no GPU."""
 
 import ctypes
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from steelyard.backends.abi import Struct
+from steelyard.backends.collective import Collective
 from steelyard.spec.formats import Format
 from steelyard.spec.ops import FusedMoe
 
@@ -113,4 +114,4 @@ class FetchGuests:
     op: FusedMoe
 
 
-Call = Launch | Gemm | EachBatch | FetchGuests
+Call = Launch | Gemm | Collective | EachBatch | FetchGuests

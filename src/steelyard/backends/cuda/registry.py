@@ -7,7 +7,7 @@ from steelyard.backends.cuda.buckets import SMALL_M_ROWS, buckets_up_to
 from steelyard.backends.cuda.common import act_order, hadamard
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.fusion import fused_calls
-from steelyard.backends.cuda.graph_shapes import decode_shapes, mixed_shapes
+from steelyard.backends.cuda.graph_shapes import decode_shapes, joins_head, mixed_shapes
 from steelyard.backends.cuda.launch import Call
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
 from steelyard.spec.formats import F32, Format
@@ -53,6 +53,8 @@ class CudaRegistry(KernelRegistry):
     def runtime_bytes(self, program: Program) -> int:
         """On an H100 the driver's context, our modules and a few graphs take 530 MiB, and with cuBLAS 595 or more."""
         graphs = len(decode_shapes(program.limits)) + len(mixed_shapes(program.limits))
+        if joins_head(program):
+            graphs += len(decode_shapes(program.limits))
         fixed = (660 if _needs_cublas_on_every_card(program) else 612) * MIB
         return fixed + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
 

@@ -11,7 +11,7 @@ from steelyard.backends.backend import Executor
 from steelyard.backends.step import SampledToken, Step
 from steelyard.checkpoint.identity import identify
 from steelyard.engine.ranks.rpc import results_decoder
-from steelyard.engine.ranks.worker import DriverPlan, WorkerPlan
+from steelyard.engine.ranks.worker import DriverPlan, WorkerLoad, WorkerPlan
 from steelyard.engine.ranks.worker_group import Call, WorkerGroup, get_worker_group
 from steelyard.errors import Refused
 from steelyard.planner.deployment import Deployment
@@ -22,6 +22,7 @@ from steelyard.spec.ops import Buffer
 from steelyard.spec.program import Program
 
 _decode_plans = results_decoder(WorkerPlan)
+_decode_loads = results_decoder(WorkerLoad)
 _decode_tokens = results_decoder(list[SampledToken])
 _decode_bytes = results_decoder(bytes)
 
@@ -38,18 +39,20 @@ class DistributedExecutor(Executor):
     """The ranks of one replica. `make_resident`, `when_lost` and `close` are for the ranks of all replicas."""
 
     def __init__(
-        self, workers: WorkerGroup, topology: Topology, replica: int, program: Program, bytes_read: list[int]
+        self, workers: WorkerGroup, topology: Topology, replica: int, program: Program, loads: Sequence[WorkerLoad]
     ) -> None:
         self.workers = workers
         self.program = program
-        self.bytes_read = bytes_read  # by each rank, of the weights, padding included
+        self.bytes_read = [load.bytes_read for load in loads]
         self.stages = topology.pp
+        # Every rank of one stage samples the same tokens, and so can carry them. A pipeline's first stage has none.
+        self.overlaps = topology.pp == 1 and all(load.overlaps for load in loads)
         self._ranks = topology.ranks_of(replica)  # the last has the logits
         self._steps: list[Call] = []  # that may still be running
         self._tell_step_ended: Callable[[], object] = lambda: None
 
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
-        call = self.workers.start_call(self._ranks, "run", {"step": step}, self._tell_step_ended)
+        call = self.workers.start_call(self._ranks, "launch", {"step": step}, self._tell_step_ended)
         self._steps = [*self._running_steps(), call]
         return lambda: _decode_tokens(self.workers.gather(call)[-1:])[0]
 
@@ -134,6 +137,6 @@ def open_ranks(
     """Start and load every rank, and return an executor for each replica. `made_up` weights are never read."""
     topology = options.topology
     with admitted_workers(deployment, admission, options) as workers:
-        bytes_read = workers.collective_rpc("load", progress, made_up=made_up)
+        loads = _decode_loads(workers.collective_rpc("load", progress, made_up=made_up))
         program = whole_program(deployment, admission)
-        return [DistributedExecutor(workers, topology, replica, program, bytes_read) for replica in range(topology.dp)]
+        return [DistributedExecutor(workers, topology, replica, program, loads) for replica in range(topology.dp)]

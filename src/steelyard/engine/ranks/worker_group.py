@@ -39,7 +39,7 @@ _POLL_S = 0.005
 
 @dataclass(eq=False)
 class Call:
-    """One call of a method on some ranks. Each rank answers its calls in order."""
+    """One call of a method on some ranks. Each rank begins its calls in order, and ends its steps in order."""
 
     id: int
     ranks: Sequence[int]

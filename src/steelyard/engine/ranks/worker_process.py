@@ -9,8 +9,10 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from multiprocessing.connection import Client, Connection
 from typing import Any, NoReturn
 
@@ -42,12 +44,21 @@ def run_worker(worker_class: type[Worker], descriptor: int | None) -> NoReturn:
     calls = _Calls()
     threading.Thread(target=_receive_calls, args=(channel, env, calls), daemon=True).start()
     threading.Thread(target=_send_heartbeats, args=(channel,), daemon=True).start()
-    try:
+    with _reporting_failure(channel):
         _answer_calls(worker_class, env, store, channel, calls)
-    except Exception as error:
-        channel.send(failure=str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}")
     while True:
         signal.pause()
+
+
+@contextmanager
+def _reporting_failure(channel: Channel) -> Iterator[None]:
+    """Tell the driver of an error, for it to end every rank."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, CommunicationError):
+            time.sleep(_ROOT_CAUSE_WAIT_S)
+        channel.send(failure=str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}")
 
 
 def _connect_to_driver(env: DistributedEnv) -> tuple[Channel, Any]:
@@ -77,16 +88,28 @@ def _answer_calls(
     call_id = 0  # of the call in hand; the result of call 0 says that this worker is ready
     worker = worker_class(env, store, lambda progress: channel.send(call_id=call_id, progress=progress))
     method_named = cache(lambda name: with_decoded_arguments(getattr(worker, name)))
+    threading.Thread(target=_watch_links, args=(worker, channel), daemon=True).start()
     channel.send(call_id=call_id, result=None)
     while True:
         call = calls.get()
         call_id = call["call_id"]
-        try:
-            result = method_named(call["method"])(**call["arguments"])
-        except CommunicationError:
-            time.sleep(_ROOT_CAUSE_WAIT_S)
-            raise
-        channel.send(call_id=call_id, result=result)
+        result = method_named(call["method"])(**call["arguments"])
+        if isinstance(result, Future):
+            result.add_done_callback(partial(_send_result, channel, call_id))
+        else:
+            channel.send(call_id=call_id, result=result)
+
+
+def _send_result(channel: Channel, call_id: int, result: Future[Any]) -> None:
+    with _reporting_failure(channel):
+        channel.send(call_id=call_id, result=result.result())
+
+
+def _watch_links(worker: Worker, channel: Channel) -> None:
+    with _reporting_failure(channel):
+        while True:
+            time.sleep(BEAT_S)
+            worker.check_links()
 
 
 def _receive_calls(channel: Channel, env: DistributedEnv, calls: _Calls) -> None:

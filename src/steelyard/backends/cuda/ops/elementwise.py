@@ -139,12 +139,6 @@ def soft_cap(ctx: Context, op: ops.SoftCap, bucket: int) -> Iterator[Call]:
     yield _launch(params, op.x, run, run=run)
 
 
-@kernel(ops.ClearUnlessLeader, Fields(x=Rows(), ranks=ANY))
-def clear_unless_leader(ctx: Context, op: ops.ClearUnlessLeader, bucket: int) -> Iterator[Call]:
-    if not ctx.program.shard.leads(op.ranks):
-        yield from elementwise.lower(ctx, ops.Elementwise(scale=0.0, out=op.x), bucket)
-
-
 class CaptureParams(Params):
     function = "capture"
     all: Elements
