@@ -146,15 +146,3 @@ def test_ranks_that_share_a_card_exchange_through_the_host(tiny_folder, layout):
     with steelyard.load(tiny_folder, **asked) as one, steelyard.load(tiny_folder, **asked, **layout) as two:
         assert executor_of(two).overlaps == ("tp" in layout)
         assert_engine_matches(two, one.logits, BOUNDS["cuda"], tiny.tokens(90), 8)
-
-
-@pytest.mark.cuda
-def test_a_rank_that_dies_while_its_peer_waits_in_a_graph_gives_one_message(lasting_ranks, tiny_folder):
-    with steelyard.load(tiny_folder, device="cuda", context=4096, tp=2) as engine:
-        pieces = engine.stream([1, 2, 3])
-        next(pieces)
-        ranks = lasting_ranks(2)._children.values()
-        lasting_ranks(2)._children[1].kill()
-        with pytest.raises(steelyard.Refused, match="rank 1 was killed by SIGKILL; the other ranks were stopped"):
-            list(pieces)
-        assert not any(rank.is_alive() for rank in ranks)

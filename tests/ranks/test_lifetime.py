@@ -19,14 +19,16 @@ from steelyard.planner.options import Options
 from support.command import COMMAND
 from support.command import steelyard as command
 from support.headers import edit_config
+from support.inside import executor_of
+from support.tiers import slow_unless
 
 RUN = "--device", "cpu", "--context", "64", "--prompt-ids", "1,2,3", "--max-tokens", "8", "--json"
 
 
 @pytest.fixture
-def server(tiny_folder):
-    """With its two ranks, after it has answered a request."""
-    arguments = "serve", tiny_folder, "--device", "cpu", "--context", "64", "--tp", "2", "--port", "0", "--name", "m"
+def server(tiny_folder, layout):
+    """With its two ranks, after it has answered a request. Replicas start sooner, since they import no torch."""
+    arguments = "serve", tiny_folder, "--device", "cpu", "--context", "64", layout, "2", "--port", "0", "--name", "m"
     process = subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     try:
         client = openai.OpenAI(base_url=f"{process.stdout.readline().split()[-1]}/v1", api_key="none")
@@ -52,10 +54,10 @@ def listening_addresses(processes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("number", "fate"),
+    ("layout", "number", "fate"),
     [
-        (signal.SIGKILL, "was killed by SIGKILL"),
-        (signal.SIGSTOP, "stalled: its process has been stopped for 5 seconds"),
+        ("--tp", signal.SIGKILL, "was killed by SIGKILL"),
+        ("--dp", signal.SIGSTOP, "stalled: its process has been stopped for 5 seconds"),
     ],
     ids=["dies", "stalls"],
 )
@@ -72,6 +74,7 @@ def test_a_lost_rank_ends_an_idle_server_with_one_message(server, number, fate):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layout", ["--dp"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda number: number.name)
 def test_ranks_do_not_outlive_the_driver(server, number):
     process, ranks = server
@@ -83,22 +86,26 @@ def test_ranks_do_not_outlive_the_driver(server, number):
 
 @pytest.mark.slow
 def test_closing_an_engine_leaves_no_process(tiny_folder):
-    with steelyard.load(tiny_folder, device="reference", context=64, tp=2):
+    with steelyard.load(tiny_folder, device="reference", context=64, dp=2):
         assert len(own_ranks()) == 2
     assert not own_ranks()
 
 
-@pytest.mark.parametrize("layout", ["pp", "dp"])
-def test_a_death_in_the_middle_of_a_reply_releases_the_request(tiny_folder, layout):
-    with steelyard.load(tiny_folder, device="cpu", context=512, **{layout: 2}) as engine:
+@pytest.mark.filterwarnings("ignore:.*share each GPU")
+@pytest.mark.parametrize("layout", slow_unless(lambda layout: layout == "pp", ["pp", "tp", "dp"]))
+def test_a_death_in_the_middle_of_a_reply_releases_the_request(lasting_ranks, tiny_folder, fast_device, layout):
+    """On a GPU, the other rank is left waiting inside a graph."""
+    with steelyard.load(tiny_folder, device=fast_device, context=2048, **{layout: 2}) as engine:
+        workers = executor_of(engine).workers
         pieces = engine.stream([1, 2, 3])
         next(pieces)
-        min(own_ranks(), key=lambda rank: rank.environ()["RANK"]).kill()
-        with pytest.raises(steelyard.Refused, match="rank 0 was killed"):
+        workers._children[0].kill()
+        with pytest.raises(steelyard.Refused, match="rank 0 was killed by SIGKILL; the other ranks were stopped"):
             list(pieces)
         stats = engine.core.stats()
         assert not stats.running and not stats.held_pages
-        assert not own_ranks()
+        assert not any(rank.is_alive() for rank in workers._children.values())
+        assert workers.lost.result(timeout=5)
 
 
 @pytest.mark.slow

@@ -1,13 +1,53 @@
-"""Ranks whose processes serve one load after another, as under torchrun. Run as a script, it is one of them."""
+"""Ranks whose processes serve one load after another, as under torchrun.
 
-import sys
-from contextlib import contextmanager
+Importing torch is most of what a rank costs a test, so they are forked from one process that has done it.
+"""
+
+import multiprocessing
+import os
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from steelyard.cli.rank import RankWorker
-from steelyard.engine.ranks import executor, launch, worker_process
-from steelyard.engine.ranks.worker_group import WorkerGroup
+from steelyard.engine.ranks import executor, worker_group
+from steelyard.engine.ranks.rpc import Channel
+from steelyard.engine.ranks.worker_process import run_worker
+from steelyard.errors import RankLost
 from steelyard.planner.distributed_env import DistributedEnv
 from support.lagging import Lagging
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["steelyard.cli.rank", "steelyard.engine.ranks.communicator"])
+
+
+class ForkedRank(FORKS.Process):
+    def __init__(self, environment, connection):
+        super().__init__()
+        self.environment = environment
+        self.connection = connection
+
+    def run(self):
+        os.environ.clear()
+        os.environ.update(self.environment)
+        run_worker(LastingWorker, self.connection.fileno())
+
+    def wait(self, timeout=None):
+        """As `subprocess.Popen` has it."""
+        self.join(timeout)
+        return self.exitcode
+
+
+def fork_rank(environment):
+    driver_end, worker_end = FORKS.Pipe()
+    with worker_end:
+        rank = ForkedRank(environment, worker_end)
+        rank.start()
+    return rank, Channel(driver_end)
+
+
+def unload(workers):
+    with suppress(RankLost):
+        workers.collective_rpc("unload")
 
 
 @contextmanager
@@ -18,9 +58,9 @@ def lasting_groups(patch):
     def get_worker_group(ranks):
         if ranks not in groups or groups[ranks].lost.done():
             with patch.context() as starting:
-                starting.setattr(launch, "RANK_COMMAND", (sys.executable, "-P", __file__))
-                groups[ranks] = workers = WorkerGroup(DistributedEnv.among(ranks))
-            workers.release = lambda: workers.collective_rpc("unload")
+                starting.setattr(worker_group, "start_rank", fork_rank)
+                groups[ranks] = workers = worker_group.WorkerGroup(DistributedEnv.among(ranks))
+            workers.release = partial(unload, workers)
         return groups[ranks]
 
     patch.setattr(executor, "get_worker_group", get_worker_group)
@@ -55,7 +95,3 @@ class LastingWorker(RankWorker):
 
     def carried_tokens(self):
         return self.backend.carried
-
-
-if __name__ == "__main__":
-    worker_process.run_worker(LastingWorker, int(sys.argv[1]))

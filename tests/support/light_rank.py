@@ -41,7 +41,8 @@ class LightWorker(Worker):
         time.sleep(0.6)  # for the heartbeat to wait its turn under the new interval
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            pass
+            sum(range(10**6))
+            ctypes.PyDLL(None).usleep(50_000)  # which spares the tests' CPU, and keeps the interpreter's lock
 
     def break_link(self):
         """Rank 1's link breaks, and both wait as in a collective, with their heartbeats going on."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -51,14 +52,14 @@ class _LockstepExecutor(Executor):
         self._worker.unload()
 
 
-class AuditedWorker(Worker):
-    def audit(self) -> dict[str, Any]:
-        subject = Subject(self.deployment, self.admission, self.env.rank, self._loaded)
-        return asdict(audit_rank(subject, self.report_progress if self.env.rank == 0 else lambda what: None))
+def audit_worker(worker: Worker) -> dict[str, Any]:
+    subject = Subject(worker.deployment, worker.admission, worker.env.rank, partial(_loaded, worker))
+    return asdict(audit_rank(subject, worker.report_progress if worker.env.rank == 0 else lambda what: None))
 
-    @contextmanager
-    def _loaded(self) -> Iterator[Loaded]:
-        self.open()
-        executor = _LockstepExecutor(self) if self.options.topology.has_exchanges else self.backend
-        with closing(EngineCore(executor, self.admission.shared_chunk, self.admission.draft, self.backend)) as core:
-            yield Loaded(core, core)
+
+@contextmanager
+def _loaded(worker: Worker) -> Iterator[Loaded]:
+    worker.open()
+    executor = _LockstepExecutor(worker) if worker.options.topology.has_exchanges else worker.backend
+    with closing(EngineCore(executor, worker.admission.shared_chunk, worker.admission.draft, worker.backend)) as core:
+        yield Loaded(core, core)

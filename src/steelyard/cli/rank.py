@@ -1,16 +1,22 @@
 """A rank's process. The driver or `torchrun` starts it, and never a user."""
 
 import sys
+from typing import Any
 
-from steelyard.auditor.ranks import AuditedWorker
 from steelyard.bench.random_weights import random_reader
+from steelyard.engine.ranks.worker import Worker
 from steelyard.engine.ranks.worker_process import run_worker
 
 
-class RankWorker(AuditedWorker):
+class RankWorker(Worker):
     """A worker that can serve every command."""
 
     stand_in = staticmethod(random_reader)
+
+    def audit(self) -> dict[str, Any]:
+        from steelyard.auditor.ranks import audit_worker  # with the whole engine, which no other command's rank needs
+
+        return audit_worker(self)
 
 
 if __name__ == "__main__":
