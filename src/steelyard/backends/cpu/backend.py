@@ -36,8 +36,7 @@ class CpuBackend(HostBackend):
         self.library = library = native.library(self.level)
         self.pool = self._resources.enter_context(native.thread_pool(library, self.threads))
         self.allocate()
-        if self.is_copied:
-            self._ask_for_huge_pages()  # Linux cannot merge pages once they are pinned
+        self._ask_for_huge_pages()
         self.context = ctx = LoweringContext(library, self.program, self.layout, self.arena.ctypes.data)
         reads = {weight: reader(weight) for weight in self.layout.weights}
         for weight, read in reads.items():
@@ -50,12 +49,12 @@ class CpuBackend(HostBackend):
         self._lowered = LoweredProgram(library, self.pool, ctx)
         matrices = [(ctx.weight(weight), ctx.stacks[weight], reads[weight]) for weight in stacks]
         load_matrices(library, matrices, self.bytes_of(STAGING), self.threads)
-        self._ask_for_huge_pages()
 
     def _ask_for_huge_pages(self) -> None:
         """Ask for huge pages for the weights only: every step reads them all, and may never touch most of a cache.
 
-        Linux merges them in the background. Asking before the load delays it by half in a virtual machine.
+        Asking before the load can double its time in a virtual machine, which a reply of about 100 tokens repays.
+        Afterwards Linux would merge the pages at 100 MB a minute.
         """
         (weights,) = self.layout.spans(Holds.WEIGHTS)
         start = weights.offset // mmap.PAGESIZE * mmap.PAGESIZE

@@ -197,6 +197,7 @@ INLINE void matmul(Element element, const Panel* panel, const Tile* x, float (*s
     const int slab = SLAB_BYTES / (PLANES * PANEL * field_bytes(element));
     const int blocks = panel->width / block_columns(element);
     const bool one_tile = x->rows <= FLOAT_ROWS && tiles_of(x->rows) == 1;
+    const int one_tile_ahead = x->rows == 1 ? AHEAD_BYTES : 2 * AHEAD_BYTES;  // measured, on AVX-512
     for (int block = 0; block < blocks; block += slab) {
         int column = block * block_columns(element);
         const uint8_t* bytes = panel->planes + (size_t)block * panel->lanes * field_bytes(element);
@@ -210,7 +211,7 @@ INLINE void matmul(Element element, const Panel* panel, const Tile* x, float (*s
             .x_row_bytes = panel->width * (rounded ? sizeof(uint16_t) : sizeof(float)),
             .sums = sums[0],
             .sums_row_floats = PANEL,
-            .next = bytes + (one_tile ? AHEAD_BYTES : SLAB_BYTES / PLANES),
+            .next = bytes + (one_tile ? one_tile_ahead : SLAB_BYTES / PLANES),
         };
         gemm_all_tiles(element, PLANES, &gemm);
     }
