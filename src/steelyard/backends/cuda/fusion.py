@@ -1,7 +1,7 @@
-"""Launches that do several consecutive ops at once, for a step of one token, where a launch costs more than its work.
+"""Launches that do several consecutive ops at once, as in a step of one token, where a launch costs more than its work.
 
 A fusion changes no plan and no admission: each of its ops has a kernel of its own, and the fusion only replaces their
-launches. It is a function under `@Rule` in a module of `ops`.
+launches. It is a function under `@Rule` or `@WideRule` in a module of `ops`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,22 +29,36 @@ class Rule:
     fuse: Callable[[Context, Sequence[Op]], Fusion | None]
 
 
-_found = WeakKeyDictionary[Context, dict[Op, list[Call]]]()
+@dataclass(frozen=True)
+class WideRule:
+    """The same for a step of more tokens, where a pass over memory is saved. It is given the bucket."""
+
+    fuse: Callable[[Context, Sequence[Op], int], Fusion | None]
 
 
-def fused_calls(ctx: Context, modules: Sequence[ModuleType]) -> dict[Op, list[Call]]:
+_found = WeakKeyDictionary[Context, dict[int, dict[Op, list[Call]]]]()
+
+
+def fused_calls(ctx: Context, modules: Sequence[ModuleType], bucket: int) -> dict[Op, list[Call]]:
     """The ops that the modules' rules take, with their calls. The last op of a fusion has them all."""
-    if ctx not in _found:
-        rules = [found for module in modules for found in vars(module).values() if isinstance(found, Rule)]
-        _found[ctx] = {op: calls for each in ctx.program.trace.passes for op, calls in _fuse(ctx, rules, each.ops)}
-    return _found[ctx]
+    found = _found.setdefault(ctx, {})
+    if bucket not in found:
+        kind = Rule if bucket == 1 else WideRule
+        rules = [each for module in modules for each in vars(module).values() if isinstance(each, kind)]
+        passes = ctx.program.trace.passes
+        found[bucket] = {op: calls for each in passes for op, calls in _fuse(ctx, rules, each.ops, bucket)}
+    return found[bucket]
 
 
-def _fuse(ctx: Context, rules: Sequence[Rule], ops: Sequence[Op]) -> Iterator[tuple[Op, list[Call]]]:
+def _fuse(
+    ctx: Context, rules: Sequence[Rule | WideRule], ops: Sequence[Op], bucket: int
+) -> Iterator[tuple[Op, list[Call]]]:
     index = 0
     while index < len(ops):
         following = ops[index : index + _LOOKAHEAD]
-        fusions = (rule.fuse(ctx, following) for rule in rules)
+        fusions = (
+            rule.fuse(ctx, following) if isinstance(rule, Rule) else rule.fuse(ctx, following, bucket) for rule in rules
+        )
         if fusion := next(filter(None, fusions), None):
             *others, last = following[: fusion.ops]
             yield from ((op, []) for op in others)

@@ -41,7 +41,7 @@ class CudaRegistry(KernelRegistry):
         return [*before, *self._own_calls(ctx, op, bucket), *hadamard.after(ctx, op, bucket), *after]
 
     def _own_calls(self, ctx: Context, op: Op, bucket: int) -> Iterable[Call]:
-        if bucket == 1 and op in (fused := fused_calls(ctx, self.modules)):
+        if op in (fused := fused_calls(ctx, self.modules, bucket)):
             return fused[op]
         return self.kernels[type(op)].lower(ctx, op, bucket)
 

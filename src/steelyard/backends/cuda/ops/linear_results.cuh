@@ -17,6 +17,8 @@ struct Piece {
 
 // What both ways of finishing need.
 struct Results {
+    static constexpr bool PAIRS_ROWS = false;  // a warp's two strips are to be half of the piece apart
+
     const Matmul& matmul;
     Piece piece;
     int live_rows;

@@ -5,6 +5,7 @@
 #pragma once
 #include "common/stream_k.cuh"
 #include "ops/linear_results.cuh"
+#include "ops/linear_rope.cuh"
 
 template <class A, class B>
 struct Formats {
@@ -84,8 +85,8 @@ struct WgmmaMatmul {
             // These are equal already. Saying so lets the strips share their address arithmetic.
             if (Finish::GATED) w.rows = matmul.linears[0].w.rows;
             w.width = matmul.linears[0].w.width;
-            if (Finish::GATED && TILES == 1)
-                strips[i] = {w, part.first_row + 8 * (4 * group + warp() % 4)};
+            if ((Finish::GATED || Finish::PAIRS_ROWS) && TILES == 1)
+                strips[i] = {w, part.first_row + 8 * (4 * group + warp() % 4) + Finish::PAIRS_ROWS * i * TILE_ROWS};
             else
                 strips[i] = strip_of_tile(w, first_row_of_tile(part, group, i / 2), i % 2);
         }

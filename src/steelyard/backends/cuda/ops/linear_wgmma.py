@@ -11,11 +11,15 @@ from steelyard.backends.cuda.common import staged_operand
 from steelyard.backends.cuda.common.staged_operand import Product
 from steelyard.backends.cuda.common.structs import (
     ACTIVATIONS,
+    ConstFloatPtr,
     ConstIntPtr,
     FloatPtr,
+    KvCacheView,
     Linear,
     OperandForm,
     StagedOperand,
+    StepView,
+    Vector,
     WordPtr,
 )
 from steelyard.backends.cuda.common.workspace import WORKSPACE
@@ -55,6 +59,16 @@ _LONG_PRODUCT = 12e9  # multiplications, from which on an H100 pieces of 256 tok
 _HANDED_FLAGS = Scratch("flags of handed sums", 16 * _KIB)
 
 
+class Turns(Struct):
+    """RoPE, and the cache that takes the keys and values."""
+
+    step: StepView
+    cache: KvCacheView
+    frequencies: ConstFloatPtr
+    divisors: Vector
+    magnitude: Float
+
+
 class Matmul(Struct):
     """Up to three linears of one operand. A gate's two are the first, and give one result."""
 
@@ -70,6 +84,8 @@ class Matmul(Struct):
     gated: StagedOperand
     gated_inverse_scale: Float
     limit: Float
+    # For `RopeAndStore`.
+    turns: Turns
     # For stream_k.cuh.
     most_cuts: I32
     enough: I32
@@ -173,6 +189,16 @@ def _matmul(ctx: Context, op: Product, x: StagedOperand, tiling: Tiling) -> Matm
     return matmul
 
 
+def _turns(ctx: Context, op: ops.RopeAndCache) -> Turns:
+    return Turns(
+        step=ctx.step,
+        cache=ctx.kv_cache(op.cache),
+        frequencies=ctx.address(op.rope),
+        divisors=ctx.vector(op.rope.divisors),
+        magnitude=op.rope.magnitude,
+    )
+
+
 def _finish_type(ctx: Context, op: Product, bucket: int) -> str:
     """The type of linear_results.cuh that writes the op's result."""
     if not isinstance(op, ops.GatedLinear):
@@ -206,7 +232,10 @@ def _rows_map(address: int, rows: int, width: int, box_rows: int, form: OperandF
     return tensor_map(address, item_bytes, (width, rows), box, swizzle=_SWIZZLED_ROW)
 
 
-def lower(ctx: Context, op: Product, form: OperandForm, bucket: int) -> Iterator[Launch]:
+def lower(
+    ctx: Context, op: Product, form: OperandForm, bucket: int, rope: ops.RopeAndCache | None = None
+) -> Iterator[Launch]:
+    """With `rope`, the launch does that op too: see linear_rope.py."""
     if staged_operand.held_form(ctx, op.x, bucket) is form:
         x = staged_operand.in_own_buffer(ctx, op.x)
     else:
@@ -228,9 +257,14 @@ def lower(ctx: Context, op: Product, form: OperandForm, bucket: int) -> Iterator
     stages = min((_SHARED_BYTES - _BESIDE_STAGES) // stage_bytes, _MOST_STAGES)
     shape = (tiling.tokens, tiling.narrow, tiling.tiles, stages, tiling.cluster)
     grid = (ctx.num_sms // tiling.cluster * tiling.cluster,)
+    matmul = _matmul(ctx, op, x, tiling)
+    finish = _finish_type(ctx, op, bucket)
+    if rope:
+        matmul.turns = _turns(ctx, rope)
+        finish = f"RopeAndStore<{ctx.cache_type(rope.cache)}>"
     yield Launch(
-        MatmulWgmmaParams(x=x_map, w0=maps[0], w1=maps[1], w2=maps[2], matmul=_matmul(ctx, op, x, tiling)),
-        template=(ctx.operand_type(op.x), form, _finish_type(ctx, op, bucket), *shape, *formats),
+        MatmulWgmmaParams(x=x_map, w0=maps[0], w1=maps[1], w2=maps[2], matmul=matmul),
+        template=(ctx.operand_type(op.x), form, finish, *shape, *formats),
         grid=lambda _: grid,
         threads=_WARPGROUP_THREADS * (WARPGROUPS + 1),
         shared_bytes=stages * stage_bytes + _BESIDE_STAGES,

@@ -26,12 +26,18 @@ class ProjectAndRopeParams(Params):
 
 @Rule
 def project_and_rope(ctx: Context, following: Sequence[ops.Op]) -> Fusion | None:
+    pair = projected_for_rope(ctx, following)
+    return Fusion(2, [_launch(ctx, *pair)]) if pair else None
+
+
+def projected_for_rope(ctx: Context, following: Sequence[ops.Op]) -> tuple[ops.Project, ops.RopeAndCache] | None:
+    """The first two ops, if they are a projection and a RoPE that it could do as it writes."""
     match following:
         case [ops.Project() as project, ops.RopeAndCache() as rope, *_]:
             only_cached = all(ctx.ends_in(buffer, [rope]) for buffer in (rope.k, rope.v))
             feeds = project.outs == (rope.q, rope.k, rope.v)
             if feeds and only_cached and _is_plain_product(ctx, project) and _is_plain_rope(ctx, rope):
-                return Fusion(2, [_launch(ctx, project, rope)])
+                return project, rope
     return None
 
 
