@@ -40,19 +40,20 @@ __global__ void elementwise(Elements all, float scale, Vector factor, const floa
     });
 }
 
-// With GATED, a row of x is the gate and then up, and `limit` clamps both.
+// With GATED, x is the gate, and `limit` clamps both.
 template <class T, Activation ACTIVATION, bool GATED>
-__global__ void activate(Elements all, const float* x, float limit, Operand out) {
+__global__ void activate(Elements all, const float* x, const float* ups, int pitch, float limit, Operand out) {
     map_runs<T, 4>(all, out.data, [&](u64 row, int column) {
-        const u64 first = row * all.width * (GATED ? 2 : 1) + column;
+        const u64 first = row * pitch + column;
         const Run<4> gate = Run<4>::load(x, first);
         if (!GATED)
             return Run<4>::of([&](int i) { return apply_activation<ACTIVATION>(gate.at[i]) * out.inverse_scale; });
-        const Run<4> up = Run<4>::load(x, first + all.width);
+        const Run<4> up = Run<4>::load(ups, first);
         return Run<4>::of([&](int i) {
             const float capped = gate.at[i] > limit ? limit : gate.at[i];  // unlike fminf, this keeps a NaN
             const float clamped = fabsf(up.at[i]) > limit ? copysignf(limit, up.at[i]) : up.at[i];
-            return apply_activation<ACTIVATION>(capped) * clamped * out.inverse_scale;
+            const float factor = ACTIVATION == OFFSET_SWIGLU ? clamped + 1 : clamped;
+            return apply_activation<ACTIVATION>(capped) * factor * out.inverse_scale;
         });
     });
 }

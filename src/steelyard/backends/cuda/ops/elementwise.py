@@ -21,8 +21,9 @@ from steelyard.backends.cuda.common.structs import (
 )
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call, Launch, Params, ceil_div
+from steelyard.backends.cuda.ops.moe_product import GATED_ACTIVATIONS
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import ANY, Each, Fields, Maybe, Range, Rows
+from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Range, Rows
 from steelyard.spec import ops
 from steelyard.spec.formats import F32
 from steelyard.spec.ops import Buffer
@@ -99,16 +100,21 @@ class ActivateParams(Params):
     function = "activate"
     all: Elements
     x: ConstFloatPtr
+    ups: ConstFloatPtr
+    pitch: I32  # of both
     limit: Float
     out: Operand
 
 
-@kernel(ops.Activate, Fields(x=Rows(), activation=ACTIVATION, out=OPERAND, limit=ANY))
+@kernel(ops.Activate, Fields(x=Rows(), activation=OneOf(*GATED_ACTIVATIONS), up=Maybe(Rows()), out=OPERAND, limit=ANY))
 def activate(ctx: Context, op: ops.Activate, bucket: int) -> Iterator[Call]:
     limit = math.inf if op.limit is None else op.limit
-    params = ActivateParams(all=_elements(ctx, op.out), x=ctx.address(op.x), limit=limit, out=ctx.operand(op.out))
-    gated = op.x.width > op.out.width
-    yield _launch(params, op.out, ctx.operand_type(op.out), ACTIVATIONS[op.activation], gated)
+    x = ctx.address(op.x)
+    ups = ctx.address(op.up) if op.up else x + F32.nbytes(op.out.width)
+    params = ActivateParams(
+        all=_elements(ctx, op.out), x=x, ups=ups, pitch=op.x.width, limit=limit, out=ctx.operand(op.out)
+    )
+    yield _launch(params, op.out, ctx.operand_type(op.out), GATED_ACTIVATIONS[op.activation], op.gated)
 
 
 class MulGateParams(Params):
