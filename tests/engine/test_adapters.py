@@ -15,7 +15,7 @@ from support.lora import ATTENTION, EVERY_LINEAR, Lora
 from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_matches
 
 PROMPT = tiny.tokens(70)
-DEVICES = ["reference", "cpu"]
+DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ SPANS = [
 ]  # rows, adapter
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(("format", "width"), [("F16", 8264), ("R4", 512)])
 def test_each_row_takes_its_own_adapter(device, format, width):
     rig = Rig()

@@ -28,7 +28,7 @@ from steelyard.spec.weights import Axis, LayerNorm, Linear
 from support import entries
 from support.recurrences import record_mamba
 from support.rig import Rig
-from support.twins import random_scores, record_attention, record_experts
+from support.twins import random_scores, record_attention, record_experts, with_updates
 
 LIMITS = Limits(context=128, sequences=2, rows=128, outputs=2)
 
@@ -119,6 +119,7 @@ def every_op(format="Q4_0", cache_format=F16, with_entries=True):
     normed = rec.normalize(residual, rig.norm(256))
     gated = rec.gated_linear(normed, rig.linear(256, 256, format), rig.linear(256, 256, format))
     rec.linear_add(residual, gated, rig.linear(256, 256, format))
+    rec.linear_add(residual, gated, with_updates(rig, rig.linear(256, 256, format), {1: (8, "F32")}))
     _record_wide_mlp(rig)
     _record_fusions(rig)
     _record_small_ops(rig)
