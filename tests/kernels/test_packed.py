@@ -122,6 +122,27 @@ def test_activation_order_is_sorted_where_it_can_be_and_right_either_way(kind, c
     assert len(sorted_matrices) == (2 if case == "one order" else 0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [("GPTQ-reordered", "one order"), ("GPTQ-reordered", "two orders"), ("GPTQ-8-reordered", "one matrix")],
+)
+def test_each_expert_is_sorted_in_an_order_of_its_own(kind, case, monkeypatch):
+    from steelyard.backends.cuda.common import act_order
+
+    rig = Rig()
+    fused = case == "one matrix"
+    out = record_experts(rig, kind, Axis("experts", 3), random_scores(rig, 3), 2, 320, 192, fused=fused)
+    *inner, down = (weight for weight in rig.formats if len(weight.axes) == 3)
+    if case == "one order":
+        group_index(rig, inner[1])[:] = group_index(rig, inner[0])
+
+    sorted_matrices = []
+    sort_columns = act_order.sort_columns
+    monkeypatch.setattr(act_order, "sort_columns", lambda ctx, w: sorted_matrices.append(w) or sort_columns(ctx, w))
+    assert_twins(rig, "cuda", [out], [1, 7, 200])
+    assert sorted_matrices == ([down] if case == "two orders" else [*inner, down])
+
+
 def test_a_gate_writes_in_the_order_of_the_matrix_that_reads_it():
     rig = Rig()
     gate, up = (rig.linear(320, 256, "GPTQ-reordered", "F32") for _ in range(2))

@@ -8,10 +8,11 @@ import numpy as np
 from steelyard.backends.cpu import native
 from steelyard.backends.cuda import bandwidth, transpose, weights
 from steelyard.backends.cuda.common import act_order
+from steelyard.backends.cuda.common.structs import OperandForm
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch
-from steelyard.backends.cuda.ops import moe_offload, moe_pairs
+from steelyard.backends.cuda.ops import moe_act_order, moe_offload, moe_pairs, moe_product
 from steelyard.backends.cuda.precision import Operand
 from steelyard.backends.cuda.restore import Restorer
 from steelyard.backends.layout import lay_out
@@ -166,5 +167,8 @@ def launches_of(program, wide=(), hopper=False):
     calls.append(transpose.transpose(Stack(1, 8, 8, "F16", 128, transposed=True), Piece(0, 1, 0, 8), 0, 0))
     for op in program.trace.ops:
         calls += chain(*act_order.around(ctx, op, 1))
+        if isinstance(op, ops.FusedMoe):
+            as_if_sorted = moe_product.inner_product(ctx, op)._replace(permuted=True)
+            calls += moe_act_order.permute(ctx, op, as_if_sorted, 64, 128, OperandForm.FRAGMENT_ORDER)
     calls += _for_host_experts(replace(program, offload=Offload(expert_slots=1)))
     return [call for call in calls if isinstance(call, Launch)]

@@ -33,5 +33,6 @@ def _has_whole_groups(stack: Stack, index: NDArray[np.uint32]) -> bool:
 def write_order(index: NDArray[np.uint32]) -> None:
     """Entry i gets the stored column that comes i-th in its low half, and the place of column i in its high half."""
     for groups in index:
-        columns = np.argsort(groups, kind="stable")
-        groups[:] = columns | np.argsort(columns) << 16
+        columns = np.argsort(groups.astype(np.uint16), kind="stable")  # which NumPy does by radix in 16 bits
+        groups[:] = columns
+        groups[columns] |= np.arange(len(groups), dtype=np.uint32) << 16

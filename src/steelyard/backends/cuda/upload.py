@@ -91,13 +91,13 @@ def upload_weights(session: Session, ctx: Context, reader: Callable[[Weight], Re
 
 def sort_matrices(session: Session, ctx: Context) -> None:
     """Sort the columns of those matrices in activation order that allow it, and replace each index with its order."""
-    for op in act_order.permutable_ops(ctx):
-        indices = [_download_index(session, ctx, matrix) for matrix in op.matrices]
-        if not can_be_sorted([ctx.stacks[matrix] for matrix in op.matrices], indices):
+    for matrices in act_order.sortable_products(ctx):
+        indices = [_download_index(session, ctx, matrix) for matrix in matrices]
+        if not can_be_sorted([ctx.stacks[matrix] for matrix in matrices], indices):
             continue
         order = indices[0]
         write_order(order)
-        for matrix in op.matrices:
+        for matrix in matrices:
             ctx.sorted_matrices.add(matrix)
             session.upload(ctx.matrix(matrix).groups.data, order.ctypes.data, order.nbytes)
             launch = act_order.sort_columns(ctx, matrix)
@@ -107,7 +107,7 @@ def sort_matrices(session: Session, ctx: Context) -> None:
 
 
 def _download_index(session: Session, ctx: Context, matrix: Weight) -> NDArray[np.uint32]:
-    index = np.empty((1, matrix.width), np.uint32)
+    index = np.empty((ctx.stacks[matrix].count, matrix.width), np.uint32)
     session.download(index.ctypes.data, ctx.matrix(matrix).groups.data, index.nbytes)
     session.wait()
     return index

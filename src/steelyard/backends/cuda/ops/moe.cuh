@@ -3,17 +3,6 @@
 #include "common/small_m.cuh"
 #include "ops/moe_product.cuh"
 
-// This block's tile, which is empty past the last. One row needs no sorting: each of its pairs is a tile.
-template <bool SORTED>
-DEVICE ExpertTile tile_of_block(const Routing& routing, bool live) {
-    if (SORTED) {
-        const ExpertTile tile = tile_at(routing, blockIdx.y);
-        return {tile.expert, tile.first, blockIdx.y < __ldcg(routing.tile_count) ? tile.count : 0};
-    }
-    const int expert = expert_of(routing, blockIdx.y);
-    return {expert, (int)blockIdx.y, live && expert >= 0};
-}
-
 // The blocks of a tile bring the start of its expert's next matrix into L2, since memory would idle as they end.
 DEVICE void prefetch_expert(const NextMatrices& next, int expert) {
 #if HAS_PDL
@@ -34,7 +23,7 @@ SMALL_M_KERNEL moe_small_m(Routing routing, Operand x, ExpertProduct product, Ne
     const auto pair_at = [&](int place) { return SORTED ? routing.pairs[place] : place; };
     SmallMatmul<T, TILES, WARPS> matmul(x, tile.first, tile.count, blockIdx.x);
     matmul.find_tokens(product.gate.w.width, [&](int place) {
-        return !Kind::INNER ? place : SORTED ? pair_at(place) / routing.top_k : 0;
+        return Kind::BY_PLACE ? place : SORTED ? pair_at(place) / routing.top_k : 0;
     });
 
     // A lane finishes one weight row. The gate's lanes then get up's sums from PARTNER lanes above.

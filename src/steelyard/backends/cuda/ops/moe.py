@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from steelyard.backends.abi import I32, U64, Bool, Struct
 from steelyard.backends.cuda.common import hadamard, small_m
 from steelyard.backends.cuda.common.accepts import MATRIX, STEP, STEP_OPERAND, STEP_ROWS, VECTOR, VECTORIZED
-from steelyard.backends.cuda.common.structs import ConstBytePtr, FloatPtr, Linear, Operand
+from steelyard.backends.cuda.common.structs import ConstBytePtr, FloatPtr, Linear, Operand, OperandForm
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
-from steelyard.backends.cuda.ops import moe_grouped, moe_offload, moe_pairs, moe_product
+from steelyard.backends.cuda.ops import moe_act_order, moe_grouped, moe_offload, moe_pairs, moe_product
 from steelyard.backends.cuda.ops.moe_pairs import Routing
 from steelyard.backends.cuda.ops.moe_product import (
     GATED_ACTIVATIONS,
@@ -96,21 +96,22 @@ def fused_moe(ctx: Context, op: ops.FusedMoe, bucket: int) -> Iterator[Call]:
 def _multiply(ctx: Context, op: ops.FusedMoe, rows: int) -> Iterator[Launch]:
     if moe_grouped.suits(ctx, op, rows):
         yield from moe_grouped.lower(ctx, op, rows)
-    elif _is_sorted(op, rows):
-        yield from moe_pairs.sort(ctx, op, rows, small_m.TILE_TOKENS * _token_tiles(op, rows), small_m.TILE_TOKENS)
-        yield _small_m(ctx, op, rows, inner_product(ctx, op))
-        yield from hadamard.rotate(ctx, op.activated)
-        yield _small_m(ctx, op, rows, down_product(ctx, op))
+        return
+    is_sorted = moe_pairs.is_sorted(op, rows)
+    tile_size = small_m.TILE_TOKENS * _token_tiles(op, rows)
+    inner = inner_product(ctx, op)
+    down = down_product(ctx, op)
+    if is_sorted:
+        yield from moe_pairs.sort(ctx, op, rows, tile_size, small_m.TILE_TOKENS)
+    yield from moe_act_order.permute(ctx, op, inner, rows, tile_size, OperandForm.ROW_MAJOR)
+    yield _small_m(ctx, op, rows, inner)
+    yield from hadamard.rotate(ctx, op.activated)
+    yield from moe_act_order.permute(ctx, op, down, rows, tile_size, OperandForm.ROW_MAJOR)
+    if is_sorted:
+        yield _small_m(ctx, op, rows, down)
         yield moe_pairs.combine(ctx, op)
     else:
-        yield _small_m(ctx, op, rows, inner_product(ctx, op))
-        yield from hadamard.rotate(ctx, op.activated)
         yield _down_one_row(ctx, op)
-
-
-def _is_sorted(op: ops.FusedMoe, rows: int) -> bool:
-    """One row's pairs are each a tile as they stand, unless `activated` has no room for all of them."""
-    return rows > 1 or op.activated.axis.parts < op.top_k
 
 
 def _token_tiles(op: ops.FusedMoe, rows: int) -> int:
@@ -129,13 +130,14 @@ def _small_m(ctx: Context, op: ops.FusedMoe, rows: int, product: Product) -> Lau
     prefetched = min(stride, _PREFETCH_BYTES // op.top_k)
     params = MoeSmallMParams(
         routing=moe_pairs.routing_of(ctx, op),
-        x=ctx.operand(product.x),
+        x=product.operand,
         product=product.struct,
         next=NextMatrices(data=ctx.address(op.down.matrix), stride=stride, bytes=prefetched),
     )
+    is_sorted = moe_pairs.is_sorted(op, rows)
     return Launch(
         params,
-        template=(ctx.operand_type(product.x), token_tiles, warps, _is_sorted(op, rows), str(product.kind), *decoders),
+        template=(ctx.operand_type(product.x), token_tiles, warps, is_sorted, str(product.kind), *decoders),
         grid=lambda shape: (row_blocks, moe_pairs.most_tiles(op, min(shape.rows, rows), tile_size)),
         threads=WARP_SIZE * warps,
     )

@@ -72,7 +72,7 @@ struct GroupedBlock {
 
     DEVICE u32 row_of_token(const ExpertTile& tile, int token) const {
         const int place = tile.first + min(token, tile.count - 1);
-        return Kind::INNER ? (u32)grouped.routing.pairs[place] / grouped.routing.top_k : place;
+        return Kind::BY_PLACE ? place : (u32)grouped.routing.pairs[place] / grouped.routing.top_k;
     }
 
     // The experts' activations were staged as the step's rows, each of which holds several places.

@@ -10,7 +10,7 @@ from steelyard.backends.cuda.common.structs import OperandForm, StagedOperand
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import FLOAT_TYPES
 from steelyard.backends.cuda.launch import Launch, Params, Shape, ceil_div
-from steelyard.backends.cuda.ops import moe_pairs, moe_product
+from steelyard.backends.cuda.ops import moe_act_order, moe_pairs, moe_product
 from steelyard.backends.cuda.ops.moe_pairs import Routing
 from steelyard.backends.cuda.ops.moe_product import ExpertProduct, Product, down_product, inner_product
 from steelyard.backends.cuda.tensor_map import TensorMap, tensor_map
@@ -92,21 +92,32 @@ def lower(ctx: Context, op: ops.FusedMoe, rows: int) -> Iterator[Launch]:
     down = down_product(ctx, op)
     inner_form = _form(ctx, inner)
     down_form = _form(ctx, down)
-    # FP8's scales and a rotation each need more of a row than a warp has.
-    direct = down_form is not OperandForm.FP8_GROUPS and not ctx.program.rotation(op.activated)
+    # FP8's scales, a rotation and a permutation each need more of a row than a warp has.
+    direct = down_form is not OperandForm.FP8_GROUPS and not ctx.program.rotation(op.activated) and not down.permuted
 
-    yield from staged_operand.stage(ctx, op.x, inner_form)
+    if not inner.permuted:
+        yield from staged_operand.stage(ctx, op.x, inner_form)
     yield from moe_pairs.sort(ctx, op, rows, _TOKENS, _TOKEN_STEP)
-    x = _Source(inner_form, staged_operand.place(ctx, op.x, inner_form))
+    yield from moe_act_order.permute(ctx, op, inner, rows, _TOKENS, inner_form)
+    x = _source(ctx, inner, inner_form)
     yield _launch(ctx, op, inner, x, down_form if direct else OperandForm.ROW_MAJOR)
     if direct:
         activated = _Source(down_form, staged_operand.in_own_buffer(ctx, op.activated))
     else:
         yield from hadamard.rotate(ctx, op.activated)
-        yield from staged_operand.stage(ctx, op.activated, down_form)
-        activated = _Source(down_form, staged_operand.place(ctx, op.activated, down_form))
+        yield from moe_act_order.permute(ctx, op, down, rows, _TOKENS, down_form)
+        if not down.permuted:
+            yield from staged_operand.stage(ctx, op.activated, down_form)
+        activated = _source(ctx, down, down_form)
     yield _launch(ctx, op, down, activated, OperandForm.ROW_MAJOR)
     yield moe_pairs.combine(ctx, op)
+
+
+def _source(ctx: Context, product: Product, form: OperandForm) -> _Source:
+    """Where a product's operand is, once it has been permuted or staged."""
+    if product.permuted:
+        return _Source(form, StagedOperand(data=product.operand.data))
+    return _Source(form, staged_operand.place(ctx, product.x, form))
 
 
 def _weights_map(ctx: Context, matrix: Weight, form: OperandForm) -> TensorMap:

@@ -17,6 +17,17 @@ DEVICE ExpertTile tile_at(const Routing& routing, int index) {
     return {words.x, words.y, words.z};
 }
 
+// This block's tile, which is empty past the last. One row needs no sorting: each of its pairs is a tile.
+template <bool SORTED>
+DEVICE ExpertTile tile_of_block(const Routing& routing, bool live) {
+    if (SORTED) {
+        const ExpertTile tile = tile_at(routing, blockIdx.y);
+        return {tile.expert, tile.first, blockIdx.y < __ldcg(routing.tile_count) ? tile.count : 0};
+    }
+    const int expert = expert_of(routing, blockIdx.y);
+    return {expert, (int)blockIdx.y, live && expert >= 0};
+}
+
 // The expert of a thread's pair in one share, each of which has a pair for every thread of a block.
 DEVICE int expert_in_share(const Routing& routing, int pairs, int share) {
     const int pair = share * blockDim.x + threadIdx.x;

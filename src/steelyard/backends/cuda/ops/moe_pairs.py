@@ -74,6 +74,11 @@ def rows_per_expert(op: ops.FusedMoe, rows: int) -> float:
     return rows * op.top_k / (op.experts.size * op.experts.ranks)
 
 
+def is_sorted(op: ops.FusedMoe, rows: int) -> bool:
+    """One row's pairs are each a tile as they stand, unless `activated` has no room for all of them."""
+    return rows > 1 or op.activated.axis.parts < op.top_k
+
+
 def most_tiles(op: ops.FusedMoe, rows: int, tile_size: int) -> int:
     """The most tiles that any routing can need: each expert's last may be nearly empty."""
     pairs = rows * op.activated.axis.parts

@@ -2,9 +2,11 @@
 #pragma once
 #include "ops/moe_pairs.cuh"
 
-template <bool IS_INNER, int WHICH_FACTORS, Activation ACTIVATION, bool LIMITED, bool WEIGHS, class OutType>
+template <bool IS_INNER, bool READS_PLACES, int WHICH_FACTORS, Activation ACTIVATION, bool LIMITED, bool WEIGHS,
+          class OutType>
 struct ProductKind {
     static constexpr bool INNER = IS_INNER;
+    static constexpr bool BY_PLACE = READS_PLACES;
     static constexpr int FACTORS = WHICH_FACTORS;
     static constexpr bool WEIGHS_INPUT = WEIGHS;
     using Out = OutType;
@@ -15,7 +17,7 @@ struct ProductKind {
     }
     // After this, a kernel may read the routing. See moe_pairs.cuh.
     static DEVICE void await_routing() {
-        if (INNER) pdl_wait();
+        if (!BY_PLACE) pdl_wait();
         pdl_launch_dependents();
     }
     // An output, as `product.out` holds it. Unlike `fminf`, these comparisons keep a NaN.

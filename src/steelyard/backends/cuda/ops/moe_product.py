@@ -39,7 +39,8 @@ class ExpertProduct(Struct):
 class ProductKind(NamedTuple):
     """The arguments of the C++ template of this name."""
 
-    inner: bool  # it is the first matmul, so x has the step's rows and not places
+    inner: bool  # it is the first matmul
+    by_place: bool  # its operand has a row for each place, and not the step's rows
     factors: Factors
     activation: Activation
     limited: bool
@@ -57,6 +58,8 @@ class Product(NamedTuple):
     matrices: tuple[Weight, Weight]
     kind: ProductKind
     struct: ExpertProduct
+    operand: Operand  # x, or its copies for each place
+    permuted: bool  # its columns are sorted: see moe_act_order.py
 
     @property
     def weight_rows(self) -> int:
@@ -70,8 +73,13 @@ class Product(NamedTuple):
 def inner_product(ctx: Context, op: ops.FusedMoe) -> Product:
     gate = op.inner[0]
     up = op.inner[-1]
+    permuted = gate.matrix in ctx.sorted_matrices
+    operand = ctx.operand(op.x)
+    if permuted:
+        operand.data = ctx.address(RESULTS)  # which has the same shape, and is free until the second matmul
     kind = ProductKind(
         inner=True,
+        by_place=permuted,
         factors=Factors.SINGLE if not op.gated else Factors.INTERLEAVED if op.interleaved else Factors.APART,
         activation=GATED_ACTIVATIONS[op.activation],
         limited=op.limit is not None,
@@ -85,12 +93,16 @@ def inner_product(ctx: Context, op: ops.FusedMoe) -> Product:
         limit=op.limit or 0,
         out=ctx.operand(op.activated),
     )
-    return Product(op.x, (gate.matrix, up.matrix), kind, struct)
+    return Product(op.x, (gate.matrix, up.matrix), kind, struct, operand, permuted)
 
 
 def down_product(ctx: Context, op: ops.FusedMoe) -> Product:
-    kind = ProductKind(False, Factors.SINGLE, Activation.IDENTITY, limited=False, weighs_input=False, out_type="Bf16")
+    kind = ProductKind(
+        False, True, Factors.SINGLE, Activation.IDENTITY, limited=False, weighs_input=False, out_type="Bf16"
+    )
     down = ctx.linear(op.down)
     results = Operand(data=ctx.address(RESULTS), scale=1, inverse_scale=1)
     struct = ExpertProduct(gate=down, up=down, outputs=op.out.width, out=results)
-    return Product(op.activated, (op.down.matrix, op.down.matrix), kind, struct)
+    matrix = op.down.matrix
+    permuted = matrix in ctx.sorted_matrices
+    return Product(op.activated, (matrix, matrix), kind, struct, ctx.operand(op.activated), permuted)
