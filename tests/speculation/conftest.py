@@ -4,8 +4,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from steelyard.engine.speculation.next_token import NextTokenDrafter
 from steelyard.engine.speculation.speculator import Speculator
 from support import dflash, tiny, zoo
+from support.next_token import FEW
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +34,16 @@ def pairs(tmp_path_factory):
 def insisting(monkeypatch):
     """Every guess is verified, whatever the clock says."""
     monkeypatch.setattr(Speculator, "verifies_all", True)
+
+
+@pytest.fixture
+def biased_drafts(monkeypatch):
+    """Drafts take the bias too, so that every number of their tokens comes to be accepted."""
+    params_at = NextTokenDrafter._params_at
+
+    def biased(proposal, position):
+        params = params_at(proposal, position)
+        params.bias = FEW
+        return params
+
+    monkeypatch.setattr(NextTokenDrafter, "_params_at", staticmethod(biased))

@@ -105,7 +105,7 @@ def test_another_tokenizer_is_refused_naming_the_difference(folder, tmp_path):
         ({"num_target_layers": 36}, "another target: its num_target_layers is 36"),
         ({"vocab_size": 999}, "another target: its vocab_size is 999"),
         ({"dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 9]}}, "target_layer_ids"),
-        ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"num_hidden_layers": 3}, "missing tensors: layers.2"),
     ],
 )

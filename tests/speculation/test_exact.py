@@ -71,10 +71,14 @@ def test_a_model_that_drafts_for_itself_is_always_right(pairs, family):
         assert scheduler_of(engine).counts.preemptions
 
 
-@pytest.mark.parametrize("length", [5, 300])
-def test_a_block_drafts_guesses_are_those_of_a_plain_implementation(device, pairs, length, monkeypatch):
+@pytest.mark.parametrize(("length", "window"), [(5, None), (300, None), (70, 12)])
+def test_a_block_drafts_guesses_are_those_of_a_plain_implementation(
+    device, pairs, length, window, tmp_path, monkeypatch
+):
     pair, seen = pairs("qwen3"), []
-    with steelyard.load(pair.path, device=device, context=400, draft=pair.drafts["block"]) as engine:
+    sliding = {"sliding_window": window, "layer_types": ["sliding_attention", "full_attention"]} if window else {}
+    dflash.save(tmp_path / "block", pair.model, **sliding)
+    with steelyard.load(pair.path, device=device, context=400, draft=tmp_path / "block") as engine:
         backend, run = engine.core.local_backend, engine.core.local_backend.run
 
         def watched(step):
@@ -89,7 +93,7 @@ def test_a_block_drafts_guesses_are_those_of_a_plain_implementation(device, pair
             engine.generate(tiny.tokens(length), max_tokens=12, logit_bias={dflash.MASK: 3})
     assert {len(logits) + 1 for _, logits in seen} >= {8, 2}  # the block shrinks near the end
     for tokens, logits in seen:
-        expected = dflash.block_logits(pair.weights, pair.model, tokens, block=len(logits) + 1)
+        expected = dflash.block_logits(pair.weights, pair.model, tokens, block=len(logits) + 1, window=window)
         assert tiny.mean_kl(expected, logits) < BOUNDS[device] / 10
 
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 
-import numpy as np
 import pytest
 import torch
 
@@ -14,21 +13,17 @@ from steelyard.backends.reference.ops.hidden_states import _places
 from steelyard.backends.registry import REGISTRIES
 from steelyard.checkpoint.join import join
 from steelyard.checkpoint.locate import locate
-from steelyard.engine.speculation import mtp as drafter
 from steelyard.planner.deployment import deployment_for
 from steelyard.planner.options import Options
 from steelyard.planner.planner import plan_deployment
 from steelyard.planner.serving import serving_options
 from steelyard.spec import ops
-from steelyard.spec.program import DRAFT, Offload
-from support import converter, mtp, tiny
+from steelyard.spec.program import Offload
+from support import converter, mtp
 from support.headers import edit_config, edit_tensors, hollow, needs_shared
-from support.inside import make_lag, scheduler_of
-from support.oracle import BOUNDS
+from support.inside import make_lag
+from support.next_token import FEW, PROMPT, assert_drafts_match
 from support.tiers import slow_unless
-
-PROMPT = tiny.tokens(64, vocabulary=128)
-FEW = dict.fromkeys(range(2), 100)  # so few tokens that random weights are often right
 
 
 @pytest.fixture(scope="session")
@@ -39,45 +34,6 @@ def models(tmp_path_factory):
         return made, made.save(tmp_path_factory.mktemp(family) / "model")
 
     return model
-
-
-@pytest.fixture
-def biased_drafts(monkeypatch):
-    """Drafts take the bias too, so that every number of their tokens comes to be accepted."""
-    params_at = drafter.MtpDrafter._params_at
-
-    def biased(proposal, position):
-        params = params_at(proposal, position)
-        params.bias = FEW
-        return params
-
-    monkeypatch.setattr(drafter.MtpDrafter, "_params_at", staticmethod(biased))
-
-
-def assert_drafts_match(model, path, device, monkeypatch):
-    """Past a page's end, after rejected and accepted tokens, and from the prefix cache."""
-    seen = []
-    with steelyard.load(path, device=device, context=128, draft="mtp") as engine:
-        backend = engine.core.local_backend
-        launch = backend.launch
-
-        def watched(step):
-            wait = launch(step)
-            if step.pass_name == DRAFT:
-                (sampled,) = wait()
-                known = list(scheduler_of(engine).running[0].tokens)
-                drafted = seen[-1][1] + [seen[-1][2]] if step.spans[0].start >= len(known) else []
-                seen.append((known, drafted, sampled.token, backend.read(backend.program.trace.ops[-1].logits, 1)))
-            return wait
-
-        monkeypatch.setattr(backend, "launch", watched)
-        for prompt, tokens in ((PROMPT[:27], 12), (PROMPT[:40], 5), (PROMPT[:33], 5)):
-            reply = engine.generate(prompt, max_tokens=tokens, logit_bias=FEW, temperature=4.0, seed=1)
-        totals = engine.core.stats().draft
-    assert reply.usage.cached_tokens == 32 and 0 < totals.accepted < totals.proposed
-    assert {len(drafted) for _, drafted, _, _ in seen} == {0, 1, 2}
-    expected = np.stack([model.draft_logits(known, drafted) for known, drafted, _, _ in seen])
-    assert tiny.mean_kl(expected, np.concatenate([logits for *_, logits in seen])) < BOUNDS[device] / 5
 
 
 @pytest.mark.usefixtures("insisting", "biased_drafts")

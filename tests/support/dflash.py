@@ -61,8 +61,8 @@ def save(folder, target, block=8, taps=(2, 0), **changes):
     return weights
 
 
-def block_logits(weights, target, tokens, block=8, taps=(2, 0)):
-    """The draft's logits for the `block - 1` positions after the tokens."""
+def block_logits(weights, target, tokens, block=8, taps=(2, 0), window=None):
+    """The draft's logits for the `block - 1` positions after the tokens. A `window` makes its first layer slide."""
 
     def norm(name, x):
         return functional.rms_norm(x, weights[name].shape, weights[name], 1e-6)
@@ -85,7 +85,11 @@ def block_logits(weights, target, tokens, block=8, taps=(2, 0)):
         both = torch.cat([context, normed])
         q = rope(norm(attention + "q_norm", heads(attention + "q_proj", normed)))
         k = rope(norm(attention + "k_norm", heads(attention + "k_proj", both)))
-        attended = functional.scaled_dot_product_attention(q, k, heads(attention + "v_proj", both), enable_gqa=True)
+        behind = torch.arange(len(context), len(both))[:, None] - torch.arange(len(both))
+        mask = (behind >= 0) & (behind < window) if window and layer == "layers.0." else None
+        attended = functional.scaled_dot_product_attention(
+            q, k, heads(attention + "v_proj", both), mask, enable_gqa=True
+        )
         x = x + attended.transpose(0, 1).flatten(1) @ weights[attention + "o_proj"].T
         normed = norm(layer + "post_attention_layernorm", x)
         gated = functional.silu(normed @ weights[layer + "mlp.gate_proj"].T) * (

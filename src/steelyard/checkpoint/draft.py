@@ -11,14 +11,13 @@ from steelyard.checkpoint.vocabulary import difference, tokens_of
 from steelyard.errors import Refused
 from steelyard.models import describe_prediction_layer
 from steelyard.models.config import Config
-from steelyard.models.drafts import DraftDescription, dflash
-from steelyard.models.drafts.mtp import PredictionLayer
+from steelyard.models.drafts import DraftDescription, dflash, eagle3
 from steelyard.models.drafts.small_model import SmallModel
 from steelyard.spec.formats import BF16
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.weights import Weight
 
-__all__ = ["DraftDescription", "JoinedDraft", "join_draft", "join_prediction_layer", "needs_target"]
+__all__ = ["DraftDescription", "JoinedDraft", "is_block_draft", "join_draft", "join_prediction_layer", "needs_target"]
 
 
 class JoinedDraft(NamedTuple):
@@ -28,6 +27,10 @@ class JoinedDraft(NamedTuple):
 
 def needs_target(checkpoint: Checkpoint) -> bool:
     """Whether a checkpoint is a draft that borrows its target's weights, and so is no model by itself."""
+    return is_block_draft(checkpoint) or eagle3.recognises(Config(checkpoint.settings, checkpoint.origin))
+
+
+def is_block_draft(checkpoint: Checkpoint) -> bool:
     return not checkpoint.gguf and dflash.recognises(Config(checkpoint.settings, checkpoint.origin))
 
 
@@ -53,10 +56,12 @@ def _join_small_model(checkpoint: Checkpoint, target_tokens: dict[int, str]) -> 
 
 def _join_with_target(checkpoint: Checkpoint, target: Model) -> JoinedDraft:
     """The checkpoint must hold exactly the weights that the draft's passes add to the target's."""
-    config = Config(checkpoint.settings, checkpoint.origin)
-    description = dflash.describe(config, target.decoder)
+    config = Config(checkpoint.settings, checkpoint.origin, names=checkpoint.names)
+    description = (dflash.describe if is_block_draft(checkpoint) else eagle3.describe)(config, target.decoder)
     matcher = Matcher(checkpoint)
-    formats = {weight: matcher.plain(weight, weight.name) or BF16 for weight in _own_weights(description, target)}
+    weights = _own_weights(description, target)
+    formats = {weight: matcher.plain(weight, weight.name) or weight.usual_format or BF16 for weight in weights}
+    matcher.unclaimed.pop("t2d", None)  # the inverse of EAGLE's `d2t`, which only training needs
     _refuse_unless_whole(matcher, unexpected=list(matcher.unclaimed))
     model = Model(checkpoint, config, description.decoder(target.decoder), formats, matcher.stored, None)
     return JoinedDraft(model, description)
@@ -76,7 +81,7 @@ def join_prediction_layer(target: Model) -> JoinedDraft | None:
     return JoinedDraft(Model(target.checkpoint, target.config, decoder, formats, matcher.stored, None), layer)
 
 
-def _own_weights(description: dflash.DFlash | PredictionLayer, target: Model) -> list[Weight]:
+def _own_weights(description: DraftDescription, target: Model) -> list[Weight]:
     borrowed = set(target.trace.weights)
     return [weight for weight in description.record(target.decoder, Recorder()).weights if weight not in borrowed]
 

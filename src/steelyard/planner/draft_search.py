@@ -9,7 +9,7 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from steelyard.checkpoint.draft import needs_target
+from steelyard.checkpoint.draft import is_block_draft, needs_target
 from steelyard.checkpoint.join import Model
 from steelyard.checkpoint.locate import locate
 from steelyard.checkpoint.vocabulary import tokens_of
@@ -51,10 +51,10 @@ def search(target: Model, as_if: str | None) -> Draft:
             if not (wanted or path.is_dir()):
                 continue
             checkpoint = locate(path)
-            if needs_target(checkpoint):
+            if is_block_draft(checkpoint):
                 why = "it is a block draft for this model's width, depth and vocabulary"
                 return replace(draft_from(checkpoint, target, tokens), chosen=why)
-            if wanted and tokens_of(checkpoint):
+            if wanted and not needs_target(checkpoint) and tokens_of(checkpoint):
                 why = "it is the smallest model here with the same tokens"
                 found = replace(draft_from(checkpoint, target, tokens), chosen=why)
     with suppress(Refused):

@@ -11,13 +11,13 @@ from steelyard.engine.request_state import RequestState
 from steelyard.engine.speculation.dflash import DFlashDrafter
 from steelyard.engine.speculation.drafter import Drafter, Proposal
 from steelyard.engine.speculation.gaps import Gaps
-from steelyard.engine.speculation.mtp import MtpDrafter
+from steelyard.engine.speculation.next_token import NextTokenDrafter
 from steelyard.engine.speculation.ngram import Ngram
 from steelyard.engine.speculation.policy import Average, DraftPolicy, ModelledCosts
 from steelyard.engine.speculation.small_model import RecurrentModelDrafter, SmallModelDrafter
 from steelyard.engine.speculation.tally import DraftTally
 from steelyard.models.drafts.dflash import DFlash
-from steelyard.models.drafts.mtp import PredictionLayer
+from steelyard.models.drafts.next_token import NextTokenDraft
 from steelyard.planner.draft import Draft
 from steelyard.scheduler.batch import Batch, Schedule
 from steelyard.scheduler.kv_cache import KVCache
@@ -58,8 +58,8 @@ class Speculator:
         self.drafter: Drafter = Ngram()
         if isinstance(draft.description, DFlash):
             self.drafter = DFlashDrafter(executor, stamps.take, Gaps(cache), draft.description.mask_token)
-        elif isinstance(draft.description, PredictionLayer):
-            self.drafter = MtpDrafter(executor, stamps.take, Gaps(cache))
+        elif isinstance(draft.description, NextTokenDraft):
+            self.drafter = NextTokenDrafter(executor, stamps.take, Gaps(cache))
         elif draft.model and draft.model.trace.states:
             self.drafter = RecurrentModelDrafter(executor, stamps.take, Gaps(cache))
         elif draft.model:
@@ -72,7 +72,7 @@ class Speculator:
         self._histories = WeakKeyDictionary[Request, _History]()
         self._round = _Round(self._policy)
         # On a GPU a step's rows can tip a near tie, and a prediction layer must not make a lone reply vary with timing.
-        self._modelled = ModelledCosts.of(executor.program) if isinstance(self.drafter, MtpDrafter) else None
+        self._modelled = ModelledCosts.of(executor.program) if isinstance(self.drafter, NextTokenDrafter) else None
 
     def _history(self, request: Request) -> _History:
         if request not in self._histories:

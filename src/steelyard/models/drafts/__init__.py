@@ -3,6 +3,8 @@
 from typing import Protocol
 
 from steelyard.blocks.decoder import Decoder
+from steelyard.errors import Refused
+from steelyard.models.config import Config
 from steelyard.spec.program import Trace
 from steelyard.spec.recorder import Recorder
 
@@ -20,3 +22,14 @@ class DraftDescription(Protocol):
 
     def record(self, target: Decoder, rec: Recorder) -> Trace:
         """The target's pass, recorded with `rec`, and then the draft's own."""
+
+
+def refuse_other_targets(config: Config, target: Decoder, *keys: str) -> None:
+    """Refuse a draft whose config, in one of `keys`, has a size that is not the target's."""
+    vocabulary, hidden = target.embedding.shape
+    sizes = {"hidden_size": hidden, "vocab_size": vocabulary, "num_target_layers": len(target.layers)}
+    for key in keys:
+        made_for = config.count(key, sizes[key])
+        if made_for != sizes[key]:
+            difference = f"its {key} is {made_for:,}, and the target has {sizes[key]:,}"
+            raise Refused(f"{config.origin} is for another target: {difference}")

@@ -2,17 +2,18 @@
 
 A block is the last token and then masks, and the logits at each mask are for that very position. The block's rows
 attend to one another, and to keys and values that are projected from the target's hidden states at every earlier
-position. Its layers are Qwen3's, whatever the target's family, and it borrows the target's embedding and head.
+position. In a sliding layer they are causal instead, unless the config says otherwise. Its layers are Qwen3's, whatever
+the target's family, and it borrows the target's embedding and head.
 """
 
 from dataclasses import dataclass, replace
 
 from steelyard.blocks.attention import Attention
 from steelyard.blocks.decoder import Block, Decoder
-from steelyard.errors import Refused
 from steelyard.models import qwen3
 from steelyard.models.config import Config
-from steelyard.models.parts.dense import Parts, layer_kinds
+from steelyard.models.drafts import refuse_other_targets
+from steelyard.models.parts.dense import Parts, layer_windows
 from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.program import DRAFT, DRAFT_CONTEXT, MODEL, Pass, Trace
 from steelyard.spec.recorder import Recorder
@@ -65,19 +66,23 @@ def recognises(config: Config) -> bool:
 
 
 def describe(config: Config, target: Decoder) -> DFlash:
-    _refuse_other_targets(config, target)
+    refuse_other_targets(config, target, "hidden_size", "vocab_size", "num_target_layers")
     older_spellings = {key: config.values.get(key) for key in ("block_size", "mask_token_id")}
     settings = config.section("dflash_config").with_defaults(**older_spellings)
     config = config.with_defaults(**qwen3.DEFAULTS)
     parts = Parts(config)
     taps = _taps(settings, config.layers, len(target.layers))
-    layer_kinds(config, "layer_types", ("full_attention",), lambda _: "full_attention")
+    windows = layer_windows(config, lambda _: False)
 
-    def layer(name: str) -> tuple[Attention, Block]:
-        return replace(qwen3.attention(parts, name, None), whole_span=True), parts.mlp(name)
+    def layer(name: str, window: int | None) -> tuple[Attention, Block]:
+        attention = qwen3.attention(parts, name, window)
+        whole_span = not config.flag("is_causal", settings.flag("causal", bool(window)))
+        return replace(attention, whole_span=whole_span, cache=replace(attention.cache, may_roll=False)), parts.mlp(
+            name
+        )
 
     return DFlash(
-        layers=tuple(layer(f"layers.{index}") for index in range(config.layers)),
+        layers=tuple(layer(f"layers.{index}", window) for index, window in enumerate(windows)),
         norm=parts.norm("norm"),
         taps=taps,
         fuse=Linear.named("fc", parts.hidden, target.tapped_axis(taps)),
@@ -85,16 +90,6 @@ def describe(config: Config, target: Decoder) -> DFlash:
         block_size=settings.count("block_size", least=2, most=MAX_BLOCK),
         mask_token=settings.count("mask_token_id", least=0, most=target.embedding.shape[0] - 1),
     )
-
-
-def _refuse_other_targets(config: Config, target: Decoder) -> None:
-    vocabulary, hidden = target.embedding.shape
-    sizes = {"hidden_size": hidden, "vocab_size": vocabulary, "num_target_layers": len(target.layers)}
-    for key, size in sizes.items():
-        made_for = config.count(key, size)
-        if made_for != size:
-            difference = f"its {key} is {made_for:,}, and the target has {size:,}"
-            raise Refused(f"{config.origin} is for another target: {difference}")
 
 
 def _taps(settings: Config, layers: int, target_layers: int) -> tuple[int, ...]:

@@ -75,6 +75,18 @@ class LookUpRows(Op):
         work.read += load.rows * self.ids.width * program.row_bytes(self.table)
 
 
+UNLISTED_LOGIT = -1e30
+
+
+@dataclass(frozen=True, eq=False)
+class ScatterLogits(Op):
+    """out[i + offsets[i]] = x[i], wherever that is a token, and every other logit is `UNLISTED_LOGIT`."""
+
+    x: Buffer
+    offsets: Weight
+    out: Buffer
+
+
 @dataclass(frozen=True, eq=False)
 class Sample(Op):
     """Sample one token from each row of logits, stamped with its step and owner. It may overwrite the logits."""

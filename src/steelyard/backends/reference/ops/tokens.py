@@ -48,6 +48,14 @@ def look_up_rows(ctx: Context, op: ops.LookUpRows) -> None:
     ctx.heads(op.out, op.table.width)[:] = np.where(ids[..., None] < 0, np.nan, rows)
 
 
+@kernel(ops.ScatterLogits, Fields(x=ROWS, offsets=Stored(("I64",)), out=ROWS))
+def scatter_logits(ctx: Context, op: ops.ScatterLogits) -> None:
+    tokens = np.arange(op.x.width) + ctx.backend.bytes_of(op.offsets).view(np.int64)
+    are_tokens = (tokens >= 0) & (tokens < op.out.width)
+    ctx.rows(op.out)[:] = ops.UNLISTED_LOGIT
+    ctx.rows(op.out)[:, tokens[are_tokens]] = ctx.rows(op.x)[:, are_tokens]
+
+
 @kernel(ops.Sample, Fields(logits=ROWS))
 def sample(ctx: Context, op: ops.Sample) -> None:
     ctx.sampled = ctx.backend.sample(op.logits, ctx.step)

@@ -1,4 +1,4 @@
-"""The drafter for a prediction layer. `models/drafts/mtp.py` describes its passes."""
+"""The drafter for a prediction layer or EAGLE-3. `models/drafts/next_token.py` describes their passes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class _Launched(NamedTuple):
         return Carry(output, self.step.number, self.step.outputs[output].owner)
 
 
-class MtpDrafter(HiddenStateDrafter):
+class NextTokenDrafter(HiddenStateDrafter):
     """Drafts a token in each pass. The target's step overwrites what those passes cache.
 
     Where steps overlap, a pass takes its token from the one before on the device, which so never waits for the host.
