@@ -38,8 +38,8 @@ def models(tmp_path_factory):
 
 @pytest.mark.usefixtures("insisting", "biased_drafts")
 @pytest.mark.parametrize("family", slow_unless(lambda family: family == "qwen3_5_text", mtp.FAMILIES))
-def test_its_guesses_are_those_of_a_plain_implementation(models, family, monkeypatch):
-    assert_drafts_match(*models(family), "cpu", monkeypatch)
+def test_its_guesses_are_those_of_a_plain_implementation(models, family, fast_device, monkeypatch):
+    assert_drafts_match(*models(family), fast_device, monkeypatch)
 
 
 @pytest.mark.usefixtures("insisting", "biased_drafts")

@@ -47,6 +47,8 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.SoftCap: "cap x",
     ops.Split: "x outs by_head",
     ops.Capture: "x index out",
+    ops.KeepRecent: "recent x",
+    ops.RecallPrevious: "recent x out",
     ops.RopeAndCache: "q k v q_norm k_norm rope cache v_norm_eps late_norm_eps",
     ops.RopeQueries: "q_norm rope q",
     ops.ScaleQueries: "scale q",
