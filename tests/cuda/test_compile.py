@@ -27,7 +27,7 @@ ALIASES = {"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u
 # They run alone: at load, among cuBLAS's kernels in a large step, or as experts arrive from host memory.
 WITHOUT_PDL = {
     *("repack", "repack_bands", "measure_magnitude", "fill_randomly", "read_through", "transpose", "sort_columns"),
-    *("dequantize", "add_bias", "activate_and_mul", "restore", "moe_find_slots"),
+    *("dequantize", "add_bias", "activate_and_mul", "restore", "move_kept", "moe_find_slots"),
     *("attention_prefill", "delta_rule_prepare_chunks", "delta_rule_scan_chunks"),
 }
 

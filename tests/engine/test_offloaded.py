@@ -1,6 +1,7 @@
 """Whole layers on the CPU, and tables in host memory or on disk. On `cpu` the main arena plays the card."""
 
 import os
+from functools import partial
 
 import numpy as np
 import psutil
@@ -9,8 +10,8 @@ import torch
 
 import steelyard
 from steelyard.backends.cpu.registry import CpuRegistry
+from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.offload.layers import cuts
-from steelyard.backends.registry import REGISTRIES
 from steelyard.backends.step import Carry, Output, SamplingParams, Span, Step
 from steelyard.engine.speculation.speculator import Speculator
 from steelyard.errors import Refused, Unreadable
@@ -18,14 +19,15 @@ from steelyard.spec.program import Offload, Space
 from steelyard.spec.state import Limits
 from support import dflash, tiny, zoo
 from support.inside import executor_of, scheduler_of
-from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_matches, assert_replies
+from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_engine_matches, assert_matches, assert_replies
 from support.packed_folder import pack_folder
 from support.rig import Rig
 from support.weights import GGUF_FORMATS, RARER_GGUF_FORMATS, values_of
 
 UNTIED = {"tie_word_embeddings": False}
 PROMPTS = [tiny.tokens(70), tiny.tokens(6) * 4, [5]]
-CHOICES = {"max_tokens": 50, "temperature": 0, "logprobs": True, "logit_bias": dict.fromkeys(range(3), 12)}
+GREEDY = {"max_tokens": 50, "temperature": 0, "logprobs": True}
+CHOICES = GREEDY | {"logit_bias": dict.fromkeys(range(3), 12)}
 GEMMA4 = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -34,17 +36,25 @@ GEMMA4 = {
     "hidden_size_per_layer_input": 16,
     "vocab_size_per_layer_input": 100,  # later tokens have no row
 }
+MAMBA = {
+    "hybrid_override_pattern": "M*-M",
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+}
 
 
-def gemma4(**options):
-    return tiny.build("gemma4_text", **GEMMA4 | options)
-
-
-def build(family):
+def build(family, **options):
     if family == "gemma4_text":
-        return gemma4()
-    kinds = zoo.FAMILIES[family].get("layer_types")
-    return zoo.build(family, narrow=True, num_hidden_layers=4, **({"layer_types": 2 * kinds} if kinds else {}))
+        return tiny.build(family, **GEMMA4 | options)
+    if family == "nemotron_h":
+        return zoo.randomised(tiny.build(family, **options))
+    if kinds := zoo.FAMILIES[family].get("layer_types"):
+        options["layer_types"] = 2 * kinds
+    return zoo.build(family, narrow=True, num_hidden_layers=4, **options)
 
 
 @pytest.mark.parametrize(
@@ -74,28 +84,66 @@ def test_no_bit_changes_with_a_batch_the_prefix_cache_pre_emption_and_a_draft(fa
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text", "gemma4_text"])
-def test_a_card_and_the_cpu_meet_the_bound_together(family, tmp_path):
-    model = build(family)
+@pytest.mark.parametrize(
+    ("family", "options", "kv_dtype", "streams"),
+    [
+        ("qwen3", {"head_dim": 64}, "f16", True),
+        ("qwen3", {"head_dim": 32}, "fp8", True),
+        ("qwen3_5_text", {"head_dim": 64, "linear_value_head_dim": 128}, "f16", True),
+        ("nemotron_h", MAMBA, "bf16", True),
+        ("gemma4_text", {"head_dim": 32, "vocab_size_per_layer_input": tiny.SHAPE["vocab_size"]}, "f16", True),
+        ("qwen3_5_moe_text", {}, "f16", False),
+    ],
+)
+def test_a_card_and_the_cpu_meet_the_bound_together(family, options, kv_dtype, streams, tmp_path, monkeypatch):
+    """The prompt's chunks are streamed where they can be. The CPU reads what they left, and they what it left."""
+    monkeypatch.setattr(CudaRegistry, "chunk", 96)
+    model = build(family, **options)
     model.save_pretrained(tmp_path)
-    prompt = tiny.tokens(REGISTRIES["cuda"].chunk + 70)
-    assert_matches(tmp_path, model, "cuda", BOUNDS["cuda"], prompt, offload=Offload(layers=2, tables=Space.HOST))
+    offload = Offload(layers=3, tables=Space.HOST)
+    with steelyard.load(tmp_path, device="cuda", context=512, batch=3, kv_dtype=kv_dtype, offload=offload) as engine:
+        assert executor_of(engine).layout.cpu_layers.program.limits.rows == 96
+        assert executor_of(engine).streams(96) == streams
+        bound = QUANTIZED_BOUND if kv_dtype == "fp8" else BOUNDS["cuda"]
+        assert_engine_matches(engine, partial(tiny.logits, model), bound, tiny.tokens(210), 50)
+        if kv_dtype == "f16":
+            assert_replies(model, PROMPTS, replies := engine.generate(PROMPTS, **GREEDY))
+            turns = [prompt + reply.token_ids + tiny.tokens(45) for prompt, reply in zip(PROMPTS, replies, strict=True)]
+            assert_replies(model, turns, engine.generate(turns, **GREEDY))
+            assert scheduler_of(engine).counts.reused_tokens
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("format", ["Q4_K", "Q6_K", "Q8_0"])
+def test_quantized_layers_are_streamed(format, tmp_path):
+    model = tiny.build(**tiny.WIDE)
+    path = tiny.save_gguf(model, tmp_path / "model.gguf", format)
+    assert_matches(path, model, "cuda", QUANTIZED_BOUND, tiny.tokens(100), offload=Offload(layers=1))
+
+
+@pytest.mark.cuda
+def test_the_cpu_prefills_where_its_memory_cannot_be_pinned(tmp_path, monkeypatch):
+    monkeypatch.setattr("steelyard.backends.cuda.driver.Session.pin", lambda *arguments: None)
+    model = tiny.build(**tiny.WIDE)
+    path = tiny.save_gguf(model, tmp_path / "model.gguf", "Q4_K")
+    with pytest.warns(UserWarning, match="cannot pin"):
+        assert_matches(path, model, "cuda", QUANTIZED_BOUND, tiny.tokens(100), offload=Offload(layers=1))
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("offload", [Offload(layers=3), Offload(tables=Space.DISK)], ids=["layers", "tables"])
 def test_a_batch_with_a_draft_on_a_card(offload, tmp_path):
-    model = zoo.build("llama", narrow=True, num_hidden_layers=4, **UNTIED)
+    model = zoo.build("llama", narrow=True, num_hidden_layers=4, head_dim=32, **UNTIED)
     folder = tiny.save(model, tmp_path / "target", torch.bfloat16)
     dflash.save(tmp_path / "draft", model)
     for draft in (None, tmp_path / "draft"):
         with steelyard.load(folder, device="cuda", context=128, batch=3, draft=draft, offload=offload) as engine:
-            assert_replies(model, PROMPTS, engine.generate(PROMPTS, max_tokens=30, temperature=0, logprobs=True))
+            assert_replies(model, PROMPTS, engine.generate(PROMPTS, **GREEDY))
 
 
 def test_layers_that_share_a_kv_cache_are_not_parted(tmp_path):
     shared = {"num_hidden_layers": 6, "layer_types": GEMMA4["layer_types"][:2] * 3, "num_kv_shared_layers": 2}
-    gemma4(**shared).save_pretrained(tmp_path)
+    build("gemma4_text", **shared).save_pretrained(tmp_path)
     with steelyard.load(tmp_path, device="cpu", context=32) as engine:
         assert cuts(engine.core.program.trace) == [1, 2]
     with pytest.raises(Refused, match=r"cannot take the first 3 layers of this model; it can take 1, 2"):

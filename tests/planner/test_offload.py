@@ -48,11 +48,6 @@ TABLE_BYTES = 2 * 32_000 * WIDTH
 CARD = {"device": "h100", "memory": "4GiB", "host_memory": "32GiB"}
 
 
-@pytest.fixture(autouse=True)
-def built(monkeypatch):
-    monkeypatch.setattr(CudaRegistry, "offloads", frozenset({"layers", "expert_slots", "tables"}))
-
-
 @pytest.fixture
 def folder(tmp_path):
     def write(config):
@@ -168,7 +163,15 @@ def test_layers_on_the_cpu_add_their_time_to_the_cards(folder):
     plan = steelyard.plan(folder(DENSE), **CARD, context=4096)
     seconds = (plan.host.weights - TABLE_BYTES) / 80e9 + plan.ranks[0].weights / 3350e9
     assert 1 / plan.ceiling.decode_tok_s == pytest.approx(seconds, rel=1e-3)
-    assert (plan.ceiling.host.bandwidth_basis, plan.ceiling.prefill_tok_s) == ("assumed", None)
+    assert plan.ceiling.host.bandwidth_basis == "assumed"
+
+
+def test_a_prompt_streams_the_cpus_layers_unless_the_card_cannot_read_their_cache(folder):
+    plan = steelyard.plan(folder(DENSE), **CARD, context=4096, prompt=64, link_bandwidth="10GB/s")
+    assert plan.ceiling.prefill_limit == "link"
+    assert 64 / plan.ceiling.prefill_tok_s == pytest.approx((plan.host.weights - TABLE_BYTES) / 10e9, rel=1e-3)
+    assert plan.ranks[0].kv_bytes_per_token == plan.ranks[0].layers * 2 * 4 * 128 * 2
+    assert steelyard.plan(folder(DENSE), **CARD, context=4096, kv_dtype="int8").ceiling.prefill_tok_s is None
 
 
 def test_this_machine_offloads_unless_told_not_to(folder, gpu):

@@ -38,7 +38,7 @@ def test_experts_move_to_the_host_and_the_card_has_room_for_some(model, layout_o
 def test_a_layer_takes_its_weights_and_its_kv_cache_to_the_cpu(model, layout_of):
     layout = layout_of(layers=1)
     on_cpu = layout.cpu_layers.layout
-    assert on_cpu.held(Holds.WEIGHTS) == nbytes(model, "embed_tokens", "layers.0.")
+    assert on_cpu.held(Holds.WEIGHTS) == nbytes(model, "layers.0.")
     for holds in (Holds.WEIGHTS, Holds.CACHE):
         assert layout.held(holds) + on_cpu.held(holds) == layout_of().held(holds)
 

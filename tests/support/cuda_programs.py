@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from steelyard.backends.cpu import native
-from steelyard.backends.cuda import bandwidth, transpose, weights
+from steelyard.backends.cuda import bandwidth, kept, transpose, weights
 from steelyard.backends.cuda.common import act_order
 from steelyard.backends.cuda.common.structs import OperandForm
 from steelyard.backends.cuda.context import Context
@@ -173,5 +173,6 @@ def launches_of(program, wide=(), hopper=False):
         if isinstance(op, ops.FusedMoe):
             as_if_sorted = moe_product.inner_product(ctx, op)._replace(permuted=True)
             calls += moe_act_order.permute(ctx, op, as_if_sorted, 64, 128, OperandForm.FRAGMENT_ORDER)
+    calls.append(next(kept.tilings(None, program.trace.caches[0], F16, 64)).launch(0, 0, 0, to_host=True))
     calls += _for_host_experts(replace(program, offload=Offload(expert_slots=1)))
     return [call for call in calls if isinstance(call, Launch)]

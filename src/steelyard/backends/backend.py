@@ -86,6 +86,7 @@ class Backend(Executor):
     host_parts: "Sequence[Backend]" = ()  # once open, what holds the arena of each of `layout.parts`, in that order
     expert_cache: ExpertCache | None = None  # once open, where the experts are in host memory
     hand_over: Callable[[Handover], None]  # set before `open`, for a program that has handovers
+    cpu_layers: "Backend | None" = None  # likewise, where those lead to layers on the CPU; it is open already
     # Set before `open`: what keeps a table's files open. Without it, a table on disk is read through `open`'s reader.
     open_table: Callable[[Weight], AbstractContextManager[Gather]] | None = None
     # For a program that has exchanges, the one that suits the back end is set before `open`.
@@ -110,6 +111,10 @@ class Backend(Executor):
     def arenas(self) -> "list[Backend]":
         """What holds each arena: this back end, and those of its parts in host memory."""
         return [self, *self.host_parts]
+
+    def streams(self, rows: int) -> bool:
+        """Whether it runs the CPU's layers itself in a step of so many rows."""
+        return False
 
     @abstractmethod
     def copy_out(self, buffer: Buffer, into: NDArray[np.float32]) -> None:

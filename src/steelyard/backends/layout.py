@@ -7,7 +7,7 @@ from enum import Enum
 
 from steelyard.backends.cpu.registry import CpuRegistry
 from steelyard.backends.kernel import KernelRegistry
-from steelyard.backends.offload import experts, layers, tables
+from steelyard.backends.offload import experts, layers, streaming, tables
 from steelyard.backends.step_table import ResultEntry, StepTable
 from steelyard.spec.formats import F32
 from steelyard.spec.ops import Buffer
@@ -130,7 +130,7 @@ def lay_out(program: Program, registry: KernelRegistry) -> Layout:
         return Part(on_cpu, _lay_out(on_cpu, HOST_KERNELS)) if on_cpu else None
 
     without_tables, look_ups = tables.cut(program)
-    on_device, on_cpu = layers.cut(without_tables)
+    on_device, on_cpu = layers.cut(without_tables, registry.streams_layers)
     return replace(
         _lay_out(on_device, registry),
         cpu_layers=part(on_cpu),
@@ -148,10 +148,14 @@ def _lay_out(program: Program, registry: KernelRegistry) -> Layout:
         arenas[space] += _aligned(nbytes)
 
     elsewhere = () if program.offload.tables is Space.DEVICE else program.trace.tables
+    streamed = streaming.places(program)
     for key, holds, nbytes in _permanent(program):
-        append(key, holds, nbytes, program.offload.tables if key in elsewhere else registry.space)
+        if key not in streamed:
+            append(key, holds, nbytes, program.offload.tables if key in elsewhere else registry.space)
     for scratch in registry.scratch(program):
         append(scratch.name, Holds.SCRATCH, scratch.nbytes, scratch.space or registry.space)
+    for key, (offset, nbytes) in streamed.items():
+        regions[key] = Region(Holds.SCRATCH, registry.space, regions[streaming.WINDOW].offset + offset, nbytes)
     for buffer, region in _buffers(program, registry, base=arenas[registry.space]):
         regions[buffer] = region
         arenas[registry.space] = max(arenas[registry.space], region.offset + _aligned(region.nbytes))

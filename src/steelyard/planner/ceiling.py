@@ -11,6 +11,7 @@ from functools import cached_property
 
 from steelyard.backends.kernel import KernelRegistry
 from steelyard.backends.layout import HOST_KERNELS, Layout, lay_out
+from steelyard.backends.offload import streaming
 from steelyard.planner.estimator import MemoryEstimator
 from steelyard.planner.peaks import HostPeaks, Peaks
 from steelyard.spec.ops import FusedMoe
@@ -112,6 +113,10 @@ class Roofline:
         work = layout.device_program.work(load)
         misses = self._misses(load)
         on_cpu = layout.cpu_layers.program.work(load) if layout.cpu_layers else Work()
+        if streaming.streamed_ops(layout.device_program) and load.rows > streaming.CPU_ROWS:
+            work.add(on_cpu)  # the card runs those layers too, and the link brings what they read
+            work.sent += on_cpu.read
+            on_cpu = Work()
         layers_read = on_cpu.read
         streams = layout.host_experts is not None and load.rows > layout.host_experts.program.limits.rows
         if streams:  # the card computes every expert, while the link brings those that are not cached
@@ -134,7 +139,7 @@ class Roofline:
             bound,
             sent_bytes=work.sent,
             link_s=work.sent / host.link,
-            compute_s=None if cpu_compute_s is None and layout.cpu_layers else bound.compute_s,
+            compute_s=None if cpu_compute_s is None and layers_read else bound.compute_s,
             host_read_bytes=layers_read + misses.read,
             host_s=cpu_s,
         )

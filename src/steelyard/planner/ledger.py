@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from steelyard.backends.layout import Holds, Layout
+from steelyard.backends.offload.streaming import STREAMED
 from steelyard.spec.program import Program, Space
 
 LINES = ("weights", "expert_cache", "kv_cache", "state", "workspace", "draft", "runtime")
@@ -43,8 +44,12 @@ def count_host(layout: Layout, runtime: int, layers: int) -> Rank:
 def _sum(layouts: Sequence[Layout], nbytes: int, runtime: int, stage: int, layers: int) -> Rank:
     kinds = (Holds.WEIGHTS, Holds.EXPERT_CACHE, Holds.CACHE, Holds.STATE)
     held = {holds: sum(layout.held(holds) for layout in layouts) for holds in kinds}
-    programs = [layout.device_program for layout in layouts]
-    growth = sum(cache.growth(program.cache_format) for program in programs for cache in program.trace.caches)
+    growth = sum(
+        cache.growth(layout.device_program.cache_format)
+        for layout in layouts
+        for cache in layout.device_program.trace.caches
+        if layout.regions[cache].holds is Holds.CACHE  # and not the CPU's, which only passes through
+    )
     return Rank(
         weights=held[Holds.WEIGHTS],
         expert_cache=held[Holds.EXPERT_CACHE],
@@ -57,7 +62,7 @@ def _sum(layouts: Sequence[Layout], nbytes: int, runtime: int, stage: int, layer
         kv_bytes_per_token=round(growth),
         stage=stage,
         layers=layers,
-        adapters=sum(map(_adapter_bytes, programs)),
+        adapters=sum(_adapter_bytes(layout.device_program) for layout in layouts),
     )
 
 
@@ -67,7 +72,8 @@ def _adapter_bytes(program: Program) -> int:
 
 def handed_over_bytes(layout: Layout) -> int:
     """The size of the buffers that a draft's passes take from the model's."""
-    buffers = {buffer for each in layout.device_program.trace.passes for buffer in each.inputs}
+    passes = layout.device_program.trace.passes
+    buffers = {buffer for each in passes if each.name != STREAMED for buffer in each.inputs}
     return sum(layout.regions[buffer].nbytes for buffer in buffers)
 
 

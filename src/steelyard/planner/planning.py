@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 
 from steelyard.backends.layout import HOST_KERNELS, Holds, lay_out
+from steelyard.backends.offload.streaming import streamed_ops
 from steelyard.checkpoint.yarn import takes_yarn
 from steelyard.planner import capacity
 from steelyard.planner.admission import Verdict, admit, obstacles_to_planning
@@ -52,7 +53,8 @@ class Admission:
     def shared_chunk(self) -> int:
         """The rows that prompts may take of a step that replies are waiting on."""
         kernels = self.device.kernels
-        if self.stages and self.stages[0].layout.cpu_layers:
+        layout = self.stages[0].layout if self.stages else None
+        if layout and layout.cpu_layers and not streamed_ops(layout.device_program):
             return HOST_KERNELS.shared_chunk
         peak = self.device.rated and self.device.rated.operations.get("bf16")
         if not peak:

@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "moe_worker_open": (c_void_p, c_void_p),
     "moe_worker_wake": (None, c_void_p),
     "moe_worker_close": (None, c_void_p),
+    "recurrence_strip": (c_int,),
     "probe_reading": (c_double, c_void_p, c_void_p, c_size_t, c_int, c_int),
     "probe_arithmetic": (c_double, c_void_p, c_int, c_int),
 }

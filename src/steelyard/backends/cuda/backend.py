@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from steelyard.backends.backend import Backend, Read
 from steelyard.backends.bounds import ActivationBounds
 from steelyard.backends.collective import Collective
+from steelyard.backends.cpu.backend import CpuBackend
 from steelyard.backends.cuda.buckets import SMALL_M_ROWS, UNBOUNDED
 from steelyard.backends.cuda.common.workspace import WORKSPACE
 from steelyard.backends.cuda.context import Context
@@ -22,11 +23,13 @@ from steelyard.backends.cuda.expert_cache import CudaExpertCache, OffloadedWeigh
 from steelyard.backends.cuda.graph_shapes import joins_head
 from steelyard.backends.cuda.graphs import BoundCall, BoundOp, Segment, enqueue
 from steelyard.backends.cuda.launch import Call, EachBatch, FetchGuests, Gemm, Launch, Shape
+from steelyard.backends.cuda.layer_stream import LayerStream
 from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.precision import choose_precision
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.cuda.upload import sort_matrices, upload_weights
 from steelyard.backends.layout import RESULTS, STEP, Layout, Region
+from steelyard.backends.offload.streaming import STREAMED, streamed_ops
 from steelyard.backends.reference.decode import decode
 from steelyard.backends.step import SampledToken, Step
 from steelyard.backends.step_table import WORD, ResultEntry, StepTable, read_results
@@ -51,6 +54,7 @@ class _Lane:
 class CudaBackend(Backend):
     widens_f16_cache = True
     expert_cache: CudaExpertCache | None = None
+    _layer_stream: LayerStream | None = None
 
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         super().__init__(program, layout, threads)
@@ -80,12 +84,19 @@ class CudaBackend(Backend):
             self.host_parts = [self.expert_cache.host]
         cache = self.expert_cache
         weights = OffloadedWeights(session, ctx, cache) if cache else DeviceWeights(session, ctx)
+        if streamed_ops(program):
+            assert isinstance(self.cpu_layers, CpuBackend)
+            self._layer_stream = LayerStream(session, ctx, self.cpu_layers)
+            weights.fetch = self._layer_stream.fetch
         self.precision = choose_precision(program, ActivationBounds(program, weights))
         ctx.precision = self.precision
         sort_matrices(session, ctx)  # only now, since a norm's scales weigh the columns as they were stored
 
         # Every kernel is loaded and every graph captured now, so that no step loads or allocates anything.
         self._ops = self._bind_ops(ctx)
+        if self._layer_stream:
+            for index in program.trace.op_ranges[STREAMED]:
+                self._ops[index] = self._layer_stream.surround(program.trace.ops[index], self._ops[index])
         self._segments = self._capture_graphs()
         if cache:
             cache.start()
@@ -145,7 +156,7 @@ class CudaBackend(Backend):
         joined = joins_head(self.program)
         return {
             ops: Segment(self._session, self._ops[ops.start : ops.stop], self.program.limits, captured, joined)
-            for ops in dict(chain(*self._cuts.values()))
+            for ops in dict(chain(*(cuts for name, cuts in self._cuts.items() if name != STREAMED)))
         }
 
     def _shapes(self, step: Step) -> tuple[Shape, Shape]:
@@ -172,7 +183,7 @@ class CudaBackend(Backend):
             for ops, handover in self._cuts[step.pass_name]:
                 self._segments[ops].launch(*shapes)
                 if handover:
-                    self.hand_over(handover)
+                    self._hand_over(handover, step, shapes)
             if self.expert_cache:
                 self.expert_cache.end(step)
             if outputs and samples:
@@ -187,6 +198,20 @@ class CudaBackend(Backend):
             return read_results(step, lane.results) if samples else []
 
         return results
+
+    def streams(self, rows: int) -> bool:
+        return bool(self._layer_stream and self._layer_stream.takes(rows))
+
+    def _hand_over(self, op: Handover, step: Step, shapes: tuple[Shape, Shape]) -> None:
+        if op.look_up is not None or not self.streams(step.rows):
+            self.hand_over(op)
+            return
+        assert self._layer_stream
+        self._layer_stream.begin(step)
+        for ops, look_up in self._cuts[STREAMED]:
+            enqueue(self._ops[ops.start : ops.stop], *shapes)
+            if look_up:
+                self.hand_over(look_up)
 
     def run(self, step: Step) -> list[SampledToken]:
         return self.launch(step)()

@@ -1,6 +1,6 @@
 """How large the weights on the device are, measured once at load for `backends/bounds.py`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ class DeviceWeights:
     def __init__(self, session: Session, ctx: Context) -> None:
         self._session = session
         self._ctx = ctx
+        self.fetch: Callable[[Weight], Iterable[Launch]] = lambda matrix: ()  # what brings a streamed one to the device
         self._measured: dict[tuple[Weight, RmsNorm | None], Magnitude] = {}
         session.load(measure_magnitude(ctx, matrix).kernel for matrix in ctx.stacks)
 
@@ -40,6 +41,7 @@ class DeviceWeights:
         return self._measured[matrix, norm]
 
     def _measures(self, matrix: Weight, norm: RmsNorm | None) -> Iterator[Launch]:
+        yield from self.fetch(matrix)
         yield measure_magnitude(self._ctx, matrix, norm)
 
     def _download(self, address: int, nbytes: int) -> NDArray[np.uint8]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from steelyard.backends.offload import streaming
 from steelyard.spec import ops
 from steelyard.spec.formats import BF16, F16, F32, Format
 from steelyard.spec.ops import Buffer, FusedMoe
@@ -66,7 +67,7 @@ def choose_precision(program: Program, bounds: "ActivationBounds") -> Precision:
     if operand_format(program) == F16:
         precision.operands.update(_operands(program, bounds))
     for cache in program.trace.caches:
-        if cache.held_in(program.cache_format) == F16:
+        if cache.held_in(program.cache_format) == F16 and cache not in streaming.places(program):  # the CPU reads those
             fits = all(_fits(bound, _SMALLEST_BOUND) for bound in bounds.caches.get(cache, [math.inf]))
             precision.caches[cache] = F16 if fits else BF16
         for op in program.trace.ops:

@@ -10,6 +10,7 @@ from steelyard.backends.cuda.fusion import fused_calls
 from steelyard.backends.cuda.graph_shapes import decode_shapes, joins_head, mixed_shapes
 from steelyard.backends.cuda.launch import Call
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
+from steelyard.backends.offload import streaming
 from steelyard.spec.formats import F32, Format
 from steelyard.spec.ops import GatedLinear, LinearAdd, Op, Project
 from steelyard.spec.program import Program, Space
@@ -25,7 +26,8 @@ class CudaRegistry(KernelRegistry):
     chunk = 2048
     sparse_chunk = 4096
     streaming_chunk = 8192
-    offloads = frozenset({"expert_slots"})
+    offloads = frozenset({"layers", "expert_slots", "tables"})
+    streams_layers = True
     shared_chunk = 512
     shared_seconds = 0.032
     serving_batch = 64
@@ -49,6 +51,7 @@ class CudaRegistry(KernelRegistry):
         yield weights.staging_scratch(program)
         yield from transpose.staging_scratch(program)
         yield weights.MAGNITUDE
+        yield from streaming.scratch(program)
 
     def runtime_bytes(self, program: Program) -> int:
         """On an H100 the driver's context, our modules and a few graphs take 530 MiB, and with cuBLAS 595 or more."""

@@ -16,6 +16,7 @@ from steelyard.backends.matrices import BAND, Stack
 from steelyard.backends.offload.experts import Section, sections
 from steelyard.spec.formats import Format, Packing, PartRole
 from steelyard.spec.program import Program
+from steelyard.spec.weights import Weight
 
 MOST_ENDS = 128  # of one launch, whose parameters hold them
 
@@ -56,11 +57,14 @@ class _Kind(NamedTuple):
 
 
 class Restorer:
-    """The launches that restore any section of a program's routed weights."""
+    """The launches that restore any section of a program's routed weights, or of others stacked like them."""
 
-    def __init__(self, library: ctypes.CDLL, program: Program) -> None:
-        routed = (section for weight in program.trace.routed for section in sections(program, weight))
-        self._kinds = {section: _kind_of(library, section, program.formats[section.weight]) for section in routed}
+    def __init__(self, library: ctypes.CDLL, program: Program, weights: Sequence[Weight] = ()) -> None:
+        self._kinds = {
+            section: _kind_of(library, section, program.formats[weight])
+            for weight in weights or program.trace.routed
+            for section in sections(program, weight)
+        }
 
     def one_of_each(self) -> list[Launch]:
         return [_launch(kind, []) for kind in dict.fromkeys(self._kinds.values())]

@@ -12,6 +12,7 @@ from steelyard.backends.backend import Backend, Read
 from steelyard.backends.cpu.backend import CpuBackend
 from steelyard.backends.layout import Layout, Region
 from steelyard.backends.offload.look_ups import LookUpBackend
+from steelyard.backends.offload.streaming import streamed_ops
 from steelyard.backends.step import SampledToken, Span, Step
 from steelyard.spec.ops import Buffer, Handover, Op
 from steelyard.spec.program import MODEL, Program
@@ -27,19 +28,23 @@ class OffloadingBackend(Backend):
 
     def __init__(self, program: Program, layout: Layout, device: Backend) -> None:
         super().__init__(program, layout, device.threads)
-        self.overlaps = device.overlaps and not layout.cpu_layers  # the CPU's layers leave no thread to run ahead
+        self.overlaps = device.overlaps
         self.widens_f16_cache = device.widens_f16_cache and not layout.cpu_layers
         self._device = device
         part = layout.cpu_layers
         self._cpu = CpuBackend(part.program, part.layout, self.threads) if part else None
+        if self._cpu:
+            self._cpu.is_copied = bool(streamed_ops(layout.device_program))
+        device.cpu_layers = self._cpu
         part = layout.tables
         self._tables = LookUpBackend(part.program, part.layout, self.threads) if part else None
-        self._step = Step(0, [], [])  # the one that is being launched
+        self._step = Step(0, [], [])  # the one that is being launched, as the host runs it
         self._last_results: Callable[[], list[SampledToken]] = list
 
     @property
     def _backends(self) -> list[Backend]:
-        return [each for each in (self._device, self._cpu, self._tables) if each]
+        """The device's opens last and closes first, since it may read the CPU's arena."""
+        return [each for each in (self._tables, self._cpu, self._device) if each]
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
         for backend in self._backends:
@@ -50,17 +55,24 @@ class OffloadingBackend(Backend):
         self.expert_cache = self._device.expert_cache
 
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
-        self._step = step
-        results = self._device.launch(step)
-        if step.outputs:
-            self._last_results = results
+        self._step = replace(step, outputs=(), pass_name=MODEL)
+        wait = self._device.launch(step)
+        if step.outputs and step.pass_name in self.program.trace.samplers:
+            self._last_results = wait
+
+        def results() -> list[SampledToken]:
+            tokens = wait()
+            if self._last_results is wait:  # which holds the whole step
+                self._last_results = tokens.copy
+            return tokens
+
         return results
 
     def run(self, step: Step) -> list[SampledToken]:
         return self.launch(step)()
 
     def _hand_over(self, source: Backend, op: Handover) -> None:
-        step = replace(self._step, outputs=(), pass_name=MODEL)
+        step = self._step
         if not step.spans:
             return
         target = self._cpu if op.look_up is None else self._tables
@@ -68,14 +80,14 @@ class OffloadingBackend(Backend):
         for buffer in op.x:
             source.copy_out(buffer, target.live(buffer, step))
         if op.look_up is None:
-            target.run(step)
+            target.run(self._with_tokens(step, lacking=0))  # such a row is NaN already
         else:
-            target.run_op(op.look_up, step if op.x else self._with_tokens(step))
+            target.run_op(op.look_up, step if op.x else self._with_tokens(step, lacking=-1))
         for buffer in op.outs:
             source.copy_in(buffer, target.live(buffer, step))
 
-    def _with_tokens(self, step: Step) -> Step:
-        """The step with its carried tokens filled in. One that lacks its stamps becomes -1."""
+    def _with_tokens(self, step: Step, lacking: int) -> Step:
+        """The step with its carried tokens filled in. `lacking` stands for one without its stamps."""
         if not any(span.carry for span in step.spans):
             return step
         results = self._last_results()
@@ -84,19 +96,26 @@ class OffloadingBackend(Backend):
             if not (carry := span.carry):
                 return span
             last = results[carry.output]
-            return replace(span, tokens=[last.token if (last.step, last.owner) == (carry.step, carry.owner) else -1])
+            is_stamped = last.token >= 0 and (last.step, last.owner) == (carry.step, carry.owner)
+            return replace(span, tokens=[last.token if is_stamped else lacking], carry=None)
 
         return replace(step, spans=list(map(filled, step.spans)))
 
+    def streams(self, rows: int) -> bool:
+        return self._device.streams(rows)
+
     def time_ops(self, step: Step, groups: Sequence[Sequence[int]]) -> list[float]:
-        self._step = step
+        self._step = replace(step, outputs=(), pass_name=MODEL)
         ops = self.program.trace.ops
         totals = np.zeros(len(groups))
-        for backend in self._backends:
-            places: dict[Op, int] = {op: index for index, op in enumerate(backend.program.trace.ops)}
+        idle = self._cpu if self._device.streams(step.rows) else None
+        done: set[Op] = set()
+        for backend in (each for each in self._backends if each is not idle):
+            places = {op: index for index, op in enumerate(backend.program.trace.ops) if op not in done}
+            done.update(places)
             own = [[places[ops[index]] for index in group if ops[index] in places] for group in groups]
             timed = [number for number, group in enumerate(own) if group]
-            its_step = step if backend is self._device else replace(step, outputs=())
+            its_step = step if backend is self._device else self._step
             totals[timed] += backend.time_ops(its_step, [own[number] for number in timed])
         return totals.tolist()
 

@@ -7,6 +7,9 @@ typedef struct {
     int strips;  // of each span
 } Job;
 
+// For a device that must know how states are laid out.
+EXPORT int recurrence_strip(void) { return STRIP; }
+
 static float inverse_length(const float* x, int count) {
     floats squares = {0};
     for (int index = 0; index < count; index += LANES) {
