@@ -55,7 +55,11 @@ LEVELS = {
     "avx2": x86(AVX2, "__m256", "_mm256_fmadd_ps(x, x, x)"),
     "avx512bw": x86(AVX512BW, "__m512i", "_mm512_maddubs_epi16(x, x)"),
     "avx512vnni": x86(AVX512VNNI, "__m512i", "_mm512_dpbusd_epi32(x, x, x)"),
-    "avx512": x86([*AVX512VNNI, "-mavx512bf16"], "__m512", "_mm512_dpbf16_ps(x, (__m512bh)x, (__m512bh)x)"),
+    "avx512": x86(
+        [*AVX512VNNI, "-mavx512bf16"],
+        "__m512",
+        '({ __asm__("tilerelease"); _mm512_dpbf16_ps(x, (__m512bh)x, (__m512bh)x); })',  # the assembler must know AMX
+    ),
     "neon": Level(
         "arm64",
         ["-march=armv8.2-a+dotprod"],

@@ -2,6 +2,7 @@
 // A tile of sums stays in registers while the columns go by.
 #include "common/matmul_float.h"
 
+#include "common/amx.h"
 #include "common/minifloats.h"
 
 enum { SLAB_BYTES = 16 << 10 };  // of a panel: it stays in the L1 cache until every row has met it
@@ -198,7 +199,12 @@ INLINE void matmul(Element element, const Panel* panel, const Tile* x, float (*s
     const int blocks = panel->width / block_columns(element);
     const bool one_tile = x->rows <= FLOAT_ROWS && tiles_of(x->rows) == 1;
     const int one_tile_ahead = x->rows == 1 ? AHEAD_BYTES : 2 * AHEAD_BYTES;  // measured, on AVX-512
-    for (int block = 0; block < blocks; block += slab) {
+    int block = 0;
+    if (rounded && has_amx) {
+        amx_bf16_gemm(panel, x, sums);
+        block = panel->width / AMX_COLUMNS * AMX_COLUMNS / block_columns(element);
+    }
+    for (; block < blocks; block += slab) {
         int column = block * block_columns(element);
         const uint8_t* bytes = panel->planes + (size_t)block * panel->lanes * field_bytes(element);
         Gemm gemm = {

@@ -1,7 +1,7 @@
 // Loops that reach the machine's peak bandwidth and arithmetic. probe.py times them. Each returns how much it did.
 #include "abi.h"
+#include "common/amx.h"
 #include "common/pool.h"
-#include "common/vector.h"
 
 enum {
     PIECE_BYTES = 2016 << 10,  // no power of two, or the streams would contend for the same cache sets
@@ -86,7 +86,15 @@ static void compute_item(const void* argument, int item) {
     }
 }
 
+static void compute_on_amx(const void* argument, int item) {
+    if (has_amx) amx_probe(TURNS / 8);
+}
+
 EXPORT double probe_arithmetic(Pool* pool, Arithmetic arithmetic, int items) {
+    if (has_amx && arithmetic == ARITHMETIC_BF16) {
+        pool_run(pool, compute_on_amx, &arithmetic, items);
+        return 2.0 * items * (TURNS / 8) * 4 * AMX_ROWS * LANES * LANES * products_per_lane(arithmetic);
+    }
     pool_run(pool, compute_item, &arithmetic, items);
     return 2.0 * items * TURNS * CHAINS * LANES * products_per_lane(arithmetic);
 }

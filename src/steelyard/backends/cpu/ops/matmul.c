@@ -2,6 +2,7 @@
 #include "ops/matmul.h"
 
 #include "common/activation.h"
+#include "common/amx.h"
 #include "common/hadamard.h"
 #include "common/quantize.h"
 #include "ops/elementwise.h"
@@ -45,6 +46,7 @@ static void round_row(const float* values, int width, uint16_t* rounded) {
     for (; column + LANES <= width; column += LANES) store_bf16(rounded + column, load(values + column));
     store_bf16(last, load_first(values + column, width - column));
     memcpy(rounded + column, last, (width - column) * sizeof *last);
+    if (has_amx) amx_deal(rounded, width);
 }
 
 // The rotated values go straight on to be quantized, and are never written back.
