@@ -62,6 +62,9 @@ def examples():
     recorded += [ops.Handover((x,), (x,))]
     factor = Weight("factor", (x.axis, x.axis))
     recorded.append(ops.AddLowRank(captured, ((LowRank(1, factor, factor, 1.0),),), (x,)))
+    recent = ops.recent_states("recent", x.axis)
+    recorded += [ops.KeepRecent(recent, x), ops.RecallPrevious(recent, None, x)]
+    recorded.append(ops.ScatterLogits(x, Weight("offsets", (x.axis,)), captured))
     found = defaultdict(dict)
     for op in recorded:
         found[type(op)].setdefault(tuple(path for path, _ in parts(op)), op)

@@ -23,7 +23,7 @@ class Device:
 
     def __init__(self, monkeypatch, row, draft_pass):
         self.now, self.right, self.row, self.draft_pass, self.rng = 0.0, 0.0, row, draft_pass, random.Random(0)
-        trace = SimpleNamespace(states=(), pooled=None, model=SimpleNamespace(ops=()))
+        trace = SimpleNamespace(states=(), pooled=None, updates=(), model=SimpleNamespace(ops=()))
         limits, work = Limits(8192, 1, 512, 16, draft=15), SimpleNamespace(operations={"any": 1})
         self.program = SimpleNamespace(limits=limits, windows=[], trace=trace, vocabulary=99, work=lambda load: work)
         for module in (step_loop, speculator):
