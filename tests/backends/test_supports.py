@@ -65,6 +65,7 @@ def examples():
     recent = ops.recent_states("recent", x.axis)
     recorded += [ops.KeepRecent(recent, x), ops.RecallPrevious(recent, None, x)]
     recorded.append(ops.ScatterLogits(x, Weight("offsets", (x.axis,)), captured))
+    recorded += [ops.PlaceImageRows(x, x, 0, x), ops.AddTableRows(x, factor, x)]
     found = defaultdict(dict)
     for op in recorded:
         found[type(op)].setdefault(tuple(path for path, _ in parts(op)), op)

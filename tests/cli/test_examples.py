@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import chat, retrieval, tiny, zoo
+from support import chat, retrieval, seeing, tiny, zoo
 from support.lora import Lora
 from support.quantize import quantize
 from support.serving import serve_command
@@ -67,6 +67,8 @@ def stand_ins(tmp_path_factory):
     lora = Lora(models["HuggingFaceTB/SmolLM2-135M-Instruct"])
     lora.save(home / "sql")
     lora.save_gguf(home / "law.gguf")
+    seeing.Seeing("idefics3", home / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    seeing.picture(60, 40).save(home / "photo.jpg")
     retrieval.embedder(home / "sentence-transformers/all-MiniLM-L6-v2")
     retrieval.reranker(home / "cross-encoder/ms-marco-MiniLM-L6-v2")
     for name in ("model", "small", "large"):

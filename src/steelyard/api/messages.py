@@ -1,13 +1,18 @@
 """Messages and tools as people write them for OpenAI's API and for `transformers`, in the chat layer's types."""
 
+import io
 import json
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from steelyard.chat.request import Message, Role, Tool, ToolCall, ToolChoice
+from steelyard.chat.request import Image, Message, Role, Tool, ToolCall, ToolChoice
 from steelyard.chat.styles import NAME
+from steelyard.checkpoint.files import reading
 from steelyard.errors import BadUsage
+from steelyard.units import show_bytes
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -21,6 +26,8 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MESSAGE_KEYS = ("role", "content", "refusal", "name", "tool_calls", "tool_call_id", *_REASONING_KEYS)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _SHAPING_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+_LARGEST_FILE = 256 << 20
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -87,9 +94,10 @@ def _message(given: object, where: str) -> Message:
     if calls and role != "assistant":
         raise BadUsage(f"{where} has tool_calls, which only an assistant makes")
     thoughts = [_text(fields, key, where) for key in _REASONING_KEYS]
-    return Message(
-        role=_ROLES[role],
-        content=_content(fields.get("content"), f"{where}.content") or _text(fields, "refusal", where),
+    parts = _content(fields.get("content"), f"{where}.content")
+    return Message.of_parts(
+        _ROLES[role],
+        parts if any(parts) else [_text(fields, "refusal", where)],
         name=_text(fields, "name", where),
         reasoning=next(filter(None, thoughts), ""),
         tool_calls=tuple(_call(each, f"{where}.tool_calls[{index}]") for index, each in enumerate(calls)),
@@ -97,21 +105,49 @@ def _message(given: object, where: str) -> Message:
     )
 
 
-def _content(given: object, where: str) -> str:
+def _content(given: object, where: str) -> list[str | Image]:
     if isinstance(given, str):
-        return given
+        return [given]
     if given is not None and not isinstance(given, list | tuple):
         raise BadUsage(f"{where} is {given!r:.40}; it must be text or a list of parts, so give data as JSON text")
-    return "".join(_part(each, f"{where}[{index}]") for index, each in enumerate(given or ()))
+    return [_part(each, f"{where}[{index}]") for index, each in enumerate(given or ())]
 
 
-def _part(given: Any, where: str) -> str:
+def _part(given: Any, where: str) -> str | Image:
     match given:
         case str(text) | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"text": str(text)} if given.get("type", "text") in _TEXT_PARTS:
             return text
-    raise BadUsage(f"{where} is {given!r:.60}; only parts such as {{'type': 'text', 'text': '...'}} are supported")
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return Image.from_base64(url, where)
+        case {"type": "image", "image": source} | {"type": "image", "path": source} | {"type": "image", "url": source}:
+            return read_image(source, where)
+    examples = "{'type': 'text', 'text': '...'} and {'type': 'image', 'image': ...}"
+    raise BadUsage(f"{where} is {given!r:.60}; only parts such as {examples} are supported")
+
+
+def read_image(source: Any, where: str) -> Image:
+    """An image from a file's bytes, a `Path`, a data URL or Pillow. A string is never a path, as it may be a user's."""
+    if isinstance(source, Image):
+        return source
+    if isinstance(source, bytes | bytearray):
+        return Image(bytes(source), where)
+    if isinstance(source, os.PathLike):
+        with reading(str(source)), Path(source).open("rb") as file:
+            image = Image(file.read(_LARGEST_FILE + 1), str(source))
+        if len(image.data) > _LARGEST_FILE:
+            raise image.refusal(f"its file is larger than the limit of {show_bytes(_LARGEST_FILE)}")
+        return image
+    if hasattr(source, "getexif"):
+        saved = io.BytesIO()
+        picture = source if source.mode in _PNG_MODES else source.convert("RGB")
+        picture.save(saved, "PNG", compress_level=0, exif=source.getexif())
+        return Image(saved.getvalue(), where)
+    if isinstance(source, str) and source.startswith("data:"):
+        return Image.from_base64(source, where)
+    wanted = "a pathlib.Path, a file's bytes, a data URL or a Pillow image; no URL is fetched"
+    raise BadUsage(f"the image of {where} is {source!r:.60}; it must be {wanted}")
 
 
 def _call(given: object, where: str) -> ToolCall:

@@ -128,6 +128,9 @@ def _exercise(engine: Loaded, weight_bytes: int, meters: Sequence[Meter], log: _
     for holds in _PLACES:  # on a host, a page is not resident until it is written
         exercise.fill(holds, 0)
     exercise.reset_expert_cache()
+    if engine.core.tower:  # before the watch, since an image takes memory for a while, out of the runtime's allowance
+        log.begin("the largest tile of an image")
+        exercise.largest_tile()
     watch = _MemoryWatch(engine, meters, log)
 
     log.begin("steps of 1 to 17, 63 to 65 and 513 tokens")
@@ -287,6 +290,9 @@ def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit
                 message = f"{nbytes:,} bytes of {path} are still mapped and resident"
                 log.findings.append(Finding("second layout", message, nbytes, (path,)))
             resident = _resident_lines([engine.core.local_backend], ledger)
+            if tower := engine.core.tower:
+                spans = (span for holds in Holds for span in tower.backend.layout.spans(holds))
+                resident["vision"] = sum(map(tower.backend.backed_bytes, spans)) + tower.kept.nbytes
             on_host = _resident_lines(engine.core.local_backend.host_parts, host) if host else {}
         del engine
         log.begin(f"{RELOADS} unloads and reloads")
@@ -301,7 +307,8 @@ def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit
         peaks = [peaks[0] - sum(on_host.values()), sum(on_host.values())]
     planned = ledger.total
     measured = peaks[0]
-    lines = _judged(resident, measured, ledger, "the peak", log, is_tight=not device.uuid or alone)
+    is_tight = (not device.uuid or alone) and not ledger.vision  # whose runtime line has room to decode a large photo
+    lines = _judged(resident, measured, ledger, "the peak", log, is_tight)
     # What a driver and its libraries hold on the host differs between machines.
     host_lines = _judged(on_host, peaks[1], host, "the host's peak", log, is_tight=False) if host else []
     return EngineAudit(

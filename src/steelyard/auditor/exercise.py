@@ -2,8 +2,10 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+from steelyard.backends.backend import Backend
 from steelyard.backends.layout import Holds
 from steelyard.backends.step import MAX_TOP_LOGPROBS
 from steelyard.engine.core import EngineCore
@@ -31,8 +33,12 @@ class Exercise:
         self.pools = core.program.trace.pooled is not None  # the bits of a result then stand in for a reply
         core.verify_every_draft_token()
 
+    @property
+    def arenas(self) -> list[Backend]:
+        return [*self.core.local_backend.arenas, *([self.core.tower.backend] if self.core.tower else [])]
+
     def fill(self, holds: Holds, word: int) -> None:
-        for backend in self.core.local_backend.arenas:
+        for backend in self.arenas:
             for region in backend.layout.spans(holds):
                 backend.fill(region, word)
 
@@ -93,6 +99,16 @@ class Exercise:
         repeating = GenerationConfig(logit_bias={0: 100})
         seeds = range(min(4, self.limits.sequences))
         self._finish(*(self._request(PAGE - 3, 2 * PAGE, repeating, seed) for seed in seeds))
+
+    def largest_tile(self) -> None:
+        """Run the vision tower at its planned size, and as many of the rows that it gives as the context holds."""
+        tower = self.core.tower
+        assert tower
+        tile = tower.blank_tile()
+        tower.features(tile)
+        tile = replace(tile, positions=tile.positions[: self.limits.context - 1])
+        config = _GREEDY.with_options({"max_tokens": 1})
+        self._finish(self.core.prepare([0] * len(tile.positions), config, images=[tile]))
 
     def shared_prefix(self) -> None:
         """The second request resumes from the first one's pages, window and snapshot."""

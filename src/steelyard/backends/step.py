@@ -6,7 +6,7 @@ residual that the last step left: that is how a whole prefill chunk gets logits,
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from steelyard.spec.program import MODEL
 
@@ -68,6 +68,27 @@ class Slots(NamedTuple):
 _FRESH = Slots()
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class ImageTile:
+    """What the vision tower takes at once of an image in a prompt."""
+
+    positions: Sequence[int]  # of the rows that its features replace; other tokens may lie among them
+    digest: bytes  # of its pixels
+    indivisible: bool  # its rows see one another, so no span may end within it
+    pixels: Any  # bytes, as [y][x][colour]
+
+    @property
+    def start(self) -> int:
+        return self.positions[0]
+
+    @property
+    def end(self) -> int:
+        return self.positions[-1] + 1
+
+    def overlaps(self, span: "Span") -> bool:
+        return self.end > span.start and self.start < span.start + len(span.tokens)
+
+
 @dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence, the first of them at position `start`."""
@@ -83,6 +104,7 @@ class Span:
     long_rope: bool = False  # the sequence is past the trained length, so every position takes LongRoPE's long factors
     second_type_from: int = 0  # the position from which an encoder's tokens are of the second type; 0 if none is
     adapter: int = 0  # the number of the one that applies to its rows; 0 for the base model
+    images: Sequence[ImageTile] = ()  # all those of its sequence, in order
 
 
 @dataclass(slots=True)

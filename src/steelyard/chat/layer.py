@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from steelyard.backends.step import ImageTile
 from steelyard.chat.choice import Choice
 from steelyard.chat.constraints import Enforcement, Enforcer, callable_tools
+from steelyard.chat.images import MAX_IMAGES, ImageProcessor
 from steelyard.chat.prompt.builder import Prompt, PromptBuilder
 from steelyard.chat.prompt.infill import has_infill, infill_ids
-from steelyard.chat.request import ChatRequest, CompletionRequest, Grammar, Message, OneOf, Regex
+from steelyard.chat.request import IMAGE_MARK, ChatRequest, CompletionRequest, Grammar, Message, OneOf, Regex
 from steelyard.chat.styles import ReplyParser, Style
 from steelyard.chat.styles.style import first_mark
 from steelyard.engine.core import EngineCore
@@ -34,6 +36,9 @@ class Meter:
     def hold_prompt(self, num_tokens: int, num_choices: int) -> None:
         """Called before the choices are made, each with a copy of the prompt."""
 
+    def hold_image(self, nbytes: int) -> None:
+        """Called before an image is decoded, with the size of its tiles."""
+
     def hold_config(self, config: GenerationConfig) -> None:
         """Called with the settings that the choices keep: their biases and stop strings."""
 
@@ -47,9 +52,11 @@ class Capabilities:
     tools: bool
     thinking: bool
     fill_in_the_middle: bool
+    vision: bool
 
 
 _ALONE = Meter()
+_UNSEEN = "[The tool's image is left out, because you can read only text.]"
 
 
 class ChatLayer:
@@ -76,6 +83,7 @@ class ChatLayer:
             tools=self._style.calls is not None,
             thinking=self._style.thinking is not None,
             fill_in_the_middle=bool(tokenizer and has_infill(tokenizer)),
+            vision=self.text_processor.vision is not None,
         )
 
     def prompt_ids(
@@ -85,7 +93,7 @@ class ChatLayer:
         context = most_tokens or self.context
         if isinstance(request, CompletionRequest):
             return self._raw_prompt(request, context)[0]
-        return self._prompts.build(request, context, cache_salt).ids
+        return self._prompt(request, context, cache_salt).ids
 
     def check(self, request: ChatRequest | CompletionRequest) -> None:
         """Raise what preparing a request would, before there are weights to run it on."""
@@ -97,7 +105,7 @@ class ChatLayer:
     def chat(self, core: EngineCore, request: ChatRequest, group: RequestGroup, meter: Meter = _ALONE) -> list[Choice]:
         """The `n` replies to a chat, ready to submit. It may take seconds, so keep it off an event loop."""
         config = self._config(request)
-        prompt, enforcement = self._admit_chat(request, config, group.cache_salt, meter)
+        prompt, tiles, enforcement = self._admit_chat(request, config, group.cache_salt, meter)
         tools = list(callable_tools(request).values())
 
         # The checkpoint's own stop strings end a turn wherever they come. The caller's apply to the answer alone.
@@ -118,6 +126,7 @@ class ChatLayer:
                 detokenizer=Detokenizer(self._reply_tokens, prompt.ids if is_verbatim else ()),
                 branch_points=prompt.branch_points,
                 branch_tokens=self._branch_tokens,
+                images=tiles,
             )
             parser = ReplyParser(
                 self._style,
@@ -181,12 +190,29 @@ class ChatLayer:
 
     def _admit_chat(
         self, request: ChatRequest, config: GenerationConfig, cache_salt: bytes, meter: Meter
-    ) -> tuple[Prompt, Enforcement | None]:
+    ) -> tuple[Prompt, list[ImageTile], Enforcement | None]:
         meter.hold_config(config)
         with meter.rendering():
-            prompt = self._prompts.build(request, self.context, cache_salt)
+            prompt = self._prompt(request, self.context, cache_salt)
         self._admit_prompt(prompt.ids, request.n, config, meter)
-        return prompt, self._need_enforcer().compile(request, self._style, prompt.tail, cache_salt)
+        tiles = self._images.tiles(prompt.images, prompt.ids, meter.hold_image) if prompt.images else []
+        return prompt, tiles, self._need_enforcer().compile(request, self._style, prompt.tail, cache_salt)
+
+    def _prompt(self, request: ChatRequest, context: int, cache_salt: bytes) -> Prompt:
+        shown = [(message, image) for message in request.messages for image in message.images]
+        if not shown:
+            return self._prompts.build(request, context, cache_salt)
+        for message, image in shown:
+            if message.role in ("system", "assistant"):
+                raise image.refusal("only a user or a tool can show one")
+            if message.role == "user" and not image.from_tool and not self.text_processor.vision:
+                raise image.refusal(self.text_processor.images_refused)
+        if not self.text_processor.vision:  # a refusal would end an agent's session, which resends its history
+            told = (replace(each, content=each.content.replace(IMAGE_MARK, _UNSEEN)) for each in request.messages)
+            return self._prompts.build(replace(request, messages=tuple(told)), context, cache_salt)
+        if len(shown) > MAX_IMAGES:
+            raise BadUsage(f"the chat has {len(shown):,} images, and the limit is {MAX_IMAGES}")
+        return self._prompts.build(request, context, cache_salt, self._images)
 
     def _admit_completion(
         self, request: CompletionRequest, config: GenerationConfig, cache_salt: bytes, meter: Meter
@@ -220,6 +246,11 @@ class ChatLayer:
     @cached_property
     def _prompts(self) -> PromptBuilder:
         return PromptBuilder(self.text_processor.need_tokenizer("a chat"))
+
+    @cached_property
+    def _images(self) -> ImageProcessor:
+        assert self.text_processor.vision
+        return ImageProcessor(self.text_processor.vision, self.text_processor.need_tokenizer("an image"))
 
     @cached_property
     def _style(self) -> Style:

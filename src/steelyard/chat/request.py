@@ -1,13 +1,45 @@
 """A chat request in no API's words. Each wire format, `run` and the Python API translate into it."""
 
-from collections.abc import Mapping, Sequence
+import base64
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from steelyard.engine.sampling import SamplingOptions
+from steelyard.errors import BadUsage
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+IMAGE_MARK = f"6{secrets.randbelow(10**18):018}5"  # stands for an image in a text; random, so that no text holds it
+
+_DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
+_ELSEWHERE = re.compile(r"[a-z][a-z0-9+.-]{0,20}:", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Image:
+    """The bytes of an image's file."""
+
+    data: bytes = field(repr=False)
+    place: str  # where the request has it, for a refusal
+    from_tool: bool = False  # though it is in a user's message
+
+    @classmethod
+    def from_base64(cls, text: str, place: str) -> Self:
+        """Read a data URL, or bare base64. Any other URL is refused: nothing is ever fetched."""
+        prefix = _DATA_URL.match(text)
+        if not prefix and _ELSEWHERE.match(text):
+            raise cls(b"", place).refusal("no URL is fetched; send its bytes, as data:image/png;base64,...")
+        try:
+            return cls(base64.b64decode(text[prefix.end() if prefix else 0 :] + "=="), place)  # padding may be absent
+        except ValueError:
+            raise cls(b"", place).refusal("it is not base64") from None
+
+    def refusal(self, reason: str) -> BadUsage:
+        return BadUsage(f"{self.place}: the image cannot be used: {reason}", field=self.place)
 
 
 @dataclass(frozen=True)
@@ -25,6 +57,20 @@ class Message:
     reasoning: str = ""  # an assistant's
     tool_calls: tuple[ToolCall, ...] = ()  # an assistant's
     tool_call_id: str = ""  # the call that a tool's message answers
+    images: tuple[Image, ...] = ()  # one for each `IMAGE_MARK` in the content
+
+    @classmethod
+    def of_parts(cls, role: Role, parts: Iterable[str | Image], separator: str = "", **others: Any) -> Self:
+        """A message of texts and images. `separator` goes between neighbouring texts."""
+        pieces: list[str] = []
+        images = []
+        for part in filter(None, parts):
+            if isinstance(part, Image):
+                images.append(part)
+            elif pieces and pieces[-1] != IMAGE_MARK:
+                pieces.append(separator)
+            pieces.append(IMAGE_MARK if isinstance(part, Image) else part)
+        return cls(role, "".join(pieces), images=tuple(images), **others)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class Adapter:
     updates: Mapping[str, LowRank]  # by the name of the base's matrix
     reordered: frozenset[str]  # the names of its weights whose rows are in RoPE's other order than the base's
     notes: Sequence[str] = ()
+    adapts_tower: bool = False  # which is left out
 
     @property
     def name(self) -> str:
@@ -72,6 +73,7 @@ def join_adapter(checkpoint: Checkpoint, base: Model, number: int) -> Adapter:
         updates,
         turned if turned and _gguf_reorders_heads(base) else frozenset(),
         [f"{checkpoint.name} has {len(unused):,} tensors for images or sound, which are not used"] if unused else [],
+        adapts_tower=bool(unused),
     )
 
 

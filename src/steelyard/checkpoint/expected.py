@@ -58,9 +58,9 @@ class Matcher:
         tensor = self.checkpoint.table.tensors.get(_first(name))
         return tensor is not None and tensor.format in packing.codes.formats
 
-    def plain(self, weight: Weight, name: str) -> Format | None:
-        """Claim a weight that is one tensor, and return its format where headers show it."""
-        shape = weight.shape
+    def plain(self, weight: Weight, name: str, shape: tuple[int, ...] | None = None) -> Format | None:
+        """Claim a weight that is one tensor, perhaps of another `shape`. Returns its format where headers show it."""
+        shape = shape or weight.shape
         swapped = self.channels_last and name.endswith(".conv1d.weight")
         if swapped or (weight.transposed and not self.checkpoint.gguf):
             shape = (*shape[:-2], shape[-1], shape[-2])

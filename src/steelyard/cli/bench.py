@@ -224,7 +224,7 @@ def _time(
     if options.context is not None and options.context < workload.context:
         raise BadUsage(f"these phases need a --context of at least {workload.context}")
     # A draft gains nothing on random tokens, so there is none unless it is asked for.
-    options = replace(options, context=options.context or workload.context, draft=options.draft or "off")
+    options = replace(options, context=options.context or workload.context, draft=options.draft or "off", images=False)
     if workload.mixed and not options.cache_tokens:
         cache_tokens = workload.mixed_cache_tokens(-(-options.batch // options.dp))
         options = replace(options, cache_tokens=max(cache_tokens, options.context or 0))

@@ -34,7 +34,7 @@ def compare(model: str, base: str, text: str, tokens: str | None, skip: str, jso
     flags.refuse_unused_revision(model, arguments["revision"])
     flags.refuse_unused_revision(base, arguments["base_revision"], "--base-revision")
     base_arguments = {key: arguments.pop(f"base_{key}") for key in ("kv_dtype", "revision")}
-    arguments["draft"] = "off"  # nothing is generated
+    arguments |= {"draft": "off", "images": False}  # nothing is generated, or shown
     options = Options.read(**arguments)
     base_options = Options.read(**(arguments | base_arguments))
     most = None if tokens is None else parse_tokens(tokens, "tokens")

@@ -9,7 +9,7 @@ from steelyard.planner.plan import Plan
 from steelyard.units import show_bytes
 
 _BAR_WIDTH = 48
-_GLYPHS = dict(zip(LINES, "█▄▓▞▒▚░", strict=True))  # distinct without colour
+_GLYPHS = dict(zip(LINES, "█▄▓▞▒▚▀░", strict=True))  # distinct without colour
 
 
 def _bar(rank: Rank, scale: int) -> str:

@@ -92,7 +92,7 @@ def host_rows(plan: Plan) -> list[tuple[str, ...]]:
 def _rows_of(plan: Plan, rank: Rank, budget: int, where: str = "") -> list[tuple[str, ...]]:
     lines = []
     for line in LINES:
-        if line == "expert_cache" and not rank.expert_cache:
+        if line in ("expert_cache", "vision") and not getattr(rank, line):
             continue
         lines.append((line, getattr(rank, line), _BASES[plan.basis[line]]))
         if line == "weights" and rank.adapters:

@@ -50,6 +50,9 @@ def pull(model: str, json: bool, **arguments: Any) -> None:
     for adapter in deployment.adapters:
         fetch(adapter.model)
 
+    if admission.vision:
+        fetch(admission.vision.model)
+
     format = deployment.format
     size = sum(map(files.size, described.files))
     if json:

@@ -5,6 +5,7 @@ import re
 import sys
 from contextlib import closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 @option("--max-tokens", type=int, metavar="N", help="Default: the checkpoint's, or to the end of the context.")
 @option("--raw", is_flag=True, help="Continue the prompt, without the chat template.")
 @option("--prompt-ids", metavar="IDS", help="Token ids instead of a prompt, such as 1,2,3.")
+@option("--image", multiple=True, type=Path, metavar="FILE", help="A picture to show before PROMPT. May be repeated.")
 @option("--system", help="A system message for the chat template.")
 @option("--thinking/--no-thinking", default=None, help="Whether the model reasons first. Default: its template's.")
 @option("--reasoning-effort", metavar="LEVEL", help="none, minimal, low, medium, high, xhigh or max.")
@@ -50,6 +52,7 @@ def run(
     Reasoning goes to standard error, and the answer to standard output.
     """
     from steelyard.api.engine import Engine
+    from steelyard.api.messages import read_image
     from steelyard.chat.layer import ChatLayer
     from steelyard.engine.load import prepare
     from steelyard.engine.ranks.launch import exec_worker_unless_driver
@@ -63,13 +66,19 @@ def run(
     settings["thinking"] = arguments.pop("thinking")
     settings["reasoning_effort"] = arguments.pop("reasoning_effort")
     no_history = arguments.pop("no_history")
+    images = [{"type": "image", "image": read_image(path, "--image")} for path in arguments.pop("image")]
     options = Options.read(**arguments)
     if len(options.adapter) > 1:
         raise BadUsage("run takes one --adapter; `steelyard serve` holds several")
     exec_worker_unless_driver(options)
     if prompt is not None and prompt_ids is not None:
         raise BadUsage("give a prompt or --prompt-ids, not both")
-    for use, value in {"--system needs": system, "--chat-template replaces": arguments["chat_template"]}.items():
+    uses = {
+        "--system needs": system,
+        "--image needs": images or None,
+        "--chat-template replaces": options.chat_template,
+    }
+    for use, value in uses.items():
         if value is not None and (raw or prompt_ids is not None):
             raise BadUsage(f"{use} the chat template, which {'--raw' if raw else '--prompt-ids'} leaves out")
     ids = None
@@ -79,6 +88,8 @@ def run(
             print_notes(["standard input is not read: --prompt-ids is the whole prompt"])
     elif prompt is not None or not stdin.is_terminal():
         prompt = _whole_prompt(prompt)
+    elif images:
+        raise BadUsage("--image needs a prompt, as an argument or through a pipe")
     elif json or raw:
         raise BadUsage("--json and --raw need a prompt, as an argument or through a pipe")
     is_interactive = prompt is None and ids is None
@@ -90,11 +101,12 @@ def run(
     text_processor.require("generate", "; use it through `steelyard serve`, or from Python")
     messages = [] if system is None else [{"role": "system", "content": system}]
     templated = not raw and ids is None and text_processor.need_tokenizer("a text prompt").has_chat_template
-    if not templated and (messages or is_interactive):
-        raise BadUsage("a chat and --system need the model's chat template, which is absent or not in use")
+    if not templated and (messages or images or is_interactive):
+        raise BadUsage("a chat, --image and --system need the model's chat template, which is absent or not in use")
     given: Any = prompt if ids is None else ids
     if templated:
-        given = [*messages, {"role": "user", "content": prompt or "Hello"}]  # which stands in for a chat's first line
+        said = prompt or "Hello"  # which stands in for a chat's first line
+        given = [*messages, {"role": "user", "content": [*images, said]}]
     layer = ChatLayer(text_processor, prepared.admission.plan.context or 0)
     _check_before_loading(layer, given, settings, templated)
 

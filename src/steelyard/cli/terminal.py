@@ -95,5 +95,7 @@ def load_with_progress(prepared: "Prepared") -> "LoadedModel":
     prepared = download_with_notes(prepared)
     plan = prepared.admission.plan
     weights = sum(rank.weights + rank.draft_lines.get("weights", 0) for rank in plan.sides)
+    if vision := prepared.admission.vision:
+        weights += sum(map(vision.program.weight_bytes, vision.model.formats))
     with progress(f"Loading {show_bytes(weights)} of weights on {plan.device}", weights) as advance:
         return prepared.load(advance)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.backends.backend import Backend, Executor
+from steelyard.backends.step import ImageTile
 from steelyard.engine.generation import Generation, RequestGroup, check_request, room_after
 from steelyard.engine.health import Health
 from steelyard.engine.outputs import EngineStats
@@ -22,6 +23,7 @@ from steelyard.engine.speculation.tally import summed
 from steelyard.engine.step_loop import StepLoop
 from steelyard.engine.text_processor import TextProcessor
 from steelyard.engine.turns import Turns
+from steelyard.engine.vision import SeeingExecutor, TowerRunner
 from steelyard.errors import BadUsage
 from steelyard.planner.draft import Draft
 from steelyard.text.detokenizer import Detokenizer
@@ -79,6 +81,7 @@ class EngineCore:
         detokenizer: Detokenizer | None = None,
         branch_points: Sequence[int] = (),
         branch_tokens: Collection[int] = (),
+        images: Sequence[ImageTile] = (),
     ) -> Generation:
         """Check a request and make it ready to submit. It takes no slot and no page yet.
 
@@ -94,6 +97,7 @@ class EngineCore:
         state = RequestState(prompt_ids, max_tokens, config, text_processor, choice, matcher, detokenizer)
         state.request.branch_points = branch_points
         state.request.branch_tokens = branch_tokens
+        state.request.images = images
         return self._in_group(state, group)
 
     def prepare_pooled(
@@ -167,10 +171,13 @@ class EngineCore:
         if probe_at is not None and self._loop.idle:
             time.sleep(min(max(0, probe_at - time.monotonic()), _PROBE_NAP_S))
 
-    def logits(self, prompt_ids: Sequence[int], group: RequestGroup | None = None) -> NDArray[np.float32]:
+    def logits(
+        self, prompt_ids: Sequence[int], group: RequestGroup | None = None, images: Sequence[ImageTile] = ()
+    ) -> NDArray[np.float32]:
         """The logits after each token of a prompt."""
         room_after(prompt_ids, self.limits.context, least=0)
         state = RequestState(prompt_ids, max_tokens=0)
+        state.request.images = images
         logits = state.keep_prompt_logits(self._loops[0].head.logits_buffer.width)
         generation = self._in_group(state, group)
         try:
@@ -257,6 +264,12 @@ class EngineCore:
         """The back end in this process, whose ops can be timed and whose arena inspected. Ranks elsewhere have none."""
         assert self._local_backend
         return self._local_backend
+
+    @property
+    def tower(self) -> TowerRunner | None:
+        """What runs the vision tower, if the plan has one."""
+        executor = self._loops[0].executor
+        return executor.tower if isinstance(executor, SeeingExecutor) else None
 
     @property
     def awaits_head(self) -> bool:

@@ -9,7 +9,7 @@ from steelyard.backends.backend import Executor
 from steelyard.checkpoint.join import Model, join
 from steelyard.engine.core import EngineCore
 from steelyard.engine.loaded import LoadedModel
-from steelyard.engine.opening import StandIn, open_backend
+from steelyard.engine.opening import StandIn, open_backend, with_tower
 from steelyard.engine.text_processor import TextProcessor
 from steelyard.errors import BadUsage, Refused
 from steelyard.planner.deployment import Deployment, deployment_for
@@ -47,12 +47,15 @@ class Prepared:
             fetch(draft.model)
         for adapter in self.deployment.adapters:
             fetch(adapter.model)
+        if self.admission.vision:
+            fetch(self.admission.vision.model)
         if not self.model.spare_head:
             return self
         check, model = join(self.model.checkpoint, compare_all=True)
         deployment = replace(self.deployment, check=check, model=model)
         model, admission = _admitted(deployment, self.options, self.command)
-        return replace(self, deployment=deployment, model=model, admission=admission)
+        text_processor = _seeing(self.text_processor, admission)
+        return replace(self, deployment=deployment, model=model, admission=admission, text_processor=text_processor)
 
     def load(self, progress: Callable[[int], None] = lambda nbytes: None) -> LoadedModel:
         """Allocate the plan and read the weights. `progress` is told the bytes of each piece, from any thread."""
@@ -67,7 +70,7 @@ class Prepared:
             )
         else:
             local = open_backend(self.deployment, self.admission, 0, progress, self.stand_in)
-            executor = local
+            executor = with_tower(local, self.admission, progress, self.stand_in) if self.admission.vision else local
         try:
             core = EngineCore(executor, self.admission.shared_chunk, self.admission.draft, local, other_replicas)
             _collect_less_often(core.max_running)
@@ -105,8 +108,12 @@ def admit(deployment: Deployment, options: Options, command: str, stand_in: Stan
     model, admission = _admitted(deployment, options, command)
     if not stand_in and admission.draft and admission.draft.model and not admission.draft.model.stored:
         raise Refused(f"{admission.draft.name} holds no weights, so it can be planned but not loaded")
-    text_processor = TextProcessor.read(model, options.chat_template)
+    text_processor = _seeing(TextProcessor.read(model, options.chat_template), admission)
     return Prepared(deployment, options, model, admission, text_processor, command, stand_in)
+
+
+def _seeing(text_processor: TextProcessor, admission: Admission) -> TextProcessor:
+    return replace(text_processor, vision=admission.vision, images_refused=admission.plan.images_refused or "")
 
 
 def _admitted(deployment: Deployment, options: Options, command: str) -> tuple[Model, Admission]:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from steelyard.backends.backend import Backend, Read
+from steelyard.backends.backend import Backend, Executor, Read
 from steelyard.checkpoint.join import Model
 from steelyard.engine.adapter_reader import beside_adapters
 from steelyard.engine.table_reader import table_of
+from steelyard.engine.vision import SeeingExecutor
 from steelyard.engine.weight_loader import weights_of
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.planning import Admission
@@ -15,6 +16,23 @@ from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
 StandIn = Callable[[Program], Callable[[Weight], Read]]  # makes up weights, which are then never fetched
+
+
+def with_tower(
+    text: Backend, admission: Admission, progress: Callable[[int], None], stand_in: StandIn | None
+) -> Executor:
+    """The text model's back end together with that of its vision tower. If this fails, both are closed."""
+    assert admission.estimator and admission.estimator.vision
+    vision = admission.estimator.vision
+    with ExitStack() as undo:
+        undo.callback(text.close)
+        tower = admission.device.new_backend(vision.program, admission.estimator.tower_layout)
+        undo.callback(tower.close)
+        with weights_of(vision.model, Topology(), 0, progress) as reader:
+            tower.open(stand_in(vision.program) if stand_in else reader)
+        executor = SeeingExecutor(vision, text, tower)
+        undo.pop_all()
+    return executor
 
 
 def open_backend(

@@ -8,6 +8,7 @@ from typing import Any
 from steelyard.checkpoint.generation_config import read_generation_config
 from steelyard.checkpoint.join import Model
 from steelyard.checkpoint.retrieval import Recipe, require_task
+from steelyard.checkpoint.vision import Vision
 from steelyard.engine.sampling import GenerationConfig
 from steelyard.errors import BadUsage, TooLong, Unreadable
 from steelyard.spec.program import Task
@@ -26,6 +27,8 @@ class TextProcessor:
     defaults: GenerationConfig
     task: Task = "generate"
     recipe: Recipe | None = None
+    vision: Vision | None = None
+    images_refused: str = "this model reads text only"  # why there is none
 
     @classmethod
     def read(cls, model: Model, chat_template: str | None = None) -> "TextProcessor":

@@ -14,10 +14,14 @@ from steelyard.models.gguf import Gguf
 
 _TOWERS = (
     r"^(model\.)?(visual|vision_tower|vision_model|vision_embedder|embed_vision|audio_tower|embed_audio"
-    r"|multi_modal_projector|mm_projector)\."
+    r"|multi_modal_projector|mm_projector|connector)\."
 )
 _OUTER_KEYS = ("tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype")  # these overrule the text model's
-_WRAPPED = (((r"^model\.", "model.language_model."),), (("^", "language_model."),))
+_WRAPPED = (
+    ((r"^model\.", "model.language_model."),),
+    (("^", "language_model."),),
+    ((r"^model\.", "model.text_model."),),
+)
 
 
 def _discovered(hint: object = None) -> Iterator[Family]:

@@ -49,4 +49,6 @@ def write_gguf(config: Config, decoder: Decoder) -> dict[str, Any]:
     return keys
 
 
-LLAMA = Family("llama", describe, DEFAULTS, Gguf("llama", read_gguf, write=write_gguf))
+LLAMA = Family(
+    "llama", describe, DEFAULTS, Gguf("llama", read_gguf, write=write_gguf), wrapped_in=("idefics3", "smolvlm")
+)

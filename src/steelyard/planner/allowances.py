@@ -11,6 +11,10 @@ GRAMMAR_BYTES = (20 + 128) << 20  # the grammar engine's interpreter, and the ca
 REQUEST_BYTES = 96 << 20  # the cap on the bodies, prompts and unread replies that a server holds
 RESPONSE_STORE_BYTES = 32 << 20  # the cap on the responses that a server stores for `previous_response_id`
 TOKEN_CACHE_BYTES = 16 << 20  # the cap on the ids of the texts that chats have held
+IMAGE_REQUEST_BYTES = 768 << 20  # added to `REQUEST_BYTES`, for bodies with images
+
+MAX_IMAGE_PIXELS = 52_000_000  # a phone's largest photos have 50 million
+DECODED_IMAGE_BYTES = 12 * MAX_IMAGE_PIXELS  # one is decoded at a time, with two more copies at most
 
 NCCL_CHANNELS = 32  # the most that a communicator gets, where NCCL would take up to 64
 _NCCL_CODE_BYTES = 200 << 20

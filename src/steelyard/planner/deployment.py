@@ -11,10 +11,11 @@ from steelyard.checkpoint.join import Check, Model, join
 from steelyard.checkpoint.locate import locate
 from steelyard.checkpoint.reformat import reformat, usual_spelling
 from steelyard.checkpoint.tokenizer import find_tokenizer
+from steelyard.checkpoint.vision import Vision
 from steelyard.checkpoint.vocabulary import tokens_of
 from steelyard.checkpoint.yarn import with_yarn
 from steelyard.errors import BadUsage, Refused, Unreadable
-from steelyard.planner.allowances import DRIVER_BYTES, communicator_bytes, tokenizer_bytes
+from steelyard.planner.allowances import DECODED_IMAGE_BYTES, DRIVER_BYTES, communicator_bytes, tokenizer_bytes
 from steelyard.planner.devices import Device, find_device
 from steelyard.planner.distributed_env import DistributedEnv
 from steelyard.planner.draft import AUTO, MTP, NGRAM, OFF, Draft, draft_from, own_draft
@@ -51,6 +52,8 @@ class Deployment:
     draft_refused: str | None = None  # why the draft that was asked for cannot be used
     text_refused: str | None = None  # why the tokenizer or the generation config cannot be run
     extra_host_bytes: int = 0  # what the caller will hold in host memory beside the engine, such as a server
+    vision: Vision | None = None  # the tower that is planned with it
+    extra_image_bytes: int = 0  # what the caller will hold in host memory if it has one
     as_if: str | None = None  # the format that the model is planned in, where that is not the stored one
     adapters: "tuple[Adapter, ...]" = ()
     adapter_refused: str | None = None  # why one of those that were asked for cannot be used
@@ -132,6 +135,12 @@ class Deployment:
         on_host = device.kernels.on_host
         offload = options.offload if isinstance(options.offload, Offload) else Offload()
         driver_bytes = tokenizer_bytes(self.model.checkpoint) + self.extra_host_bytes if on_host or offload.kinds else 0
+        drafted = [self.draft.added_to(stage) for stage in stages] if self.draft else []
+        if vision := self.vision:
+            driver_bytes += DECODED_IMAGE_BYTES + self.extra_image_bytes
+            stages, drafted = (
+                [replace(it, trace=vision.added_to(it.trace)) for it in each] for each in (stages, drafted)
+            )
 
         available = device.memory
         if topology.ranks > 1:
@@ -146,7 +155,7 @@ class Deployment:
         else:
             extra_runtime_bytes = driver_bytes if on_host else 0
 
-        counted = (topology, options.kv_dtype, device.backend, offload)
+        counted = (topology, options.kv_dtype, device.backend, offload, vision)
         return MemoryEstimator(
             stages=stages,
             topology=topology,
@@ -155,7 +164,8 @@ class Deployment:
             budget=options.budget(available),
             extra_runtime_bytes=extra_runtime_bytes,
             cache_tokens=options.cache_tokens,
-            stages_with_draft=[self.draft.added_to(stage) for stage in stages] if self.draft else (),
+            stages_with_draft=drafted,
+            vision=vision,
             num_draft_tokens=self.draft.longest if self.draft else 0,
             offload=offload,
             host_memory=options.host_memory or device.host_memory,

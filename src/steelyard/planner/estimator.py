@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from steelyard.backends.kernel import KernelRegistry
 from steelyard.backends.layout import HOST_KERNELS, Layout, lay_out
 from steelyard.backends.registry import REGISTRIES
+from steelyard.checkpoint.vision import Vision
 from steelyard.planner import ledger
 from steelyard.planner.ledger import Rank
 from steelyard.planner.placement import Stage
 from steelyard.planner.topology import Topology
-from steelyard.spec.formats import Format
+from steelyard.spec.formats import F32, Format
 from steelyard.spec.program import Offload, Program
 from steelyard.spec.state import PAGE, Limits
 from steelyard.spec.work import Load, Work
@@ -54,6 +56,7 @@ class MemoryEstimator:
     cache_tokens: int | None = None
     stages_with_draft: Sequence[Stage] = ()
     num_draft_tokens: int = 0
+    vision: Vision | None = None  # the stages then take the rows of images
     offload: Offload = field(default_factory=Offload)
     host_memory: int = 0  # the budget of a card's host
     extra_host_bytes: int = 0  # added to the host's runtime line
@@ -81,7 +84,11 @@ class MemoryEstimator:
         sequences = -(-batch // self.topology.dp)
         if self.stages[-1].trace.pooled:
             return self._pooled_limits(context, max(sequences, POOLED_TEXTS))
-        rows = min(max(self.chunk, sequences), context * sequences)
+        rows = max(self.chunk, sequences)
+        if self.vision:  # a whole tile must find room beside the replies
+            sight = self.vision.sight
+            rows = max(rows, sight.tile_tokens + sight.gap_tokens + sequences + VERIFIED_ROWS)
+        rows = min(rows, context * sequences)
         outputs = min(rows, max(sequences, LOGIT_ROWS))
         return Limits(context, sequences, rows, outputs, self.cache_tokens)
 
@@ -115,7 +122,7 @@ class MemoryEstimator:
             plan = self._count(program, index, self.kernels.runtime_bytes(program) + self.extra_runtime_bytes)
             if self.stages_with_draft:
                 plan = self._with_draft(plan, self.stages_with_draft[index])
-            plans.append(plan)
+            plans.append(self._with_tower(plan) if self.vision else plan)
         return plans
 
     def _count(self, program: Program, index: int, runtime: int) -> StagePlan:
@@ -126,6 +133,18 @@ class MemoryEstimator:
             return StagePlan(program, layout, rank)
         host_runtime = self.kernels.host_runtime_bytes(program) + self.extra_host_bytes
         return StagePlan(program, layout, rank, ledger.count_host(layout, host_runtime, on_cpu))
+
+    @cached_property
+    def tower_layout(self) -> Layout:
+        assert self.vision
+        return lay_out(self.vision.program, self.kernels)
+
+    def _with_tower(self, plan: StagePlan) -> StagePlan:
+        assert self.vision
+        nbytes = self.tower_layout.nbytes + F32.nbytes(
+            self.vision.sight.tile_tokens * self.vision.inputs["features"].width
+        )
+        return replace(plan, rank=replace(plan.rank, vision=nbytes, total=plan.rank.total + nbytes))
 
     def _with_draft(self, plain: StagePlan, stage: Stage) -> StagePlan:
         limits = plain.program.limits
@@ -176,6 +195,8 @@ class MemoryEstimator:
             if kind not in self.kernels.offloads:
                 yield f"the {self.kernels.name} back end cannot offload {kind.replace('_', ' ')}"
         yield from self.kernels.missing(layout.device_program)
+        if self.vision:
+            yield from self.kernels.missing(self.vision.program)
         for part in layout.parts:
             kernels = REGISTRIES["reference"] if part is layout.tables else HOST_KERNELS  # whose decoders read them
             yield from kernels.missing(part.program)

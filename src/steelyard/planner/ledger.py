@@ -7,7 +7,7 @@ from steelyard.backends.layout import Holds, Layout
 from steelyard.backends.offload.streaming import STREAMED
 from steelyard.spec.program import Program, Space
 
-LINES = ("weights", "expert_cache", "kv_cache", "state", "workspace", "draft", "runtime")
+LINES = ("weights", "expert_cache", "kv_cache", "state", "workspace", "draft", "vision", "runtime")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Rank:
     state: int  # fixed for each sequence, whatever its length
     workspace: int
     draft: int
+    vision: int  # the tower's arena, and the features of the last tile
     runtime: int
     total: int
     kv_bytes_per_token: int  # once every window is full
@@ -57,6 +58,7 @@ def _sum(layouts: Sequence[Layout], nbytes: int, runtime: int, stage: int, layer
         state=held[Holds.STATE],
         workspace=nbytes - sum(held.values()),  # alignment included
         draft=0,
+        vision=0,
         runtime=runtime,
         total=nbytes + runtime,
         kv_bytes_per_token=round(growth),

@@ -20,6 +20,7 @@ MAX_BATCH = 32_768
 MAX_THREADS = 1024
 MAX_RANKS = 4096
 MAX_YARN = 1024
+MAX_IMAGE_TOKENS = 16_384
 
 CACHE_FORMATS = {"f16": F16, "bf16": BF16, "f32": F32, "fp8": FP8, "int8": CACHE_INT8}
 _CACHE_SPELLINGS = {
@@ -33,6 +34,7 @@ _CACHE_SPELLINGS = {
     }.items()
     for spelling in (name, *others.split())
 }
+_SWITCHES = ("images", "offload")  # on, unless a flag turns them off
 _PERCENT = re.compile(r"\s*(\d{1,2}(\.\d+)?)\s*%\s*")
 
 
@@ -57,6 +59,8 @@ class LoadArguments(TypedDict, total=False):
     pp: int | None
     ep: int | None
     dp: int | None
+    images: bool | None
+    image_tokens: int | str | None
     offload: bool | None
     host_memory: int | str | None
     host_bandwidth: float | str | None
@@ -89,9 +93,9 @@ def _yarn(value: object, name: str) -> float:
     return int(value) if value == int(value) else value  # a command then says 4, and not 4.0
 
 
-def _offload(value: object, name: str) -> bool | Offload:
-    if not isinstance(value, bool | Offload):
-        raise BadUsage(f"offload is {value!r}; it must be True or False")
+def _switch(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise BadUsage(f"{name} is {value!r}; it must be True or False")
     return value
 
 
@@ -103,6 +107,10 @@ def _adapters(value: object, name: str) -> tuple[str, ...]:
     if len(names) > MAX_ADAPTERS:
         raise BadUsage(f"{len(names):,} adapters are given; the limit is {MAX_ADAPTERS}")
     return names
+
+
+def _offload(value: object, name: str) -> bool | Offload:
+    return value if isinstance(value, Offload) else _switch(value, name)
 
 
 _PARSERS: dict[str, Callable[[Any, str], object]] = {
@@ -120,6 +128,8 @@ _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "prompt": parse_tokens,
     "depth": partial(parse_tokens, least=0),
     "kv_dtype": _cache_name,
+    "images": _switch,
+    "image_tokens": lambda value, name: parse_tokens(value, "image-tokens"),
     "offload": _offload,
     "host_memory": lambda value, name: parse_bytes(value, "host-memory"),
     "host_bandwidth": lambda value, name: read_bandwidth(value, "host-bandwidth"),
@@ -154,6 +164,8 @@ class Options:
     pp: int = 1
     ep: int = 1
     dp: int = 1
+    images: bool = True  # whether to load a vision tower, if there is one and it fits
+    image_tokens: int = 1024  # the most that one image becomes, in a family that takes it in its own size
     offload: bool | Offload = True  # whether host memory may take what does not fit; or exactly what it takes
     host_memory: int | None = None  # the budget there; default: what is available now, or for a named card none
     host_bandwidth: float | None = None  # bytes a second, for the ceilings
@@ -164,8 +176,7 @@ class Options:
     @classmethod
     def read(cls, **arguments: Any) -> "Options":
         given = {key: value for key, value in arguments.items() if value is not None}
-        if given.pop("no_offload", False):  # the flag
-            given["offload"] = False
+        given |= {name: False for name in _SWITCHES if given.pop(f"no_{name}", False)}  # their flags
         given |= {key: parse(given[key], key) for key, parse in _PARSERS.items() if key in given}
         options = cls(**given)
         for name in sorted(given.keys() & {"host_memory", "host_bandwidth", "link_bandwidth"}):
@@ -182,6 +193,8 @@ class Options:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 1 <= value <= most):
                 raise BadUsage(f"{name} is {value!r}; it must be a whole number from 1 to {most:,}")
+        if self.image_tokens > MAX_IMAGE_TOKENS:
+            raise BadUsage(f"image-tokens is {self.image_tokens:,}; the limit is {MAX_IMAGE_TOKENS:,}")
         if self.yarn_context and not self.yarn:
             raise BadUsage("--yarn-context goes with --yarn")
         if self.topology.ranks > MAX_RANKS:
@@ -214,10 +227,10 @@ class Options:
         for field in fields(self):
             if field.name == "chat_template" and command not in ("run", "serve"):
                 continue
-            if field.name == "offload":
-                words += [] if self.offload else ["--no-offload"]
-            elif field.name == "adapter":
+            if field.name == "adapter":
                 words += [word for name in self.adapter for word in ("--adapter", name)]
+            elif field.name in _SWITCHES:
+                words += [] if getattr(self, field.name) else [f"--no-{field.name}"]
             elif (value := getattr(self, field.name)) != field.default:
                 words += [f"--{field.name.replace('_', '-')}", _spelt(field.name, value)]
         return shlex.join(words)

@@ -79,6 +79,8 @@ class Plan:
     max_context: int | None = None
     max_sequences: int | None = None  # with a whole context of cache each
     ranks: list[Rank] = field(default_factory=list)
+    images_refused: str | None = None  # why it takes no images; None if it does
+    tile_tokens: int | None = None  # the most that its vision tower makes at once
     offload: Split | None = None
     host: Rank | None = None  # what is in host memory, where the plan offloads
     host_budget: int | None = None

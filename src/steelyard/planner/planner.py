@@ -8,6 +8,7 @@ from steelyard.planner.draft import Draft
 from steelyard.planner.offload import could_offload, offloaded
 from steelyard.planner.options import Options
 from steelyard.planner.planning import Admission, make_plan
+from steelyard.planner.vision import with_vision
 
 
 def plan_deployment(deployment: Deployment, options: Options, command: str = "plan") -> Admission:
@@ -21,18 +22,26 @@ def plan_deployment(deployment: Deployment, options: Options, command: str = "pl
 
 
 def plan_without_advice(deployment: Deployment, options: Options) -> tuple[Deployment, Admission]:
-    """The plan, and the deployment that it is of.
+    """The plan, and the deployment that it is of. It has the model's vision tower if there is room for that.
 
     A model's own prediction layer is its draft, unless another or none is asked for, or the plan would lose by it.
+    """
+    deployment, admission = with_vision(*_plan_text_model(deployment, options), options)
+    if admission.plan.admitted and not options.draft and (drafted := _with_own_draft(deployment, admission, options)):
+        return drafted
+    return deployment, admission
+
+
+def _plan_text_model(deployment: Deployment, options: Options) -> tuple[Deployment, Admission]:
+    """The plan without a vision tower.
+
     Where it does not fit, `--draft auto` falls back on the look-up, which has no weights, and then it is offloaded.
     """
     admission = make_plan(deployment, options)
-    if admission.plan.admitted and not options.draft and (drafted := _with_own_draft(deployment, admission, options)):
-        return drafted
     draft = deployment.draft
     if not admission.plan.admitted and draft and draft.chosen and draft.model:
         why = f"{draft.name} would suit, but with it {admission.plan.reasons[0]}"
-        return plan_without_advice(replace(deployment, draft=Draft(chosen=why)), options)
+        return _plan_text_model(replace(deployment, draft=Draft(chosen=why)), options)
     plan = admission.plan
     if not any(rank.total > plan.budget for rank in plan.ranks):
         return deployment, admission
@@ -53,4 +62,5 @@ def _with_own_draft(deployment: Deployment, plain: Admission, options: Options) 
         return None
     # It would give way to a longer context or a larger batch.
     plan = replace(plan, max_context=plain.plan.max_context, max_sequences=plain.plan.max_sequences)
-    return drafted, replace(admission, plan=plan)
+    notes = list(dict.fromkeys([*plan.notes, *plain.plan.notes]))
+    return drafted, replace(admission, plan=replace(plan, images_refused=plain.plan.images_refused, notes=notes))

@@ -6,6 +6,7 @@ from functools import cache
 
 from steelyard.backends.layout import HOST_KERNELS, Holds, lay_out
 from steelyard.backends.offload.streaming import streamed_ops
+from steelyard.checkpoint.vision import Vision
 from steelyard.checkpoint.yarn import takes_yarn
 from steelyard.planner import capacity
 from steelyard.planner.admission import Verdict, admit, obstacles_to_planning
@@ -40,6 +41,10 @@ class Admission:
     stages: tuple[StagePlan, ...] = ()
     draft: Draft | None = None
     offload_note: str | None = None  # also among the plan's notes
+
+    @property
+    def vision(self) -> Vision | None:
+        return self.estimator.vision if self.estimator else None
 
     def peaks(self) -> Peaks:
         """The peak rates of the device, and of its host if the plan offloads. Asking may measure a CPU."""
@@ -202,6 +207,8 @@ def _plan_without_figures(deployment: Deployment, options: Options) -> Plan:
         draft=deployment.draft.name if deployment.draft else None,
         adapters=list(options.adapter),
         batch=options.batch,
+        images_refused=None if deployment.vision else "this plan is of the text model alone",
+        tile_tokens=deployment.vision.sight.tile_tokens if deployment.vision else None,
     )
 
 

@@ -7,7 +7,7 @@ from steelyard.planner.ledger import Rank
 from steelyard.units import show_bytes
 
 # The order in which lines are given their part of the budget: the one that can shrink least comes first.
-_FILL_ORDER = ("weights", "runtime", "draft", "workspace", "state", "kv_cache", "expert_cache")
+_FILL_ORDER = ("weights", "runtime", "vision", "draft", "workspace", "state", "kv_cache", "expert_cache")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from steelyard.planner import capacity
-from steelyard.planner.allowances import server_bytes
+from steelyard.planner.allowances import IMAGE_REQUEST_BYTES, server_bytes
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.draft import OFF
 from steelyard.planner.options import Options
@@ -19,7 +19,8 @@ _OFFLOADED_BATCH_SHARE = 0.05  # of the budget
 def with_server_memory(deployment: Deployment) -> Deployment:
     if deployment.model is None:
         return deployment
-    return replace(deployment, extra_host_bytes=server_bytes(deployment.model.trace.vocabulary))
+    nbytes = server_bytes(deployment.model.trace.vocabulary)
+    return replace(deployment, extra_host_bytes=nbytes, extra_image_bytes=IMAGE_REQUEST_BYTES)
 
 
 def serving_batch(deployment: Deployment, options: Options, *, one_of_several: bool = False) -> int:
@@ -113,7 +114,8 @@ def serving_options(
     wanted = max(context, sequences * tokens_per_sequence)
     cache_tokens = max(context, capacity.max_cache_tokens(estimator, wanted, context, options.batch))
     roomiest = replace(options, context=context, cache_tokens=cache_tokens)
-    if not options.draft and (drafted := deployment.self_drafting):
+    seeing = replace(deployment, vision=alone.vision) if alone.vision else deployment
+    if not options.draft and (drafted := seeing.self_drafting):
         # The prediction layer may take its room from the cache, while that still holds a fair length for each sequence.
         beside_draft = capacity.max_cache_tokens(drafted.estimator(options), wanted, context, options.batch)
         smaller = replace(roomiest, cache_tokens=beside_draft)

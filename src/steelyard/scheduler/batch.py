@@ -71,6 +71,7 @@ class Batch:
         span = Span(_CARRIED, position, request.block_table[: position // PAGE + 1], carry)
         span.long_rope = request.long_rope
         span.adapter = request.adapter
+        span.images = request.images
         owner = request.owner
         output = Carry(self.num_outputs, self.number, owner)
         self.entries[request] = Entry(owner, span, self.num_rows, end, end, output, 1)
@@ -87,6 +88,7 @@ class Batch:
         span = Span(tokens, start, block_table, num_draft_tokens=num_draft_tokens, long_rope=request.long_rope)
         span.second_type_from = request.second_type_from
         span.adapter = request.adapter
+        span.images = request.images
         entry = Entry(request.owner, span, self.num_rows, end, last)
         if end >= len(request.tokens) and request.max_tokens:
             entry.carry = Carry(self.num_outputs, self.number, request.owner)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from steelyard.backends.step import Carry
 from steelyard.scheduler.batch import Batch, Schedule
 from steelyard.scheduler.kv_cache import KVCache
-from steelyard.scheduler.prefill import PrefillBudget, in_turn
+from steelyard.scheduler.prefill import PrefillBudget, end_among_images, in_turn
 from steelyard.scheduler.request import Request
 from steelyard.spec.state import PAGE
 
@@ -45,6 +45,9 @@ class BatchBuilder:
                 continue
             runnable_end = request.num_computed_tokens + request.num_runnable_tokens
             end = min(runnable_end, start + budget.rows_for(request, start))
+            if request.images:
+                most = min(runnable_end, start + self._max_rows - batch.num_rows)
+                end = end_among_images(request.images, start, end, most)
             if request.indivisible and end < runnable_end:
                 continue
             rows_before = batch.num_rows
@@ -77,6 +80,9 @@ class BatchBuilder:
         """Add as much of a span as the windows and the recurrent state have room for."""
         last = end + len(draft_tokens)
         reach = self._cache.reach(request, start, last)
+        for tile in request.images:
+            if tile.indivisible and tile.start < reach < tile.end:
+                reach = tile.start
         if reach <= start:
             return
         if reach < last:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from steelyard.backends.step import ImageTile
 from steelyard.scheduler.request import Request
 
 _DEPTH_ALLOWANCE = 2  # a share may cost this many times what it does at depth 0, before it has to shrink
@@ -37,6 +38,20 @@ class PrefillBudget:
 
     def _row_work(self, request: Request, start: int) -> float:
         return (_SCORED_ROW if request.has_unread_rows else 1) + start * self.work_per_position
+
+
+def end_among_images(images: Sequence[ImageTile], start: int, end: int, most: int) -> int:
+    """Where a chunk ends that was to end at `end`, and may go on to `most`. It is `start` if the chunk must wait.
+
+    Encoding a tile takes far longer than its rows do. So a chunk has one tile at most, and all of that.
+    """
+    ahead = [tile for tile in images if tile.end > start]
+    if not ahead or ahead[0].start >= end:
+        return end
+    if ahead[0].end > most:
+        return max(start, ahead[0].start)
+    end = max(end, ahead[0].end)
+    return min(end, ahead[1].start) if ahead[1:] else end
 
 
 def in_turn(prompts: Sequence[Request], turn: int) -> Sequence[Request]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
+from steelyard.backends.step import ImageTile
 from steelyard.scheduler.pages import prefix_digests, root_digest
 from steelyard.spec.state import PAGE
 
@@ -19,6 +21,7 @@ class Request:
     indivisible: bool = False  # all of its prompt runs in one step, and none of it comes from the prefix cache
     second_type_from: int = 0  # as in `Span`
     adapter: int = 0  # as in `Span`; requests share no cached page unless it is equal
+    images: Sequence[ImageTile] = ()  # as in `Span`
     pause_at: int | None = None  # no position from here on is computed, until this changes
     cache_salt: bytes = b""  # requests share cached pages and state snapshots only where it is equal
     branch_points: Sequence[int] = ()  # positions at which later prompts are likely to part from its prompt
@@ -116,7 +119,12 @@ class Request:
         known = len(self._digests)
         if page >= known:
             previous = self._digests[-1] if known else root_digest(self.cache_salt, self.long_rope, self.adapter)
-            self._digests += prefix_digests(previous, self.tokens[known * PAGE : (page + 1) * PAGE])
+            # The page in which a tile starts, and so every later one, is named by its pixels too.
+            starts = {tile.start // PAGE for tile in self.images if known < tile.start // PAGE <= page}
+            for first, end in pairwise([known, *sorted(starts), page + 1]):
+                previous += b"".join(tile.digest for tile in self.images if tile.start // PAGE == first)
+                self._digests += prefix_digests(previous, self.tokens[first * PAGE : end * PAGE])
+                previous = self._digests[-1]
         return self._digests[page]
 
     def digests(self, first: int, end: int) -> list[bytes]:

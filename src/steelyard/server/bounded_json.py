@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from array import array
 from dataclasses import dataclass
 from decimal import Decimal
@@ -20,6 +21,9 @@ _CONTAINER_BYTES = 512
 
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[{]}")
+_LONG_BASE64 = re.compile(
+    r'"(?:data:[^",]{0,100},)?(?=[A-Za-z0-9+/\\]{1024})(?:[A-Za-z0-9+/=]++|\\[/nr]|\\u00(?:2b|2B|3d|3D))++"'
+)
 _WHOLE_FROM = 2**53  # where floats stop holding every integer
 
 
@@ -29,6 +33,7 @@ class Census:
 
     subject: str
     text_bytes: int = 0
+    base64_bytes: int = 0  # of long strings, such as images
     values: int = 0
     strings: int = 0
     containers: int = 0
@@ -46,7 +51,10 @@ class Census:
     def add(self, text: str) -> None:
         """Count a text by its punctuation. Where it is not JSON, the counts cover what a parser reads of it."""
         is_narrow = text.isascii() and "\\u" not in text
-        self.text_bytes += len(text) * (1 if is_narrow else _WIDEST_CHARACTER)
+        base64_bytes = sum(found.end() - found.start() for found in _LONG_BASE64.finditer(text))
+        self.base64_bytes += base64_bytes
+        self.text_bytes += (len(text) - base64_bytes) * (1 if is_narrow else _WIDEST_CHARACTER)
+        self.text_bytes += base64_bytes * (1 if text.isascii() else 2)  # it is wide only until it is parsed
         unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
         self.strings += unescaped.count(b'"') // 2
         self._check(self.strings, limits.JSON_STRINGS, "strings")

@@ -1,6 +1,6 @@
 """What one request may ask, and what all of them may hold. docs/serving.md states these."""
 
-from steelyard.planner.allowances import REQUEST_BYTES, RESPONSE_STORE_BYTES
+from steelyard.planner.allowances import IMAGE_REQUEST_BYTES, REQUEST_BYTES, RESPONSE_STORE_BYTES
 
 # A connection
 HEAD_BYTES = 32 << 10  # the request line and the headers
@@ -11,7 +11,8 @@ SILENT_WAIT_S = 25.0  # of a stream for its model, within which a refusal keeps 
 SPARE_CONNECTIONS = 512  # beyond one for each place in the queue
 
 # A body
-BODY_BYTES = 4 << 20
+BODY_BYTES = 4 << 20  # less its images
+IMAGE_BODY_BYTES = 64 << 20  # with them, where some model takes images
 NESTING = 64
 JSON_VALUES = 1 << 20  # of any kind, token ids included
 JSON_STRINGS = 1 << 18  # keys included
@@ -35,6 +36,7 @@ RESPONSE_BYTES = 16 << 20  # of the output of a response, which its last events 
 
 # All requests together
 MEMORY_BYTES = REQUEST_BYTES  # beyond the token ids of a full batch
+IMAGE_MEMORY_BYTES = IMAGE_REQUEST_BYTES  # more, where some model takes images
 STORE_BYTES = RESPONSE_STORE_BYTES  # of stored responses
 IGNORED_NAMES = 256  # of fields and hosted tools, that the log tells of
 STEP_S = 60.0  # after which a step counts as stuck, unless earlier steps were slow too

@@ -49,7 +49,9 @@ class ModelManager:
 
     def _new_quotas(self) -> Quotas:
         context = max(model.context for model in self.listed)
-        return Quotas(self.first.plan["batch"], context, self.settings.max_queue, self.settings.access.clients)
+        takes_images = any(model.description.capabilities.vision for model in self.listed)
+        settings = self.settings
+        return Quotas(self.first.plan["batch"], context, settings.max_queue, settings.access.clients, takes_images)
 
     def _lose(self, error: Exception) -> None:
         if not self.lost.done():

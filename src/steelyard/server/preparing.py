@@ -83,6 +83,9 @@ class _Paying(Meter):
     def hold_prompt(self, num_tokens: int, num_choices: int) -> None:
         self._ticket.take_memory(num_tokens * TOKEN_BYTES + num_choices * (num_tokens * SLOT_BYTES + _CHOICE_BYTES))
 
+    def hold_image(self, nbytes: int) -> None:
+        self._ticket.take_memory(nbytes)
+
     def hold_config(self, config: GenerationConfig) -> None:
         self._ticket.take_memory(len(config.logit_bias) * _BIAS_BYTES + sum(map(sys.getsizeof, config.stops)))
 

@@ -44,10 +44,14 @@ class _Quota:
 class Quotas:
     """A place is room for one sequence, running or waiting."""
 
-    def __init__(self, batch: int, context: int, max_queue: int, clients: Collection[Client]) -> None:
+    def __init__(
+        self, batch: int, context: int, max_queue: int, clients: Collection[Client], takes_images: bool = False
+    ) -> None:
+        self.body_bytes = limits.IMAGE_BODY_BYTES if takes_images else limits.BODY_BYTES
         self.max_queue = max_queue
         self.places = _Quota(batch + max_queue, clients)
-        self.memory = _Quota(limits.MEMORY_BYTES + 2 * batch * context * TOKEN_BYTES, clients)
+        memory = limits.MEMORY_BYTES + takes_images * limits.IMAGE_MEMORY_BYTES
+        self.memory = _Quota(memory + 2 * batch * context * TOKEN_BYTES, clients)
         # A request with more sequences than this feeds them in as others of its own finish.
         self.most_places = min(batch + max_queue // 2, self.places.most)
         self.most_memory = self.memory.most * _HELD_PER_FREE // (_HELD_PER_FREE + 1)
@@ -62,6 +66,7 @@ class Ticket:
 
     def __init__(self, quotas: Quotas, client: Client) -> None:
         self.client = client
+        self.body_bytes = quotas.body_bytes  # at most
         self.places = 0
         self.memory = 0
         self._quotas = quotas

@@ -16,12 +16,12 @@ Body = TypeVar("Body", bound=BaseModel)
 
 async def receive(request: web.Request, ticket: Ticket) -> bytearray:
     """The body's bytes. Each is paid for as it arrives, so announcing a large body reserves nothing."""
-    _check_length(request.content_length or 0)
+    _check_length(request.content_length or 0, ticket.body_bytes)
     data = bytearray()
     try:
         async with asyncio.timeout(limits.STALL_S):
             async for piece in request.content.iter_any():
-                _check_length(len(data) + len(piece))
+                _check_length(len(data) + len(piece), ticket.body_bytes)
                 ticket.take_memory(2 * len(piece))  # as bytes, and later as text
                 data += piece
     except TimeoutError:
@@ -31,9 +31,9 @@ async def receive(request: web.Request, ticket: Ticket) -> bytearray:
     return data
 
 
-def _check_length(nbytes: int) -> None:
-    if nbytes > limits.BODY_BYTES:
-        raise ApiError(413, f"the body is larger than the limit of {limits.BODY_BYTES:,} bytes")
+def _check_length(nbytes: int, limit: int, what: str = "the body") -> None:
+    if nbytes > limit:
+        raise ApiError(413, f"{what} is larger than the limit of {limit:,} bytes")
 
 
 def parse(data: bytes | bytearray, kind: type[Body], ticket: Ticket) -> Body:
@@ -41,6 +41,7 @@ def parse(data: bytes | bytearray, kind: type[Body], ticket: Ticket) -> Body:
     try:
         text = data.decode(json.detect_encoding(data))
         census.add(text)
+        _check_length(len(data) - census.base64_bytes, limits.BODY_BYTES, "the body without its images")
         ticket.take_memory(census.memory)
         value = bounded_json.loads(text)
     except ValueError as error:

@@ -34,7 +34,7 @@ DECODABLE = Stored(
     (*FLOATS, *GGUF_FORMATS),
     packed={name: rule for name, rule in PACKED_FORMATS.items() if name not in ("AWQ", "GPTQ")},
 )
-LINEAR = Fields(matrix=MATRIX, bias=Maybe(VECTOR))
+LINEAR = Fields(matrix=Stored(MATRIX.formats, MATRIX.packed, transposed=ANY), bias=Maybe(VECTOR))
 NORM = Fields(scale=VECTOR, eps=ANY, offset=ANY)
 
 _CACHE_FORMATS = (F16, BF16, FP8, CACHE_INT8)

@@ -97,14 +97,14 @@ class Context:
         return (norm.offset + self.weight(norm.scale)) * x / np.sqrt(mean_square + norm.eps)
 
     def rope(self, rope: Rope | None, x: Floats, span: Span, positions: Indices) -> Floats:
-        """RoPE on x, which is [row, head, channel]."""
+        """RoPE on x, which is [row, head, channel]. A row has one position, or one for each pair."""
         if rope is None:
             return x
         chosen = -1 if span.long_rope else 0
         frequencies = self.backend.bytes_of(rope).view(np.float32).reshape(len(rope.factor_sets), -1)[chosen]
         if divisors := rope.factor_sets[chosen].divisors:
             frequencies = frequencies / self.weight(divisors)
-        angles = positions.astype(np.float32)[:, None, None] * frequencies
+        angles = positions.astype(np.float32).reshape(len(x), 1, -1) * frequencies
         return functions.rope(x, angles, rope.magnitude, rope.interleaved)
 
     def write_cache(self, cache: PagedCache, span: Span, positions: Indices, *planes: Floats) -> None:

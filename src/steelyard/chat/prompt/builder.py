@@ -9,18 +9,21 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 
+from steelyard.chat.images import ImageProcessor
 from steelyard.chat.prompt.clock import Clock
 from steelyard.chat.prompt.effort import Asking
 from steelyard.chat.prompt.encoder import Encoder
 from steelyard.chat.prompt.losses import first_lost
+from steelyard.chat.prompt.pictures import expanded, numbered, shown_order
 from steelyard.chat.prompt.prefill import continued
 from steelyard.chat.prompt.profile import Profile
 from steelyard.chat.prompt.renderer import Renderer, Rendering, Setting
 from steelyard.chat.prompt.replay import shielded_message, shielded_tool
 from steelyard.chat.prompt.shield import Shield, without_seams
-from steelyard.chat.request import ChatRequest, Message, Tool
+from steelyard.chat.request import ChatRequest, Image, Message, Tool
 from steelyard.chat.styles import Style, style_of
 from steelyard.errors import BadUsage
+from steelyard.models.vision.common import Frame
 from steelyard.text.template import budget_for
 from steelyard.text.tokenizer import Tokenizer
 
@@ -34,6 +37,7 @@ class Prompt:
     # that is continued. A marker that the request only spelled is broken up here, so that no parser takes it for one.
     tail: str
     branch_points: tuple[int, ...] = ()  # lengths of the prefixes at which later turns are likely to part from it
+    images: tuple[tuple[Image, Frame], ...] = ()  # in the order in which it shows them
 
 
 class PromptBuilder:
@@ -53,9 +57,22 @@ class PromptBuilder:
     def encoder(self) -> Encoder:
         return Encoder(self._tokenizer)
 
-    def build(self, request: ChatRequest, context: int | None = None, cache_salt: bytes = b"") -> Prompt:
-        """A prompt longer than `context` is refused. Only requests with one `cache_salt` share tokenized text."""
+    def build(
+        self,
+        request: ChatRequest,
+        context: int | None = None,
+        cache_salt: bytes = b"",
+        processor: ImageProcessor | None = None,
+    ) -> Prompt:
+        """A prompt longer than `context` is refused. Only requests with one `cache_salt` share tokenized text.
+
+        A chat with images needs a `processor`.
+        """
         _check(request)
+        images: list[Image] = []
+        if processor:
+            chat, images = numbered(request.messages)
+            request = replace(request, messages=tuple(chat))
         tools = self._shown_tools(request)
         profile = self._profile(bool(tools))
         shield = profile.renderer.shield.for_request()
@@ -76,10 +93,15 @@ class PromptBuilder:
 
         branches = profile.branches(request.reasoning_effort, request.template_variables, cache_salt)
         positions = sorted(branches.positions(text, messages, rendering.chat))
+        tail = text[max(0, tail_start) :]
+        shown: tuple[tuple[Image, Frame], ...] = ()
+        if processor:
+            shown = tuple((images[number], processor.frame(images[number])) for number in shown_order(rendering.chat))
+            text, positions = expanded(text, processor.placeholder, [frame.text for _, frame in shown], positions)
         ids, points = self.encoder.encode(text, context, cache_salt, positions)
         if not ids:
             raise BadUsage("the prompt is empty")
-        return Prompt(ids, text[max(0, tail_start) :], tuple(sorted(set(points) - {0})))
+        return Prompt(ids, tail, tuple(sorted(set(points) - {0})), shown)
 
     def _shown_tools(self, request: ChatRequest) -> Sequence[Tool]:
         if self.style.calls or not request.tools:

@@ -28,6 +28,7 @@ class Dialect:
 
     # Where the tools go: in a variable of that name, under the system message's key `tools`, or in its text.
     tools: Literal["tools", "xml_tools", "functions", "system key", "system text"] = "tools"
+    parts: bool = False  # whether content must be a list of parts, even where it is only text
     bare_schemas: bool = True  # whether a schema may leave out its type, description or properties
     arguments: Literal["object", "text"] = "object"
     null_content: bool = False  # whether a message of calls alone must have None as its content

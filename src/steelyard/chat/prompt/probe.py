@@ -41,7 +41,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thi
 def probed(renderer: Renderer, has_tools: bool) -> Renderer:
     """A renderer with the dialect of its template. Each question builds on the answers before it."""
     probe = _Probe(renderer, has_tools)
-    probe.ask([USER], {"tools": "functions"}, with_tools=False)
+    probe.ask([USER], {"tools": "functions"}, {"parts": True}, with_tools=False)
     probe.ask([USER, REPLY, USER], {"needs_reasoning": True}, with_tools=False)
     probe.ask([SYSTEM, USER], {"system": False}, with_tools=False)
     if has_tools:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from steelyard.chat.prompt.arrange import arrange
 from steelyard.chat.prompt.dialect import Dialect
+from steelyard.chat.prompt.pictures import as_parts
 from steelyard.chat.prompt.shield import SEAM, Shield
 from steelyard.chat.prompt.tools import Json, described, listing, parsed_arguments
-from steelyard.chat.request import Message, Tool, ToolCall
+from steelyard.chat.request import IMAGE_MARK, Message, Tool, ToolCall
 from steelyard.chat.styles import Span, Style, fill
 from steelyard.text.limits import Budget
 from steelyard.text.template import ChatTemplate
@@ -114,6 +115,8 @@ class Renderer:
             given |= self._reasoning(message.reasoning, given["content"])
         if message.tool_call_id:
             given["tool_call_id"] = message.tool_call_id
+        if isinstance(content := given["content"], str) and (self.dialect.parts or IMAGE_MARK in content):
+            given["content"] = as_parts(content)
         return given
 
     def _reasoning(self, reasoning: str, content: str | None) -> Json:

@@ -6,11 +6,14 @@ weekly and do not retry. One that we have never heard of is logged once.
 
 import json
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, NoReturn, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from steelyard.chat.request import Image
+from steelyard.errors import BadUsage
 from steelyard.server import limits
 from steelyard.server.errors import log
 
@@ -94,6 +97,14 @@ def _within(limit: int) -> BeforeValidator:
 Count = Annotated[int, Field(ge=0)]
 SchemaSized = _within(limits.SCHEMA_BYTES)  # annotates a field that holds a schema or a grammar for the answer
 ToolsSized = _within(limits.TOOLS_BYTES)  # annotates the list of tools
+
+
+def tools_image(text: Any, place: str) -> Image | str:
+    """An image in a tool's result, or else a note on it. A refusal would end a session that resends its history."""
+    with suppress(BadUsage):
+        if isinstance(text, str):
+            return Image.from_base64(text, place)
+    return left_out("image")
 
 
 def left_out(kind: str) -> str:

@@ -18,8 +18,9 @@ export function titleFrom(text) {
 }
 
 /** Asks a question after the reply whose id is `parent`, or first if that is null. It tells whether it was stored. */
-export function ask(content, parent) {
+export function ask(content, parent, images = []) {
   const question = { id: newId(), chat: currentId(), parent, role: "user", created: Date.now(), content };
+  if (images.length) question.images = images; // as data URLs
   const skipped = currentMessages().get(parent)?.skipped ?? 0;
   return answer(question, newId(), skipped, [question]);
 }

@@ -68,9 +68,14 @@ class Reception {
   }
 }
 
+function contentOf({ content, images }) {
+  if (!images) return content;
+  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
+}
+
 function requestBody(history, settings) {
   const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
-  const turns = history.map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning }));
+  const turns = history.map((each) => ({ role: each.role, content: contentOf(each), reasoning_content: each.reasoning }));
   return {
     model: settings.model,
     messages: [...system, ...turns],

@@ -15,6 +15,7 @@ from steelyard.spec.ops.encoder import *
 from steelyard.spec.ops.gated_streams import *
 from steelyard.spec.ops.hidden_states import *
 from steelyard.spec.ops.hyper_connections import *
+from steelyard.spec.ops.images import *
 from steelyard.spec.ops.linear import *
 from steelyard.spec.ops.mla import *
 from steelyard.spec.ops.moe import *

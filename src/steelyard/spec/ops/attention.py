@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class RopeAndCache(Op):
     """q = rope(q_norm(q)) in place; rope(k_norm(k)) and v enter the cache. Norms apply to each head."""
 
+    shifts: Buffer | None = field(default=None, kw_only=True)  # added to a row's position, for each of RoPE's pairs
     q: Buffer
     k: Buffer
     v: Buffer
@@ -89,6 +90,7 @@ class PagedAttention(Op):
     cache: PagedCache
     scale: float
     row_scores: RowScores | None = field(default=None, kw_only=True)
+    ahead: Buffer | None = field(default=None, kw_only=True)  # how many later rows of its span each row sees too
     out: Buffer
     soft_cap: float | None = None
     sinks: Weight | None = None

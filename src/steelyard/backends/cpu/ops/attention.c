@@ -52,6 +52,7 @@ static int first_seen(const Job* job, const RowEntry* row) {
 
 static int last_seen(const Job* job, const RowEntry* row) {
     const SpanEntry* span = &job->ctx->spans[row->span];
+    if (job->op->ahead.values) return row->position + (int)*row_of(&job->op->ahead, row - job->ctx->rows);
     return (job->op->whole_span ? &job->ctx->rows[span->first_row + span->rows - 1] : row)->position;
 }
 

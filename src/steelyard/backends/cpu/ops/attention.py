@@ -35,6 +35,7 @@ class PagedAttentionArgs(OpArgs):
     sinks: structs.Weight  # a score for each query head; without bytes for none
     distance_bias: structs.Buffer  # these two are absent unless rows bring their own scores
     row_sinks: structs.Buffer
+    ahead: structs.Buffer  # absent unless some rows see later ones
     whole_span: Bool
     chunked: Bool
     partials: FloatPointer  # [row][query head][segment]
@@ -58,6 +59,7 @@ def scratch(program: Program, op: ops.PagedAttention) -> Iterator[Scratch]:
         cache=ANY_KV_CACHE,
         scale=ANY,
         row_scores=Maybe(Fields(distance_bias=TOKEN_ROWS, sinks=TOKEN_ROWS)),
+        ahead=Maybe(TOKEN_ROWS),
         out=TOKEN_ROWS,
         soft_cap=ANY,
         sinks=Maybe(VECTOR),
@@ -77,6 +79,7 @@ def paged_attention(ctx: LoweringContext, op: ops.PagedAttention) -> PagedAttent
         sinks=ctx.weight(op.sinks),
         distance_bias=ctx.buffer(op.row_scores.distance_bias if op.row_scores else None),
         row_sinks=ctx.buffer(op.row_scores.sinks if op.row_scores else None),
+        ahead=ctx.buffer(op.ahead),
         whole_span=op.whole_span,
         chunked=op.chunked,
         partials=ctx.address(PARTIALS),

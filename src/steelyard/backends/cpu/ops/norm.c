@@ -49,7 +49,7 @@ void unit_rms_norm(float eps, const float* x, float* out, int width) {
 
 static void normalize_row(const Context* ctx, const void* argument, int row) {
     const NormalizeArgs* op = argument;
-    int x_row = op->out.output_rows ? ctx->outputs[row].row : row;
+    int x_row = op->out.output_rows && !op->x.output_rows ? ctx->outputs[row].row : row;
     rms_norm(&op->norm, row_of(&op->x, x_row), row_of(&op->out, row));
 }
 
@@ -59,7 +59,7 @@ void op_normalize(const Context* ctx, const NormalizeArgs* op) { for_each_row(ct
 static void layer_normalize_row(const Context* ctx, const void* argument, int row) {
     const LayerNormalizeArgs* op = argument;
     const int width = op->x.width;
-    const float* x = row_of(&op->x, op->out.output_rows ? ctx->outputs[row].row : row);
+    const float* x = row_of(&op->x, op->out.output_rows && !op->x.output_rows ? ctx->outputs[row].row : row);
     float* out = row_of(&op->out, row);
     floats sum = {0};
     for (int column = 0; column < width; column += LANES) sum += load_first(x + column, width - column);

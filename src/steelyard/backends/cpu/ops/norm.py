@@ -4,7 +4,7 @@ from steelyard.backends.abi import I32, Float
 from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import OpArgs
-from steelyard.backends.cpu.supports import ACTIVATION, NORM, ROWS, TOKEN_ROWS, VECTOR
+from steelyard.backends.cpu.supports import ACTIVATION, NORM, ROWS, VECTOR
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Fields, Maybe
 from steelyard.spec import ops
@@ -17,7 +17,7 @@ class NormalizeArgs(OpArgs):
     norm: structs.RmsNorm
 
 
-@kernel(ops.Normalize, Fields(x=TOKEN_ROWS, norm=NORM, out=ROWS))
+@kernel(ops.Normalize, Fields(x=ROWS, norm=NORM, out=ROWS))
 def normalize(ctx: LoweringContext, op: ops.Normalize) -> NormalizeArgs:
     return NormalizeArgs(x=ctx.buffer(op.x), out=ctx.buffer(op.out), norm=ctx.norm(op.norm))
 
@@ -34,7 +34,7 @@ class LayerNormalizeArgs(OpArgs):
 
 @kernel(
     ops.LayerNormalize,
-    Fields(x=TOKEN_ROWS, norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY, centered=ANY), out=ROWS),
+    Fields(x=ROWS, norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY, centered=ANY), out=ROWS),
 )
 def layer_normalize(ctx: LoweringContext, op: ops.LayerNormalize) -> LayerNormalizeArgs:
     return LayerNormalizeArgs(

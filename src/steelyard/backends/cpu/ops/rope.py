@@ -28,6 +28,7 @@ class Rope(Struct):
 
 class RopeAndCacheArgs(OpArgs):
     function = "op_rope_and_cache"
+    shifts: structs.Buffer  # absent unless pairs have positions of their own
     q: structs.Buffer  # absent where there is no RoPE
     k: structs.Buffer
     v: structs.Buffer
@@ -65,6 +66,7 @@ def lower_rope(ctx: LoweringContext, spec: rope.Rope | None) -> Rope:
 @kernel(
     ops.RopeAndCache,
     Fields(
+        shifts=Maybe(TOKEN_ROWS),
         q=TOKEN_ROWS,
         k=TOKEN_ROWS,
         v=TOKEN_ROWS,
@@ -78,6 +80,7 @@ def lower_rope(ctx: LoweringContext, spec: rope.Rope | None) -> Rope:
 )
 def rope_and_cache(ctx: LoweringContext, op: ops.RopeAndCache) -> RopeAndCacheArgs:
     return RopeAndCacheArgs(
+        shifts=ctx.buffer(op.shifts),
         q=ctx.buffer(op.q),
         k=ctx.buffer(op.k),
         v=ctx.buffer(op.v),

@@ -13,6 +13,7 @@ from steelyard.spec import ops
 @kernel(
     ops.RopeAndCache,
     Fields(
+        shifts=Maybe(ROWS),
         q=ROWS,
         k=ROWS,
         v=ROWS,
@@ -31,8 +32,9 @@ def rope_and_cache(ctx: Context, op: ops.RopeAndCache) -> None:
     if op.v_norm_eps is not None:
         v = unit_rms(v, op.v_norm_eps)
     for span, rows, positions in ctx.spans():
-        q[rows] = ctx.rope(op.rope, ctx.norm(op.q_norm, q[rows]), span, positions)
-        keys = ctx.rope(op.rope, k[rows], span, positions)
+        shifted = positions[:, None] + ctx.rows(op.shifts)[rows].astype(np.intp) if op.shifts else positions
+        q[rows] = ctx.rope(op.rope, ctx.norm(op.q_norm, q[rows]), span, shifted)
+        keys = ctx.rope(op.rope, k[rows], span, shifted)
         if op.late_norm_eps is not None:
             q[rows] = unit_rms(q[rows], op.late_norm_eps)
             keys = unit_rms(keys, op.late_norm_eps)
@@ -71,6 +73,7 @@ def cache_store(ctx: Context, op: ops.CacheStore) -> None:
         whole_span=ANY,
         chunked=ANY,
         row_scores=Maybe(Fields(distance_bias=ROWS, sinks=ROWS)),
+        ahead=Maybe(ROWS),
         out=ROWS,
     ),
 )
@@ -91,7 +94,8 @@ def paged_attention(ctx: Context, op: ops.PagedAttention) -> None:
             padded = np.pad(ctx.heads(own.distance_bias)[rows], ((0, 0), (0, 0), (0, 1)))  # with a zero for the rest
             bias = np.take_along_axis(padded, distance.clip(0, own.extent)[:, None], 2)
             scores += bias.swapaxes(0, 1).reshape(scores.shape)
-        scores[..., (distance < 0) | (distance >= window)] = -np.inf
+        ahead = ctx.rows(op.ahead)[rows] if op.ahead else 0
+        scores[..., (distance < -ahead) | (distance >= window)] = -np.inf
         if op.chunked:
             scores[..., positions[:, None] // window > seen // window] = -np.inf
         if op.sinks:

@@ -82,9 +82,15 @@ class ToolChange(_Block):
 
 
 class Attachment(_Block):
-    """An image, a document or a file, none of which the model can read."""
+    """An image, a document or a file. A model can read only the first."""
 
-    inert = frozenset({"source", "title", "context", "file_id", "transformations"})
+    inert = frozenset({"title", "context", "file_id", "transformations"})
+    source: Any = None
+
+    @property
+    def base64(self) -> str | None:
+        data = self.source.get("data") if isinstance(self.source, dict) else None
+        return data if isinstance(data, str) else None
 
 
 class Opaque(_Block):

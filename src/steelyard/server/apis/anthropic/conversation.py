@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple, NoReturn
 
-from steelyard.chat.request import Message, ToolCall
+from steelyard.chat.request import Image, Message, ToolCall
 from steelyard.server.apis.anthropic import blocks, bodies
 from steelyard.server.apis.anthropic.signatures import omitted_reasoning
-from steelyard.server.apis.fields import ignore, left_out
+from steelyard.server.apis.fields import ignore, left_out, tools_image
 from steelyard.server.errors import ApiError
 
 # Claude Code starts its system prompt with this line. It can change with each request, so it would defeat the cache.
@@ -52,17 +53,20 @@ def _system(turn: list[_Placed]) -> list[Message]:
 def _user(turn: list[_Placed]) -> list[Message]:
     """A message for each tool's result, and then one for all that is said beside them."""
     results = [_result(block, place) for block, place in turn if isinstance(block, blocks.ToolResult)]
-    read = _tools_text if results else _text  # Claude Code puts a PDF that a tool has read beside the tool's result
-    said = _joined(read(each) for each in turn if not isinstance(each.block, blocks.ToolResult))
-    return [*results, Message("user", said)] if said or not results else results
+    read = _beside_results if results else _users_part
+    said = Message.of_parts(
+        "user", (read(it) for it in turn if not isinstance(it.block, blocks.ToolResult)), _SEPARATOR
+    )
+    return [*results, said] if said.content or not results else results
 
 
 def _result(result: blocks.ToolResult, place: str) -> Message:
-    content = _joined(map(_tools_text, _placed(result.content, f"{place}.content")))
+    parts = map(_tools_part, _placed(result.content, f"{place}.content"))
+    message = Message.of_parts("tool", parts, _SEPARATOR, tool_call_id=result.tool_use_id)
     has_failed = result.is_error or result.status == "failed"
-    if has_failed and content[:5].lower() != "error":  # a template has no other way to say so
-        content = f"Error: {content}"
-    return Message("tool", content, tool_call_id=result.tool_use_id)
+    if has_failed and message.content[:5].lower() != "error":  # a template has no other way to say so
+        return replace(message, content=f"Error: {message.content}")
+    return message
 
 
 def _assistant(turn: list[_Placed]) -> list[Message]:
@@ -96,16 +100,30 @@ def _text(placed: _Placed) -> str:
             ignore("content block", block.type)
             return ""
         case blocks.Attachment():
-            _refuse(placed, "is not supported: this model reads text only")
+            _refuse(placed, "is not supported: only text is, and a user's images as base64")
         case _:
             _refuse(placed, "cannot be in this place")
 
 
-def _tools_text(placed: _Placed) -> str:
-    """The model is told of what it cannot read. A refusal would end an agent's session, which resends its history."""
-    if isinstance(placed.block, blocks.Attachment):
-        return left_out(placed.block.type)
+def _users_part(placed: _Placed) -> str | Image:
+    block = placed.block
+    if isinstance(block, blocks.Attachment) and block.type == "image" and block.base64:
+        return Image.from_base64(block.base64, placed.place)
     return _text(placed)
+
+
+def _tools_part(placed: _Placed) -> str | Image:
+    """The model is told of what it cannot read. A refusal would end an agent's session, which resends its history."""
+    block = placed.block
+    if not isinstance(block, blocks.Attachment):
+        return _text(placed)
+    return tools_image(block.base64, placed.place) if block.type == "image" else left_out(block.type)
+
+
+def _beside_results(placed: _Placed) -> str | Image:
+    """Claude Code puts a PDF that a tool has read beside the tool's result, or its pages as images."""
+    part = _tools_part(placed)
+    return replace(part, from_tool=True) if isinstance(part, Image) else part
 
 
 def _refuse(placed: _Placed, reason: str) -> NoReturn:

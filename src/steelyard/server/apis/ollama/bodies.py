@@ -44,7 +44,7 @@ class Generating(Constraining):
     """The other APIs' sampling fields are honoured beside `options` too, where some clients put them."""
 
     inert = frozenset({"runner", "shift", "truncate"})
-    refused = {"images": [[]], "_debug_render_only": [False]}
+    refused = {"_debug_render_only": [False]}
 
     model: str = ""
     stream: bool = True
@@ -83,10 +83,11 @@ class Generate(Generating):
     template: str = ""
     context: List[int] = []
     raw: bool = False
+    images: List[Any] = []
 
     @property
     def is_empty(self) -> bool:
-        return not self.prompt and not self.suffix
+        return not (self.prompt or self.suffix or self.images)
 
 
 class Called(Fields):
@@ -125,6 +126,8 @@ class Tool(Fields):
 
 
 class Chat(Generating):
+    refused = {"images": [[]]}  # they belong in a message
+
     messages: Annotated[List[Message], Field(max_length=limits.MESSAGES)] = []
     tools: Annotated[List[Tool], Field(max_length=limits.TOOLS), ToolsSized] = []
     system: str = ""  # Open WebUI's, for a chat that does not start with one

@@ -71,13 +71,14 @@ def _capabilities(about: Description) -> list[str]:
         return ["embedding"] if about.task == "embed" else []
     able = about.capabilities
     named = {"completion": True, "tools": able.tools, "thinking": able.thinking, "insert": able.fill_in_the_middle}
+    named["vision"] = able.vision
     return [name for name, has in named.items() if has]
 
 
 def _template(capabilities: list[str]) -> str:
     """A Go comment. Some editors learn what a model can do by searching its template: Continue, for `.Suffix`."""
     variables = {"completion": ".Messages", "tools": ".Tools", "thinking": ".Think", "insert": ".Suffix"}
-    return "{{/* The server renders " + " ".join(variables[each] for each in capabilities) + " itself. */}}"
+    return "{{/* The server renders " + " ".join(filter(None, map(variables.get, capabilities))) + " itself. */}}"
 
 
 def _show_count(count: int) -> str:

@@ -7,7 +7,7 @@ from the messages, so that the template decides what a later turn sees, and what
 import sys
 from collections.abc import Sequence
 
-from steelyard.chat.request import Message, Role
+from steelyard.chat.request import IMAGE_MARK, Message, Role
 from steelyard.server.errors import ApiError
 from steelyard.server.quota import Ticket
 from steelyard.server.spool import SpooledList
@@ -24,7 +24,7 @@ class Context(SpooledList):
         super().__init__(ticket)
         for message in [*messages, Message("assistant")]:
             self.extend([_MARKS[message.role]])
-            self.add_text(message.content)
+            self.add_text(message.content.replace(IMAGE_MARK, ""))  # as in ollama, it holds no images
 
     def add_text(self, text: str) -> None:
         for start in range(0, len(text), _SLICE):

@@ -5,15 +5,14 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from steelyard.chat.request import ChatRequest, CompletionRequest, Message, Tool, ToolCall
+from steelyard.chat.request import ChatRequest, CompletionRequest, Image, Message, Tool, ToolCall
 from steelyard.server import limits
-from steelyard.server.apis.fields import ignore
+from steelyard.server.apis.fields import ignore, tools_image
 from steelyard.server.apis.ollama import bodies
 from steelyard.server.apis.ollama.context import messages_of
 from steelyard.server.errors import ApiError
 
 _BARE_PROMPT = re.compile(r"\{\{-? *\.Prompt *-?\}\}")  # the Go template by which clients ask for no template
-_UNSEEN_IMAGE = "[The tool's image is left out, because you can read only text.]"
 
 
 def chat_request(body: bodies.Chat) -> ChatRequest:
@@ -37,7 +36,13 @@ def generate_request(body: bodies.Generate) -> ChatRequest | CompletionRequest:
     messages = messages_of(body.context, limits.MESSAGES)
     if body.system:
         messages = [Message("system", body.system), *(each for each in messages if each.role != "system")]
-    return _chat(body, [*messages, Message("user", body.prompt)], [])
+    return _chat(body, [*messages, Message.of_parts("user", [*_images(body.images, "images"), body.prompt])], [])
+
+
+def _images(given: Sequence[object], place: str) -> list[Image]:
+    if not all(isinstance(each, str) for each in given):
+        raise ApiError(400, f"{place} must be a list of strings in base64", place)
+    return [Image.from_base64(str(each), f"{place}[{at}]") for at, each in enumerate(given)]
 
 
 def _chat(body: bodies.Generating, messages: list[Message], tools: list[Tool]) -> ChatRequest:
@@ -53,7 +58,7 @@ def _chat(body: bodies.Generating, messages: list[Message], tools: list[Tool]) -
 
 
 def _completion(body: bodies.Generate) -> CompletionRequest:
-    for name in ("system", "context"):
+    for name in ("system", "context", "images"):
         if getattr(body, name):
             raise ApiError(400, f"{name} needs the chat template, so it cannot go with raw, template or suffix", name)
     return CompletionRequest(
@@ -107,12 +112,13 @@ def _conversation(given: Sequence[bodies.Message]) -> list[Message]:
         if message.role == "tool":
             name = message.tool_name or message.name
             call_id = unanswered.answer(message.tool_call_id, name) or f"call_{at}"
-            # A refusal would end an agent's session, which resends its history.
-            content = "\n\n".join(filter(None, [message.content, _UNSEEN_IMAGE if message.images else ""]))
-            messages.append(Message("tool", content, name, tool_call_id=call_id))
+            shown = [tools_image(each, f"messages[{at}].images") for each in message.images]
+            parts = [message.content + "\n\n" * bool(message.content and shown), *shown]
+            messages.append(Message.of_parts("tool", parts, name=name, tool_call_id=call_id))
         elif message.images:
-            place = f"messages[{at}].images"
-            raise ApiError(400, f"{place} is not supported: this model reads text only", place)
+            role = "assistant" if message.role == "thinking" else message.role
+            images = _images(message.images, f"messages[{at}].images")
+            messages.append(Message.of_parts(role, [*images, message.content]))
         elif message.role == "thinking":
             thoughts.append(message.content)
         elif message.role == "assistant":

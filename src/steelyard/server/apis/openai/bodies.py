@@ -107,10 +107,16 @@ class Completion(Generating):
         return self
 
 
+class ImageUrl(Fields):
+    inert = frozenset({"detail"})
+    url: str
+
+
 class Part(Fields):
     inert = frozenset({"prompt_cache_breakpoint", "cache_control", "annotations", "id", "index"})
-    type: Literal["text", "refusal"]
+    type: Literal["text", "refusal", "image_url"]
     text: str = ""
+    image_url: Annotated[ImageUrl, text_as(lambda url: {"url": url})] | None = None
     refusal: str = ""
 
     @model_validator(mode="after")
@@ -129,10 +135,10 @@ def _kind(given: Any) -> str | None:
 def _is_readable(part: Any, role: Any) -> bool:
     """Clients replay an assistant's turn with whatever another provider put in it. What a user sent is never lost."""
     kind = _kind(part)
-    if kind is None or kind in ("text", "refusal"):
+    if kind is None or kind in ("text", "refusal", "image_url"):
         return True
     if role != "assistant" or any(medium in kind for medium in _MEDIA):
-        raise ValueError(f"content of the type {kind!r:.80} is not supported; only text is")
+        raise ValueError(f"content of the type {kind!r:.80} is not supported; only text and image_url are")
     ignore("replayed content", kind)
     return False
 

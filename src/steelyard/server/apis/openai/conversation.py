@@ -2,7 +2,7 @@
 
 from typing import cast, get_args
 
-from steelyard.chat.request import ChatRequest, Effort, Message, Tool, ToolCall
+from steelyard.chat.request import ChatRequest, Effort, Image, Message, Tool, ToolCall
 from steelyard.server.apis.openai import bodies
 from steelyard.server.apis.openai.custom_tools import custom_arguments, custom_tool
 
@@ -17,7 +17,7 @@ def chat_request(body: bodies.Conversation) -> ChatRequest:
         variables = {"reasoning_effort": effort} | variables
         effort = None
     return ChatRequest(
-        messages=tuple(map(_message, body.messages)),
+        messages=tuple(_message(each, f"messages[{at}]") for at, each in enumerate(body.messages)),
         tools=tuple(map(_tool, body.tools)),
         reasoning_effort=cast(Effort | None, effort),
         continue_last=body.continue_final_message,
@@ -38,10 +38,14 @@ def _effort(body: bodies.Conversation) -> str | None:
     return "medium" if True in switches else None
 
 
-def _message(given: bodies.Message) -> Message:
-    return Message(
-        role="system" if given.role == "developer" else given.role,
-        content="".join(part.text or part.refusal for part in given.content or ()) or given.refusal,
+def _message(given: bodies.Message, place: str) -> Message:
+    parts = [
+        Image.from_base64(part.image_url.url, f"{place}.content[{at}]") if part.image_url else part.text or part.refusal
+        for at, part in enumerate(given.content or ())
+    ]
+    return Message.of_parts(
+        "system" if given.role == "developer" else given.role,
+        parts if any(parts) else [given.refusal],
         name=given.name,
         reasoning=given.reasoning_content or given.reasoning,
         tool_calls=tuple(map(_call, given.tool_calls)),

@@ -2,6 +2,7 @@
 
 import base64
 import secrets
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, PlainValidator
@@ -47,25 +48,50 @@ def _only_text(given: Any) -> Any:
 
 
 Parts = List[Annotated[Part, BeforeValidator(_only_text)]]
-Content = Annotated[Parts, text_as(lambda text: [{"type": "input_text", "text": text}])]
+
+
+class ImagePart(Typed):
+    inert = frozenset({"prompt_cache_breakpoint"})
+    image_url: str
+    detail: str = "auto"
+
+
+def _has_bytes(image: Json) -> bool:
+    url = image.get("image_url")
+    return isinstance(url, str) and url.startswith("data:") and ";base64," in url[:128]
+
+
+def _text_or_image(given: Any) -> Part | ImagePart:
+    is_image = isinstance(given, dict) and given.get("type") == "input_image"
+    if is_image and not _has_bytes(given):
+        raise ValueError("an input_image needs its bytes, as a data URL in image_url; no URL is fetched")
+    return ImagePart.model_validate(given) if is_image else Part.model_validate(_only_text(given))
+
+
+_Shown = Annotated[Part | ImagePart, PlainValidator(_text_or_image)]
+Content = Annotated[List[_Shown], text_as(lambda text: [{"type": "input_text", "text": text}])]
 
 
 def _note_attachment(given: Any) -> Any:
     """Tell the model of what it cannot read. A refusal would end an agent's session, which resends its history."""
     kind = given.get("type") if isinstance(given, dict) else None
-    if kind in ("input_image", "input_file"):
+    if kind == "input_file" or (kind == "input_image" and not _has_bytes(given)):
         return {"type": "input_text", "text": left_out(kind.removeprefix("input_"))}
     return given
 
 
 ToolOutput = Annotated[
-    List[Annotated[Part, BeforeValidator(_only_text), BeforeValidator(_note_attachment)]],
+    List[Annotated[_Shown, BeforeValidator(_note_attachment)]],
     text_as(lambda text: [{"type": "input_text", "text": text}]),
 ]
 
 
-def text_of(parts: list[Part]) -> str:
-    return "".join(part.text for part in parts)
+def text_of(parts: Sequence[Part | ImagePart]) -> str:
+    return "".join(part.text for part in parts if isinstance(part, Part))
+
+
+def _json_parts(parts: Sequence[Part | ImagePart], of_text: Json) -> list[Json]:
+    return [of_text | {"text": part.text} if isinstance(part, Part) else part.json_value() for part in parts]
 
 
 class Item(Typed):
@@ -82,7 +108,7 @@ class MessageItem(Item):
 
     def json_value(self) -> Json:
         kind = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
-        return super().json_value() | {"content": [kind | {"text": part.text} for part in self.content]}
+        return super().json_value() | {"content": _json_parts(self.content, kind)}
 
 
 class ReasoningItem(Item):
@@ -122,7 +148,9 @@ class CallOutput(Item):
     output: ToolOutput
 
     def json_value(self) -> Json:
-        return super().json_value() | {"output": text_of(self.output)}
+        has_images = any(isinstance(part, ImagePart) for part in self.output)
+        output = _json_parts(self.output, {"type": "input_text"}) if has_images else text_of(self.output)
+        return super().json_value() | {"output": output}
 
 
 class AddedTools(Item):

@@ -1,17 +1,20 @@
 """From items to a chat's messages. An assistant's reasoning, text and calls are items apart, and one message."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from steelyard.chat.request import Message, ToolCall
+from steelyard.chat.request import Image, Message, ToolCall
+from steelyard.server.apis.fields import tools_image
 from steelyard.server.apis.openai.custom_tools import custom_arguments
 from steelyard.server.apis.responses.items import (
     CallItem,
     CallOutput,
     CustomCall,
     FunctionCall,
+    ImagePart,
     Item,
     MessageItem,
+    Part,
     ReasoningItem,
     text_of,
 )
@@ -47,11 +50,12 @@ class _Chat:
         match item:
             case ReasoningItem():
                 self._open_turn().reasoning.append(item.text)
-            case MessageItem(role="assistant"):
+            case MessageItem(role="assistant") if not any(isinstance(part, ImagePart) for part in item.content):
                 self._open_turn().texts.append(text_of(item.content))
             case MessageItem():
                 self.end_turn()
-                self.messages.append(Message("user" if item.role == "user" else "system", text_of(item.content)))
+                parts = _parts(item.content, Image.from_base64)
+                self.messages.append(Message.of_parts("system" if item.role == "developer" else item.role, parts))
             case CallItem(status="incomplete"):
                 self._cut_off.add(item.call_id)
             case FunctionCall():
@@ -83,10 +87,14 @@ class _Chat:
         self._turn.calls.append(ToolCall(item.call_id, name, arguments))
 
     def _result(self, item: CallOutput) -> Message:
-        text = text_of(item.output)
+        parts = _parts(item.output, tools_image)
         if item.call_id is None:
-            return Message("tool", text, name=flat_name(item.name or "", item.namespace))
+            return Message.of_parts("tool", parts, name=flat_name(item.name or "", item.namespace))
         if item.call_id not in self._called:
             message = f"No tool call found for function call output with call_id {item.call_id:.80}."
             raise ApiError(400, message, "input")
-        return Message("tool", text, name=self._called[item.call_id], tool_call_id=item.call_id)
+        return Message.of_parts("tool", parts, name=self._called[item.call_id], tool_call_id=item.call_id)
+
+
+def _parts(given: Sequence[Part | ImagePart], read: Callable[[str, str], Image | str]) -> list[Image | str]:
+    return [part.text if isinstance(part, Part) else read(part.image_url, "input") for part in given]

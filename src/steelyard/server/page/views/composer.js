@@ -7,6 +7,7 @@ import { stopReply } from "../reply.js";
 import { server } from "../server.js";
 import { currentId, startChat } from "../store/chats.js";
 import { readDraft, writeDraft } from "../store/drafts.js";
+import { takeAttached } from "./attachments.js";
 import { askForKey } from "./unlock.js";
 
 const box = byId("text");
@@ -48,7 +49,7 @@ async function send(event) {
   box.value = "";
   focusComposer();
   // The stored draft goes only once the question is stored.
-  const isStored = await ask(text.trimEnd(), currentThread().at(-1)?.id ?? null);
+  const isStored = await ask(text.trimEnd(), currentThread().at(-1)?.id ?? null, takeAttached());
   if (isStored && readDraft(chatId) === text) writeDraft(shownId === chatId ? box.value : "", chatId);
 }
 

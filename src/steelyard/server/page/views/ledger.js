@@ -6,7 +6,7 @@ import { bytes, count, rate } from "../format.js";
 import { server } from "../server.js";
 import { BASES, LINES } from "./ledger_words.js";
 
-const MEMORY = ["weights", "kv_cache", "state", "workspace", "draft", "runtime"];
+const MEMORY = ["weights", "expert_cache", "kv_cache", "state", "workspace", "draft", "vision", "runtime"];
 const COLOURED = [...MEMORY, "rate", "held", "cached"];
 
 const rows = new Map(Object.keys(LINES).map((line) => [line, newRow(line)]));

@@ -11,10 +11,12 @@ export const LINES = {
   waiting: ["Waiting", "Requests in the queue for a place."],
 
   weights: ["Weights", "The model's parameters, as they are loaded."],
+  expert_cache: ["Expert cache", "Copies of some of the experts, where all of them are in host memory."],
   kv_cache: ["KV cache", "What the model keeps of each token that it has read. It grows with the context."],
   state: ["State", "What recurrent layers keep for each reply, however long it is."],
   workspace: ["Workspace", "Room for the intermediate results of one step."],
   draft: ["Draft", "What speculative decoding adds, to guess several tokens ahead."],
+  vision: ["Vision", "The tower that turns an image into tokens, with its workspace."],
   runtime: ["Runtime", "The program itself: Python, the tokenizer, the GPU's driver, and room for requests."],
   total: ["Planned", "The sum of the lines above, worked out before the model was loaded."],
   measured: ["In use", "What the system says that the server holds on the device now, for all of its models."],

@@ -9,6 +9,7 @@ import { VersionSwitch } from "./versions.js";
 export class QuestionView {
   #message;
   #isEditing = false; // the editor is also open while it has a draft, as after a reload
+  #pictures = element("div", { className: "pictures" });
   #text = element("p", { className: "plain", dir: "auto" });
   #versions = new VersionSwitch();
   #edit = button("Edit", () => this.#openEditor());
@@ -18,9 +19,10 @@ export class QuestionView {
   #submit = element("button", { className: "primary" }, "Ask again");
   #cancel = button("Cancel", () => this.#discardEdit(), { className: "" });
   #editor = element("form", {}, this.#box, element("div", { className: "row end" }, this.#cancel, this.#submit));
-  element = element("article", { className: "question", ariaLabel: "You" }, this.#text, this.#editor, this.#footer);
+  element = element("article", { className: "question", ariaLabel: "You" });
 
   constructor() {
+    this.element.append(this.#pictures, this.#text, this.#editor, this.#footer);
     submitOnEnter(this.#box);
     this.#box.oninput = () => {
       this.#isEditing = true;
@@ -37,6 +39,9 @@ export class QuestionView {
   }
 
   show(message, versions) {
+    if (message.id !== this.#message?.id) {
+      this.#pictures.replaceChildren(...(message.images ?? []).map((src) => element("img", { src, alt: "Your image" })));
+    }
     this.#message = message;
     setText(this.#text, message.content);
     this.#versions.show(message, versions);
@@ -73,7 +78,7 @@ export class QuestionView {
 
   async #askAgain() {
     if (!this.#box.value.trim() || !canAsk()) return;
-    await ask(this.#box.value.trimEnd(), this.#message.parent);
+    await ask(this.#box.value.trimEnd(), this.#message.parent, this.#message.images);
     this.#isEditing = false;
     this.#keep("");
   }

@@ -1,0 +1,29 @@
+// Learnt positions of patches, and the rows of images among those of text. Both are too little work to share out.
+#include "common/formats.h"
+#include "common/step.h"
+
+void op_add_table_rows(const Context* ctx, const AddTableRowsArgs* op) {
+    const int width = op->x.width;
+    for (int row = 0; row < ctx->header->rows; row++) {
+        const float* taps = row_of(&op->taps, row);
+        float* x = row_of(&op->x, row);
+        for (int tap = 0; tap < op->taps.width; tap += 2) {
+            Weight entry = op->table;
+            entry.bytes += (int)taps[tap] * entry.row_bytes;
+            for (int column = 0; column < width; column += LANES) {
+                floats added = taps[tap + 1] * load_vector(&entry, column);
+                store_first(x + column, load_first(x + column, width - column) + added, width - column);
+            }
+        }
+    }
+}
+
+void op_place_image_rows(const Context* ctx, const PlaceImageRowsArgs* op) {
+    const int width = op->x.width;
+    for (int row = 0; row < ctx->header->rows; row++) {
+        if (*row_of(&op->is_image, row) == 0) continue;
+        const float* piece = row_of(&op->features, row) + op->piece * width;
+        float* x = row_of(&op->x, row);
+        for (int column = 0; column < width; column++) x[column] = piece[column] + (op->piece ? x[column] : 0);
+    }
+}

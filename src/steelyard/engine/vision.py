@@ -1,0 +1,175 @@
+"""Runs the vision tower on each tile as a step reaches it, and gives the text model's pass its rows."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.backends.backend import Backend, Executor
+from steelyard.backends.step import ImageTile, Output, SampledToken, SamplingParams, Span, Step
+from steelyard.blocks.vision import PROJECT
+from steelyard.checkpoint.vision import Vision
+from steelyard.models.vision.common import COLOURS
+from steelyard.spec.ops import Buffer
+from steelyard.spec.program import DRAFT
+from steelyard.spec.state import pages_for
+
+Floats = NDArray[np.float32]
+
+
+class TowerRunner:
+    """Turns a tile's pixels into a row of features for each of its tokens."""
+
+    def __init__(self, vision: Vision, backend: Backend) -> None:
+        self.backend = backend
+        self.runs = 0
+        self._vision = vision
+        self._tower = vision.sight.tower
+        self._buffers = {name: buffer for each in backend.program.trace.passes for name, buffer in each.outputs.items()}
+        # The last tile's are kept: a cached prefix may end within it, and a recurrent model may cut a step there.
+        self.kept = np.zeros((vision.sight.tile_tokens, vision.inputs["features"].width), np.float32)
+        self._kept_digest = b""
+
+    def features(self, tile: ImageTile) -> Floats:
+        if tile.digest != self._kept_digest:
+            self._kept_digest = b""
+            self._project(self._encode(tile.pixels))
+            self._kept_digest = tile.digest
+            self.runs += 1
+        return self.kept[: len(tile.positions)]
+
+    def blank_tile(self) -> ImageTile:
+        """A tile of the planned size, at the start of a prompt."""
+        sight = self._vision.sight
+        rows = next(rows for rows in range(math.isqrt(sight.tile_tokens), 0, -1) if sight.tile_tokens % rows == 0)
+        side = self._tower.patch * self._tower.merge
+        pixels = np.zeros((rows * side, sight.tile_tokens // rows * side, COLOURS), np.uint8)
+        return ImageTile(range(sight.tile_tokens), b"blank", sight.looks_ahead, pixels)
+
+    def _encode(self, pixels: NDArray[np.uint8]) -> int:
+        """Run the transformer, and return the number of patches."""
+        tower = self._tower
+        height, width = (edge // tower.patch for edge in pixels.shape[:2])
+        places = np.indices((height // tower.merge, width // tower.merge, tower.merge, tower.merge)).reshape(4, -1)
+        rows, columns = places[:2] * tower.merge + places[2:]
+        count = len(rows)
+
+        patches = pixels.reshape(height, tower.patch, width, tower.patch, COLOURS)[rows, :, columns]
+        mean, deviation = np.array([self._vision.mean, self._vision.deviation], np.float32)
+        normalized = (patches - mean) / deviation
+        self._write("pixels", normalized.transpose(0, 3, 1, 2)[:, :, None].repeat(tower.frames, 2).reshape(count, -1))
+        if tower.positions:
+            side = math.isqrt(tower.positions.shape[0])
+            self._write("taps", _bilinear_taps(_stretched(rows, height, side), _stretched(columns, width, side), side))
+        if tower.rope:
+            shifts = np.stack([rows, columns], 1) - np.arange(count)[:, None]
+            self._write("shifts", shifts.repeat(len(tower.rope.frequencies) // 2, 1))
+        self.backend.run(Step(0, [Span([0] * count, 0, range(pages_for(count)))], []))
+        return count
+
+    def _project(self, patches: int) -> None:
+        projectors = self._tower.projectors
+        tokens = patches // self._tower.merge**2
+        for number, projector in enumerate(projectors):
+            squares = self.backend.read(self._buffers[f"patches {number}"], patches)
+            squares = squares.reshape(tokens, patches // tokens, -1)
+            if projector.merging == "mean":
+                squares = squares.mean(1)
+            elif projector.merging == "channels":
+                squares = squares.swapaxes(1, 2)
+            self._write(f"merged {number}", squares.reshape(tokens, -1))
+        params = SamplingParams()
+        self.backend.run(Step(0, [], [Output(row, 0, params) for row in range(tokens)], PROJECT))
+        for number, piece in enumerate(np.split(self.kept[:tokens], len(projectors), 1)):
+            piece[:] = self.backend.read(self._buffers[f"features {number}"], tokens)
+
+    def _write(self, name: str, rows: NDArray[np.generic]) -> None:
+        self.backend.copy_in(self._buffers[name], np.ascontiguousarray(rows, np.float32))
+
+
+def _stretched(places: NDArray[np.int64], count: int, side: int) -> Floats:
+    """Where each of `count` places falls among `side`, with the first and the last of both aligned."""
+    return (places * (side - 1) / max(1, count - 1)).astype(np.float32)
+
+
+def _bilinear_taps(rows: Floats, columns: Floats, side: int) -> Floats:
+    """The index and the weight of the four entries of a square table that lie around each point."""
+    taps = []
+    for row in (np.floor(rows), np.floor(rows) + 1):
+        for column in (np.floor(columns), np.floor(columns) + 1):
+            index = np.minimum(row, side - 1) * side + np.minimum(column, side - 1)
+            taps += [index, (1 - abs(rows - row)) * (1 - abs(columns - column))]
+    return np.stack(taps, 1)
+
+
+class SeeingExecutor(Executor):
+    """A text model's back end, to which each step first gives what its rows need of their images."""
+
+    def __init__(self, vision: Vision, text: Backend, tower: Backend) -> None:
+        self.program = text.program
+        self.overlaps = text.overlaps
+        self.widens_f16_cache = text.widens_f16_cache
+        self.tower = TowerRunner(vision, tower)
+        self._text = text
+        self._sight = vision.sight
+        self._inputs = vision.inputs
+        self._rope_axes = np.zeros(self._inputs["shifts"].width if "shifts" in self._inputs else 0, np.intp)
+        for axis, section in list(enumerate(self._sight.rope_sections))[1:]:
+            self._rope_axes[axis : 3 * section : 3] = axis
+
+    def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
+        if step.spans and step.pass_name != DRAFT:
+            self._write_inputs(step)
+        return self._text.launch(step)
+
+    def run(self, step: Step) -> list[SampledToken]:
+        return self.launch(step)()
+
+    def _write_inputs(self, step: Step) -> None:
+        has_images = any(tile.overlaps(span) for span in step.spans for tile in span.images)
+        wanted = {name: buffer for name, buffer in self._inputs.items() if has_images or name != "features"}
+        inputs = {name: np.zeros((step.rows, buffer.width), np.float32) for name, buffer in wanted.items()}
+        first = 0
+        for span in step.spans:
+            end = first + len(span.tokens)
+            if span.images:
+                self._fill(span, {name: rows[first:end] for name, rows in inputs.items()})
+            first = end
+        for name, rows in inputs.items():
+            self._text.copy_in(self._inputs[name], rows)
+
+    def _fill(self, span: Span, inputs: dict[str, Floats]) -> None:
+        """Write one span's rows of each input."""
+        shifts = np.zeros((len(span.tokens), 3), np.float32)  # of time, row and column, from a row's own position
+        side = self._sight.tower.patch * self._sight.tower.merge
+        for tile in span.images:
+            height, width = (edge // side for edge in tile.pixels.shape[:2])
+            # With M-RoPE, a tile takes only as many positions as its longer edge.
+            shifts[max(0, tile.end - span.start) :] += max(height, width) - height * width
+            if not tile.overlaps(span):
+                continue
+            rows = np.array(tile.positions) - span.start
+            (tokens,) = np.nonzero((rows >= 0) & (rows < len(span.tokens)))
+            rows = rows[tokens]
+            inputs["is_image"][rows] = 1
+            inputs["features"][rows] = self.tower.features(tile)[tokens]
+            shifts[rows] += np.stack([0 * tokens, *divmod(tokens, width)], 1) - tokens[:, None]
+            if tile.indivisible:
+                assert tile.end <= span.start + len(span.tokens), "the scheduler ends no span within such a tile"
+                inputs["ahead"][rows, 0] = tile.end - 1 - span.start - rows
+        if "shifts" in inputs:
+            inputs["shifts"][:] = shifts[:, self._rope_axes]
+
+    def read(self, buffer: Buffer, rows: int) -> Floats:
+        return self._text.read(buffer, rows)
+
+    def make_resident(self) -> None:
+        self._text.make_resident()
+        self.tower.backend.make_resident()
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            closing.callback(self._text.close)
+            closing.callback(self.tower.backend.close)

@@ -1,0 +1,43 @@
+"""Adds a model's vision tower to its plan. The tower never makes a plan fail: the text model then runs alone."""
+
+from dataclasses import replace
+
+from steelyard.checkpoint.vision import join_vision
+from steelyard.errors import Refused
+from steelyard.planner.deployment import Deployment
+from steelyard.planner.options import Options
+from steelyard.planner.planning import Admission, make_plan
+
+LEAST_CONTEXT = 8192  # a default context gives way to the tower only down to this
+
+
+def with_vision(deployment: Deployment, text: Admission, options: Options) -> tuple[Deployment, Admission]:
+    """The plan with the tower; or `text`, the plan without it, which then says why it takes no images."""
+
+    def without(why: str, *notes: str) -> tuple[Deployment, Admission]:
+        return deployment, replace(text, plan=replace(text.plan, images_refused=why, notes=[*text.plan.notes, *notes]))
+
+    if not (deployment.model and text.plan.admitted and text.plan.context):
+        return without("the text model is refused")
+    if not options.images:
+        return without("the model was loaded with --no-images")
+    try:
+        vision = join_vision(deployment.model, options.image_tokens)
+    except Refused as refusal:
+        return without(str(refusal))
+
+    if options.topology.ranks > 1 or text.plan.offload:
+        why = "the vision tower runs only on one rank that holds the whole model"
+    elif adapter := next((each for each in deployment.adapters if each.adapts_tower), None):
+        why = f"{adapter.name} adapts the vision tower too, which is not supported"
+    else:
+        seeing = replace(deployment, vision=vision)
+        admission = make_plan(seeing, options)
+        plan = admission.plan
+        if missing := [each for each in plan.missing_kernels if each not in text.plan.missing_kernels]:
+            why = missing[0] + ("" if deployment.device.kernels.on_host else "; --device cpu runs the vision tower")
+        elif not plan.admitted or (plan.context or 0) < min(text.plan.context, LEAST_CONTEXT):
+            why = "the vision tower does not fit; see --context, --image-tokens and --memory"
+        else:
+            return seeing, admission
+    return without(why, f"images are off: {why}")

@@ -1,0 +1,133 @@
+"""Images through the engine: against `transformers`, in the prefix cache, in batches, and in the plan."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import steelyard
+from steelyard.api.options import read_request
+from steelyard.chat.layer import Meter
+from support import command, tiny
+from support.headers import edit_tensors
+from support.oracle import BOUNDS
+from support.seeing import FAMILIES, picture
+
+WIDE = picture(97, 41)
+TALL = picture(30, 120, seed=1)
+
+
+def asking(*parts):
+    content = [{"type": "text", "text": it} if isinstance(it, str) else {"type": "image", "image": it} for it in parts]
+    return [{"role": "user", "content": content}]
+
+
+def reply(engine, messages):
+    """Log-probabilities too, so that any change in what the model saw shows."""
+    found = engine.generate(messages, max_tokens=4, temperature=0, logprobs=True)
+    return found.token_ids, found.logprobs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prompts_and_logits_match_transformers(seeing, family):
+    subject = seeing(family)
+    messages = asking("Is ", WIDE, " more like this one, do you think? ", TALL, "Tell me.")
+    inputs = subject.inputs(messages, [WIDE, TALL])
+    expected = subject.model(**inputs).logits[0].numpy()
+    for device in ("reference", "cpu"):
+        with steelyard.load(subject.folder, device=device, context=512, batch=2) as engine:
+            layer = engine._layer
+            request = read_request(messages, {})
+            prompt, tiles, _ = layer._admit_chat(request, layer._config(request), b"", Meter())
+            assert prompt.ids == inputs["input_ids"][0].tolist()
+            assert tiny.mean_kl(expected, engine.core.logits(prompt.ids, images=tiles)) < BOUNDS[device]
+            assert tiny.mean_kl(expected, engine.core.logits(prompt.ids)) > 10 * BOUNDS["cpu"]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_the_prefix_cache_knows_the_pixels_and_a_batch_changes_nothing(seeing, family):
+    other = WIDE.copy()
+    other.paste("red", (0, 0, 20, 20))
+    question = "What does this picture show, in a word or two?"
+    chats = [asking(image, question) for image in (WIDE, other, TALL)] + [asking("Hello"), asking("x" * 30, WIDE)]
+    with steelyard.load(seeing(family).folder, device="cpu", context=256, batch=4) as engine:
+        alone = []
+        for chat in chats:
+            engine.core.reset_prefix_cache()
+            alone.append(reply(engine, chat))
+        assert alone[0] != alone[1]
+        engine.core.reset_prefix_cache()
+        together = engine.generate(chats, max_tokens=4, temperature=0, logprobs=True)
+        assert [(each.token_ids, each.logprobs) for each in together] == alone
+
+        runs = engine.core.tower.runs
+        assert [reply(engine, chat) for chat in chats[:3]] == alone[:3]
+        reply(engine, [*chats[0], {"role": "assistant", "content": "A cat."}, *asking("Sure?")])
+        assert engine.core.tower.runs == runs
+
+
+def test_a_reply_goes_on_from_the_positions_of_its_image(seeing):
+    subject = seeing("qwen3_vl")
+    messages = asking(WIDE, "Well?")
+    expected = subject.model.generate(**subject.inputs(messages, [WIDE]), max_new_tokens=8, do_sample=False)
+    with steelyard.load(subject.folder, device="cpu", context=256, draft="ngram") as engine:
+        assert engine.generate(messages, max_tokens=8, temperature=0).token_ids == expected[0, -8:].tolist()
+
+
+def test_text_is_the_same_with_the_tower_and_cannot_spell_an_image(seeing):
+    folder = seeing("qwen3_vl").folder
+    replies = []
+    for images in (True, False):
+        with steelyard.load(folder, device="cpu", context=256, images=images) as engine:
+            replies.append(reply(engine, asking("Say <|image_pad|>")))
+            if images:
+                prompt = engine.generate(asking("<|image_pad|>", picture(16, 16)), max_tokens=1).prompt_token_ids
+                assert prompt.count(seeing("qwen3_vl").token_id) == 4
+            else:
+                with pytest.raises(steelyard.Refused, match="--no-images"):
+                    reply(engine, asking(WIDE))
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "mistral3"])
+def test_an_image_is_scaled_to_the_planned_tokens(seeing, family):
+    subject = seeing(family)
+    with steelyard.load(subject.folder, device="cpu", context=256, image_tokens=6) as engine:
+        for size in ((300, 200), (900, 9), (7, 3), (1, 1)):
+            prompt = engine.generate(asking(picture(*size)), max_tokens=1).prompt_token_ids
+            assert 1 <= prompt.count(subject.token_id) <= 6
+
+
+def test_the_tower_is_a_line_of_the_plan_and_gives_way(seeing):
+    subject = seeing("gemma3")
+
+    def plan(**more):
+        return steelyard.plan(subject.folder, **{"device": "cpu", "context": 256} | more)
+
+    tower = sum(each.nbytes for name, each in subject.model.named_parameters() if "language" not in name)
+    (rank,) = plan().ranks
+    (alone,) = plan(images=False).ranks
+    assert (plan().images_refused, plan().tile_tokens, alone.vision) == (None, 49, 0)
+    assert rank.vision > tower and rank.weights == alone.weights
+    tight = plan(memory=rank.total - 1)
+    assert tight.admitted and tight.ranks == [alone] and "images are off" in tight.notes[-1]
+    assert "--device cpu" in plan(device="h100").images_refused
+    assert "one rank" in plan(pp=2).images_refused
+
+
+def test_a_tower_that_is_not_whole_leaves_the_text_model(seeing, tmp_path):
+    folder = shutil.copytree(seeing("mistral3").folder, tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors.pop(next(name for name in tensors if "ln_pre" in name)))
+    plan = steelyard.plan(folder, device="cpu")
+    assert plan.admitted and "1 missing tensor: vision_tower.ln_pre.weight" in plan.images_refused
+
+
+@pytest.mark.slow
+def test_run_takes_an_image_and_the_audit_is_clean(seeing, tmp_path):
+    folder = seeing("qwen3_vl").folder
+    WIDE.save(tmp_path / "wide.png")
+    flags = "--device=cpu", "--context=128", "--json"
+    ran = command.steelyard("run", folder, "Well?", "--image", tmp_path / "wide.png", "--max-tokens=1", *flags).json
+    assert np.count_nonzero(np.equal(ran["prompt_token_ids"], seeing("qwen3_vl").token_id)) == 5 * 12
+    lines = {line["name"]: line for line in command.steelyard("audit", folder, *flags).json["lines"]}
+    assert lines["vision"]["measured_bytes"] == pytest.approx(lines["vision"]["planned_bytes"], abs=65536)
