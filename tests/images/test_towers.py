@@ -7,7 +7,6 @@ import pytest
 
 import steelyard
 from steelyard.api.options import read_request
-from steelyard.chat.layer import Meter
 from support import command, tiny
 from support.headers import edit_tensors
 from support.oracle import BOUNDS
@@ -36,12 +35,10 @@ def test_prompts_and_logits_match_transformers(seeing, family):
     expected = subject.model(**inputs).logits[0].numpy()
     for device in ("reference", "cpu"):
         with steelyard.load(subject.folder, device=device, context=512, batch=2) as engine:
-            layer = engine._layer
-            request = read_request(messages, {})
-            prompt, tiles, _ = layer._admit_chat(request, layer._config(request), b"", Meter())
-            assert prompt.ids == inputs["input_ids"][0].tolist()
-            assert tiny.mean_kl(expected, engine.core.logits(prompt.ids, images=tiles)) < BOUNDS[device]
-            assert tiny.mean_kl(expected, engine.core.logits(prompt.ids)) > 10 * BOUNDS["cpu"]
+            ids = engine._layer.prompt_ids(read_request(messages, {}))
+            assert ids == inputs["input_ids"][0].tolist()
+            assert tiny.mean_kl(expected, engine.logits(messages)) < BOUNDS[device]
+            assert tiny.mean_kl(expected, engine.logits(ids)) > 10 * BOUNDS["cpu"]
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])

@@ -89,7 +89,8 @@ class Engine:
         """The logits after each token of a prompt, a row for each."""
         self._check_ready("generate")
         group = RequestGroup(adapter=adapter_number(adapter, self.plan.adapters))
-        return self.core.logits(self._layer.prompt_ids(read_request(prompt, {})), group)
+        ids, tiles = self._layer.model_inputs(read_request(prompt, {}))
+        return self.core.logits(ids, group, tiles)
 
     def embed(
         self,

@@ -95,6 +95,13 @@ class ChatLayer:
             return self._raw_prompt(request, context)[0]
         return self._prompt(request, context, cache_salt).ids
 
+    def model_inputs(self, request: ChatRequest | CompletionRequest) -> tuple[list[int], list[ImageTile]]:
+        """The ids of a request's prompt, and the tiles of its images."""
+        if isinstance(request, CompletionRequest):
+            return self.prompt_ids(request), []
+        prompt = self._prompt(request, self.context, b"")
+        return prompt.ids, self._tiles(prompt, _ALONE)
+
     def check(self, request: ChatRequest | CompletionRequest) -> None:
         """Raise what preparing a request would, before there are weights to run it on."""
         if isinstance(request, ChatRequest):
@@ -195,8 +202,11 @@ class ChatLayer:
         with meter.rendering():
             prompt = self._prompt(request, self.context, cache_salt)
         self._admit_prompt(prompt.ids, request.n, config, meter)
-        tiles = self._images.tiles(prompt.images, prompt.ids, meter.hold_image) if prompt.images else []
+        tiles = self._tiles(prompt, meter)
         return prompt, tiles, self._need_enforcer().compile(request, self._style, prompt.tail, cache_salt)
+
+    def _tiles(self, prompt: Prompt, meter: Meter) -> list[ImageTile]:
+        return self._images.tiles(prompt.images, prompt.ids, meter.hold_image) if prompt.images else []
 
     def _prompt(self, request: ChatRequest, context: int, cache_salt: bytes) -> Prompt:
         shown = [(message, image) for message in request.messages for image in message.images]
