@@ -155,7 +155,7 @@ def test_the_chat_page_sends_an_image_and_keeps_it(server):
         page.goto(server.url)
         expect(page.locator("#attach")).to_be_visible(timeout=30_000)
         page.set_input_files("#pictures", {"name": "a.png", "mimeType": "image/png", "buffer": PNG})
-        expect(page.locator("#attached img")).to_have_js_property("naturalWidth", 64)
+        expect(page.locator("#attached canvas")).to_have_js_property("width", 64)
         page.fill("#text", "What?")
         with page.expect_response("**/chat/completions") as answered:
             page.click("#send")
@@ -165,4 +165,4 @@ def test_the_chat_page_sends_an_image_and_keeps_it(server):
         )
         expect(page.locator("#stop")).to_be_hidden(timeout=30_000)
         page.reload()
-        expect(page.locator(".question img")).to_have_js_property("naturalWidth", 64, timeout=30_000)
+        expect(page.locator(".question canvas")).to_have_js_property("width", 64, timeout=30_000)

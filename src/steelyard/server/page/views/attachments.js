@@ -1,7 +1,8 @@
 // The images that will go with the next question. They are chosen, pasted or dropped, and a click removes one.
 
 import { onChange } from "../changes.js";
-import { button, byId, element } from "../dom.js";
+import { button, byId } from "../dom.js";
+import { picture } from "../picture.js";
 import { server } from "../server.js";
 
 const picker = byId("pictures");
@@ -11,7 +12,7 @@ const takesImages = () => server.figures?.plan.images_refused === null;
 
 /** The images as data URLs. They then leave the message box. */
 export function takeAttached() {
-  const urls = [...attached.querySelectorAll("img")].map((image) => image.src);
+  const urls = [...attached.children].map((holder) => holder.value).filter(Boolean);
   attached.replaceChildren();
   return urls;
 }
@@ -21,7 +22,10 @@ function attach(files) {
     const reader = new FileReader();
     const holder = button("", () => holder.remove(), { title: `Remove ${file.name}` });
     attached.append(holder); // now, which keeps their order
-    reader.onload = () => holder.append(element("img", { src: reader.result, alt: `Remove ${file.name}` }));
+    reader.onload = () => {
+      holder.value = reader.result;
+      holder.append(picture(reader.result, holder.title));
+    };
     reader.onerror = () => holder.remove();
     reader.readAsDataURL(file);
   }

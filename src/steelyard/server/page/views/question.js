@@ -3,6 +3,7 @@
 import { ask, canAsk } from "../actions.js";
 import { copyButton } from "../clipboard.js";
 import { button, element, setText, submitOnEnter } from "../dom.js";
+import { picture } from "../picture.js";
 import { readDraft, writeDraft } from "../store/drafts.js";
 import { VersionSwitch } from "./versions.js";
 
@@ -40,7 +41,7 @@ export class QuestionView {
 
   show(message, versions) {
     if (message.id !== this.#message?.id) {
-      this.#pictures.replaceChildren(...(message.images ?? []).map((src) => element("img", { src, alt: "Your image" })));
+      this.#pictures.replaceChildren(...(message.images ?? []).map((url) => picture(url, "Your image")));
     }
     this.#message = message;
     setText(this.#text, message.content);
