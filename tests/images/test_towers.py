@@ -128,3 +128,20 @@ def test_run_takes_an_image_and_the_audit_is_clean(seeing, tmp_path):
     assert np.count_nonzero(np.equal(ran["prompt_token_ids"], seeing("qwen3_vl").token_id)) == 5 * 12
     lines = {line["name"]: line for line in command.steelyard("audit", folder, *flags).json["lines"]}
     assert lines["vision"]["measured_bytes"] == pytest.approx(lines["vision"]["planned_bytes"], abs=65536)
+
+
+def test_a_prediction_layer_drafts_beside_the_tower_and_changes_no_token(seeing, tmp_path):
+    def add_layer(tensors):
+        last = {name.partition("layers.2.")[2]: each for name, each in tensors.items() if "layers.2." in name}
+        tensors |= {f"mtp.layers.0.{name}": each.clone() for name, each in last.items()}
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            tensors[f"mtp.{name}.weight"] = last["input_layernorm.weight"].clone()
+        tensors["mtp.fc.weight"] = last["self_attn.o_proj.weight"].clone()
+
+    folder = shutil.copytree(seeing("qwen3_5").folder, tmp_path / "model")
+    edit_tensors(folder, add_layer)
+    replies = []
+    for draft in ("off", "mtp"):
+        with steelyard.load(folder, device="cpu", context=256, draft=draft) as engine:
+            replies.append(engine.generate(asking(WIDE, "Well?"), max_tokens=12, temperature=0))
+    assert replies[0].token_ids == replies[1].token_ids and replies[1].draft
