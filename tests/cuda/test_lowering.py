@@ -31,7 +31,7 @@ def test_a_plan_reads_the_kernels_without_numpy_or_cuda():
 
 
 def test_the_test_program_has_every_op_that_launches():
-    exchanges = {ops.AllReduce, ops.AllGather, ops.Send, ops.Receive, ops.Handover}
+    exchanges = {ops.Send, ops.Receive, ops.Handover}
     assert {type(op) for op in every_op().trace.ops} == CUDA.kernels.keys() - exchanges
 
 
