@@ -55,9 +55,19 @@ def stored_again(held, data):
     return words.view(np.uint8)[..., : bits.nbytes].reshape(-1)
 
 
-@pytest.mark.parametrize("format", [each for each in FORMATS if not each.startswith(("AWQ", "GPTQ"))])
+def codes_by_rows(format, codes, rows=256):
+    """GPTQ stores [word][row], and AWQ [column][row / 8] with a word's even rows first. Both come back as rows."""
+    if format.startswith("GPTQ"):
+        return codes.view(np.uint32).reshape(-1, rows).T.copy().view(np.uint8).reshape(-1)
+    if format == "AWQ":
+        nibbles = codes.view(np.uint32)[:, None] >> 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7]) & 15
+        by_rows = nibbles.reshape(-1, rows).T
+        return (by_rows[:, 0::2] | by_rows[:, 1::2] << 4).reshape(-1)
+    return codes
+
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_the_cpus_layout_is_undone(format):
-    """Banded formats come back as rows, so only a GPU can check them."""
     rig, trace = three_experts(format, 256, 256, gated=False)
     part = program_of(rig, trace, Offload(expert_slots=0))[1].host_experts
     with closing(HostExperts(part.program, part.layout, 1)) as host:
@@ -66,7 +76,9 @@ def test_the_cpus_layout_is_undone(format):
             for section in sections(part.program, weight):
                 second = slice(section.offset(1, 3), section.offset(2, 3))
                 held = held_as(host.library, section, rig.formats[weight])
-                assert np.array_equal(stored_again(held, host.bytes_of(weight)[second]), rig.data[weight][second])
+                stored = rig.data[weight][second]
+                expected = codes_by_rows(format, stored) if held.columns else stored
+                assert np.array_equal(stored_again(held, host.bytes_of(weight)[second]), expected)
 
 
 @pytest.fixture(scope="module")
