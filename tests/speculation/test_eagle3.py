@@ -98,7 +98,6 @@ def target(tmp_path_factory):
     return model, tiny.save(model, tmp_path_factory.mktemp("target"))
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_the_usual_draft_with_a_shorter_vocabulary(target, tmp_path, device, monkeypatch):
     model, path = target
     eagle = Eagle(model, 96)
@@ -106,12 +105,12 @@ def test_the_usual_draft_with_a_shorter_vocabulary(target, tmp_path, device, mon
     assert_drafts_match(eagle, path, device, monkeypatch, draft)
 
 
-def test_one_of_another_width_with_its_own_embedding_and_a_nested_config(target, tmp_path, monkeypatch):
+def test_one_of_another_width_with_its_own_embedding_and_a_nested_config(target, tmp_path, fast_device, monkeypatch):
     model, path = target
     eagle = Eagle(model, 64, "layers.0", ("lm_head", "embed_tokens"), taps=(1, 7, 3), normed=True)
     config = {"architectures": ["Eagle3Speculator"], "transformer_layer_config": eagle.config}
     config |= {"norm_before_residual": True, "eagle_aux_hidden_state_layer_ids": [1, 7, 3]}
-    assert_drafts_match(eagle, path, "cpu", monkeypatch, eagle.save(tmp_path / "draft", config))
+    assert_drafts_match(eagle, path, fast_device, monkeypatch, eagle.save(tmp_path / "draft", config))
 
 
 def test_one_that_borrows_both_tables_changes_no_token(target, tmp_path, monkeypatch):

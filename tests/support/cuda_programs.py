@@ -20,7 +20,7 @@ from steelyard.backends.matrices import Piece, Stack
 from steelyard.backends.offload.experts import layers_of
 from steelyard.backends.registry import REGISTRIES
 from steelyard.spec import ops
-from steelyard.spec.formats import BF16, F16, F32
+from steelyard.spec.formats import BF16, DTYPES, F16, F32
 from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.program import Offload, Program, ShardPosition
 from steelyard.spec.rope import Rope, plain_frequencies
@@ -74,7 +74,11 @@ def _record_small_ops(rig):
     rec.add(ops.RecallPrevious(recent, None, x))
     rec.add(ops.AddPositions(rig.matrix([128, 32], "F32"), rig.matrix([2, 32], "F32"), None, x))
     rec.add(ops.LayerNormalize(x, LayerNorm(None, None, 1e-5), x))
-    rec.add(ops.PoolRows(x, "mean", Buffer("pooled", x.axis, Rows.OUTPUT)))
+    pooled = Buffer("pooled", x.axis, Rows.OUTPUT)
+    rec.add(ops.PoolRows(x, "mean", pooled))
+    offsets = rig.vector(32)
+    rig.formats[offsets] = DTYPES["I64"]
+    rec.add(ops.ScatterLogits(pooled, offsets, Buffer("all", x.axis, Rows.OUTPUT)))
 
 
 def _record_entries(rig):

@@ -87,6 +87,7 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.ClipAndCache: "k v relative heads cache distance_bias q",
     ops.HashNgrams: "rule ids",
     ops.TakeOutputRows: "x out",
+    ops.ScatterLogits: "x offsets out",
     ops.Sample: "logits",
     ops.ClearUnlessLeader: "x ranks",
     ops.AllReduce: "x ranks",
