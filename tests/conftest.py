@@ -39,23 +39,7 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: "lasting_ranks" in item.fixturenames)  # last, so no other test meets those processes
 
 
-# Words in the names of tests whose ops or fields have no CUDA kernel.
-NOT_ON_CUDA = (
-    "glm5-next",
-    "mimo",
-    "minimax-m3",
-    "flash-next",
-    "qwen4",
-    "inkling",
-    "test_streams.py",
-    "runs_and_blocks",
-)
-NOT_ON_CUDA += ("narrower_than_keys", "gate_with_a_limit", "mean_of_streams", "each_channel_of_a_key", "a_dilated_conv")
-
-
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and any(word in item.nodeid for word in NOT_ON_CUDA):
-        pytest.skip("the cuda back end has no kernel for this")
     if item.get_closest_marker("cuda") and why_no_cuda():
         pytest.skip(why_no_cuda())
 

@@ -201,9 +201,7 @@ def test_the_released_laguna_is_runnable():
 
 @needs_shared
 def test_the_released_mimo_is_runnable_and_its_cache_grows_by_nine_layers():
-    plan = steelyard.plan(
-        SHARED / "checkpoints/newer/XiaomiMiMo--MiMo-V2-Flash", device="cpu", memory="1024GiB", context=4096
-    )
+    plan = steelyard.plan(SHARED / "checkpoints/newer/XiaomiMiMo--MiMo-V2-Flash", device="h200", pp=4, context=4096)
     assert plan.runnable, plan.reasons
     assert sum(rank.kv_bytes_per_token for rank in plan.ranks) == 9 * 4 * (192 + 128) * 2
 
@@ -219,7 +217,7 @@ def test_the_real_table_of_glm_5_joins_to_the_byte(name, unused, tmp_path):
     check = steelyard.check(path)
     assert (check.ok, check.stored_bytes) == (True, stored_bytes), check.reasons
     assert all(any(word in tensor for word in unused) for tensor in check.unused)
-    plan = steelyard.plan(path, device="cpu", memory="1024GiB", context=4096)
+    plan = steelyard.plan(path, device="h200", pp=8, context=4096)
     assert plan.runnable, plan.reasons
     assert sum(rank.weights for rank in plan.ranks) == stored_bytes - check.unused_bytes
 

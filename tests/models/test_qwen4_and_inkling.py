@@ -253,11 +253,11 @@ def test_the_real_table_of_flash_next_joins_to_the_byte(tmp_path):
     check = steelyard.check(path)
     assert (check.ok, check.stored_bytes) == (True, stored_bytes), check.reasons
     assert all(name.startswith(("mtp.", "model.visual.")) or ".ngram_heads_" in name for name in check.unused)
-    plan = steelyard.plan(path, device="cpu", memory="1024GiB", context=4096, offload=False)
+    plan = steelyard.plan(path, device="b200", pp=4, context=4096, offload=False)
     assert plan.runnable, plan.reasons
     assert sum(rank.weights for rank in plan.ranks) == stored_bytes - check.unused_bytes
 
 
 @needs_shared
 def test_the_released_inkling_is_runnable():
-    assert steelyard.plan(INKLING, device="cpu", memory="1024GiB", context=4096).runnable
+    assert steelyard.plan(INKLING, device="h100", context=4096).runnable

@@ -17,9 +17,6 @@ from support.oracle import BOUNDS, QUANTIZED_BOUND
 from support.quantize import quantize
 from support.rig import Rig
 
-NOT_ON_CUDA = {"qwen4_exp_text", "qwen4_moe_text", "qwen4_text", "inkling2_loop_text"}
-NOT_ON_CUDA |= {"glm5_next_text", "mimo_v2_flash", "minimax_m3_vl_text"}
-
 
 def test_the_families_listed_for_a_fast_back_end_are_those_that_its_tests_run():
     """tests/engine/test_families.py runs the zoo; files in this folder run the rest."""
@@ -30,7 +27,7 @@ def test_the_families_listed_for_a_fast_back_end_are_those_that_its_tests_run():
     tested |= set(tail_cases.FAMILIES)
     tested |= {"qwen4_exp_text", "qwen4_moe_text", "qwen4_text", "inkling2_loop_text"}
     assert {row.family for row in rows if "cpu" in row.runs_on} == tested
-    assert {row.family for row in rows if "cuda" in row.runs_on} == tested - NOT_ON_CUDA
+    assert {row.family for row in rows if "cuda" in row.runs_on} == tested
 
 
 def test_auto_refuses_a_model_and_does_not_fall_to_the_reference(tmp_path):

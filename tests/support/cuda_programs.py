@@ -26,8 +26,8 @@ from steelyard.spec.program import Offload, Program, ShardPosition
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.state import FixedState, Limits, PagedCache
 from steelyard.spec.weights import Axis, LayerNorm, Linear
-from support import entries
-from support.recurrences import record_mamba
+from support import entries, streams
+from support.recurrences import record_delta_net, record_mamba
 from support.rig import Rig
 from support.twins import random_scores, record_attention, record_experts, with_updates
 
@@ -66,6 +66,7 @@ def _record_small_ops(rig):
     rec.add(ops.NormalizeInPlace(rig.norm(32), squares, x))
     rec.add(ops.SumGatedSquares(x, x, 1, squares))
     rec.add(ops.GateThenNormalize(x, x, rig.norm(32), 1, squares, rec.as_operand(x)))
+    record_delta_net(rig, 1, 1, 16, 16, 4, False, by_channel=True)
     rec.add(ops.RopeQueries(None, None, x))
     rec.add(ops.ScaleQueries(ops.QueryScale(0.1, 8), x))
     rec.add(ops.CacheStore(PagedCache("plain", x.axis), (x, x)))
@@ -88,7 +89,21 @@ def _record_entries(rig):
     attended = entries.record_compressed_attention(rig, 2, 32, entries.record_compressor(rig, 32, 4, True))
     entries.record_groups(rig, attended, 2, 8, "F16")
     rig.record.add(ops.RopeIndexQueries(entries.ROPE, rig.noise(Axis("heads", 2, 16))))
-    entries.record_streams(rig, 2, 128, 2)
+    entries.record_block_indexer(rig, 2, 16, 4, 2, 1)
+    expanded, read, _ = entries.record_streams(rig, 2, 128, 2)
+    rig.record.add(ops.AverageStreams(expanded, read))
+
+
+def _record_streams(rig):
+    """The ops of Qwen4 and Inkling."""
+    streams.record_gated_streams(rig, 2, 32)
+    streams.record_stream_gates(rig, 2, 256, 32, ("F16",) * 3, False)
+    streams.record_ngrams(rig, 2, 1, "F16", 2, False)
+    (q, _), _ = streams.record_pooled_keys(rig, 1, 8, 2, True)
+    rig.record.output_rows(q, None)
+    streams.record_sparse_attention(rig, 2, 1, 16, 4, np.zeros((1, 1, 8)), True)
+    streams.record_attention_residuals(rig, 32, 2, 2, 8)
+    streams.record_relative_attention(rig, 1, 1, 16, None, 8, False)
 
 
 def _record_wide_mlp(rig):
@@ -133,6 +148,7 @@ def every_op(format="Q4_0", cache_format=F16, with_entries=True):
     _record_small_ops(rig)
     if with_entries:
         _record_entries(rig)
+        _record_streams(rig)
     rec.add(ops.Capture(residual, 1, Buffer("captured", Axis("layers", 2, 256), Rows.STEP, operand=True)))
     (logits,) = rec.project(rec.normalize(residual, rig.norm(256), Rows.OUTPUT), rig.linear(64, 256, format))
     rec.add(ops.SoftCap(30.0, logits))

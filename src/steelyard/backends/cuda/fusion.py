@@ -14,7 +14,7 @@ from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call
 from steelyard.spec.ops import Op
 
-_LOOKAHEAD = 4  # ops that a rule sees
+_LOOKAHEAD = 6  # ops that a rule sees
 
 
 class Fusion(NamedTuple):

@@ -23,6 +23,14 @@ DEVICE float sink_weight(const Attention& attention, int head, float largest) {
     return SINKS ? exp2f(load_value(attention.sinks, head, 0) * LOG2_E - largest) : 0;
 }
 
+// What a query's own bias adds to its product with the key that lies `distance` back. Zero unless BIASED.
+// `index` is the query's in `q`, in heads.
+template <bool BIASED>
+DEVICE float product_bias(const Attention& attention, u64 index, int distance) {
+    if (!BIASED || (u32)distance >= attention.extent) return 0;
+    return __fdividef(attention.distance_bias[index * attention.extent + distance], attention.inner);
+}
+
 // Whether this is the last of `count` arrivals, which leaves the counter at zero. With a barrier before and after the
 // one thread that calls, the last to arrive sees all that the others wrote.
 DEVICE bool count_arrival(u32* counter, int count) {

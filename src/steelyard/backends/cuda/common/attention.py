@@ -4,7 +4,7 @@ import math
 
 from steelyard.backends.abi import I32, Float, Struct
 from steelyard.backends.cuda.common import staged_operand
-from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, StagedOperand, Vector, WordPtr
+from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, FloatType, StagedOperand, Vector, WordPtr
 from steelyard.backends.cuda.context import Context
 from steelyard.spec import ops
 
@@ -28,6 +28,8 @@ class Attention(Struct):
     inner: Float
     outer: Float
     sinks: Vector  # one more score for each query head, in base e, whose value is zero
+    distance_bias: ConstFloatPtr  # with this, `sinks` are for each row too
+    extent: I32
     partials: FloatPtr  # the results of a context's splits
     counters: WordPtr  # zero whenever a kernel starts or ends
 
@@ -37,7 +39,7 @@ def queries_per_kv(op: ops.PagedAttention) -> int:
 
 
 def attention_of(ctx: Context, op: ops.PagedAttention) -> Attention:
-    return Attention(
+    attention = Attention(
         q=ctx.address(op.q),
         out=staged_operand.in_own_buffer(ctx, op.out),
         heads=op.q.axis.parts,
@@ -51,8 +53,14 @@ def attention_of(ctx: Context, op: ops.PagedAttention) -> Attention:
         partials=ctx.address(PARTIALS),
         counters=ctx.address(COUNTERS),
     )
+    if own := op.row_scores:
+        attention.sinks = Vector(data=ctx.address(own.sinks), type=FloatType.TYPE_FP32)
+        attention.distance_bias = ctx.address(own.distance_bias)
+        attention.extent = own.extent
+    return attention
 
 
 def types_of(ctx: Context, op: ops.PagedAttention) -> tuple[str | int, ...]:
     """The template arguments that every kernel begins with."""
-    return ctx.operand_type(op.out), ctx.cache_type(op.cache), op.cache.head_size, bool(op.soft_cap), bool(op.sinks)
+    sinks = bool(op.sinks or op.row_scores)
+    return ctx.operand_type(op.out), ctx.cache_type(op.cache), op.cache.head_size, bool(op.soft_cap), sinks

@@ -55,6 +55,8 @@ class Attend:
     chosen: Buffer | None = None
     sinks: Weight | None = None
     absorbed: bool = False  # the first channels of each query are in `out`
+    run: int = 1  # entries that each of `chosen` stands for
+    tail: bool = False  # the entries that make no whole run yet follow them
 
     @property
     def cache(self) -> PagedCache:
@@ -89,7 +91,7 @@ def launches(ctx: Context, attend: Attend, bucket: int) -> Iterator[Launch]:
 
     op = _arguments(ctx, attend, wave)
     cache_type = entry_cache.cache_type(ctx, attend.cache)
-    sizes = f"{values}, {attend.q.axis.width}, {int(attend.absorbed)}, {queries}, {tile_heads}"
+    sizes = f"{values}, {attend.q.axis.width}, {int(attend.absorbed)}, {queries}, {tile_heads}, {attend.run}"
     tile = f"EntryTile<{attend.out_type}, {cache_type}, {sizes}>"
     if queries == hopper.QUERIES:
         params: Params = hopper.AttendToEntriesWgmmaParams(step=ctx.step, op=op)
@@ -116,6 +118,7 @@ def _arguments(ctx: Context, attend: Attend, wave: int) -> EntryAttention:
         heads=attend.q.axis.parts,
         scale=attend.scale * math.log2(math.e),
         sinks=ctx.vector(attend.sinks),
+        tail=attend.tail,
         wave=wave,
         partials=ctx.address(_PARTIALS),
         log_weights=ctx.address(_LOG_WEIGHTS),

@@ -19,8 +19,8 @@ struct alignas(ROW_SPLITS_BYTES) RowSplits {
 };
 
 // With ABSORBED, a query's first VALUES channels are in `out`, which the result replaces. The others are the last
-// channels of a head of `q`, which has QUERY_SIZE.
-template <class Out_, class Past_, int VALUES_, int QUERY_SIZE, bool ABSORBED, int QUERIES_, int TILE_HEADS>
+// channels of a head of `q`, which has QUERY_SIZE. An indexer chooses runs of RUN neighbouring entries.
+template <class Out_, class Past_, int VALUES_, int QUERY_SIZE, bool ABSORBED, int QUERIES_, int TILE_HEADS, int RUN>
 struct EntryTile {
     using Out = Out_;
     using Past = Past_;
@@ -41,7 +41,8 @@ struct EntryTile {
 
     DEVICE int in_window(int position) const { return op.window.data ? min(position + 1, op.window.window) : 0; }
     DEVICE int length(int position) const {
-        return in_window(position) + min((position + 1) / Past::RATIO, op.most_past);
+        const int seen = (position + 1) / Past::RATIO;
+        return in_window(position) + min(seen / RUN, op.most_past) * RUN + (op.tail ? seen % RUN : 0);
     }
 
     // Finds this block's share, with `rows` left at 0 if it has none. Each warp works it out alone, a span to a lane.
@@ -68,7 +69,7 @@ struct EntryTile {
         for (int first = 0; first < spans; first += 32) {
             const int2 size = tiles_and_length(first + lane());
             const int most = min(MAX_ENTRY_SPLITS, (size.y + keys_at_once - 1) / keys_at_once);
-            const int span_splits = max(1, min(most, (int)((u64)size.y * op.wave / total)));
+            const int span_splits = max(1, min(most, (int)((u64)size.y * op.wave / max(total, 1ull))));
             const int shares = size.x * span_splits;
             const int through = warp_prefix_sum(shares);
             const int found = __popc(__ballot_sync(FULL_MASK, through <= index));
@@ -103,9 +104,12 @@ struct EntryTile {
         if (i < recent) return Window(op.window, step, row)[row.position + 1 - recent + i];
         const Past past(op.past, step, row);
         if (!op.chosen) return past[i - recent];
+        const u32 finished = (u32)(row.position + 1) / Past::RATIO / RUN;
+        const u32 place = (u32)(i - recent) / RUN;
+        const bool in_tail = RUN > 1 && place >= min(finished, op.most_past);
         // `bench --ops` runs an op alone, when its indices may have been overwritten.
-        const u32 index = op.chosen[(u64)first_row * op.most_past + i - recent];
-        return past[min(index, (u32)(row.position + 1) / Past::RATIO - 1)];
+        const u32 run = in_tail ? finished : min((u32)op.chosen[(u64)first_row * op.most_past + place], finished - 1);
+        return past[run * RUN + (u32)(i - recent) % RUN];
     }
 
     DEVICE int head_of(int query) const { return first_head + query % TILE_HEADS; }

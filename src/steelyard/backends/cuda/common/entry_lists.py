@@ -21,7 +21,8 @@ class EntryAttention(Struct):
     window: KvCacheView  # which has no data where there is none
     past: KvCacheView
     chosen: ConstIntPtr  # [row][most_past], or null where a row sees its whole past
-    most_past: I32
+    most_past: I32  # runs
+    tail: I32  # a list ends with the entries that make no whole run yet
     wave: I32  # the number of tiles of rows that fill the GPU once
     partials: HalfPtr  # [block][query][channel]
     log_weights: FloatPtr  # [block][query]: the logarithm of the sum of its weights

@@ -8,6 +8,7 @@ struct PairTurn {
     float cosine, sine;
 
     DEVICE PairTurn(const Rope& rope, bool long_rope, int position, int pair) {
+        if (!rope.pairs) return;  // and nothing applies it
         const RopeFactors factors = long_rope && rope.long_factors.frequencies ? rope.long_factors : rope.factors;
         first = rope.interleaved ? 2 * pair : pair;
         second = first + (rope.interleaved ? 1 : rope.pairs);

@@ -25,14 +25,14 @@ def first_turned(rope: spec.Rope, size: int) -> int:
     return size - rope.unturned - 2 * len(rope.frequencies)
 
 
-def recipe(ctx: Context, cache: PagedCache, norm: weights.Norm, rope: spec.Rope) -> EntryRecipe:
-    assert norm.scale
-    made = EntryRecipe(
-        cache=ctx.kv_cache(cache),
-        normed=norm.scale.elements,
-        rope=lower_rope(ctx, rope),
-        first_turned=first_turned(rope, cache.head_size),
-    )
+def recipe(ctx: Context, cache: PagedCache, norm: weights.Norm | None, rope: spec.Rope | None) -> EntryRecipe:
+    made = EntryRecipe(cache=ctx.kv_cache(cache))
+    if rope:
+        made.rope = lower_rope(ctx, rope)
+        made.first_turned = first_turned(rope, cache.head_size)
+    if norm:
+        assert norm.scale
+        made.normed = norm.scale.elements
     if isinstance(norm, weights.LayerNorm):
         made.norm = Norm(scale=ctx.vector(norm.scale), eps=norm.eps)
         made.bias = ctx.vector(norm.bias)

@@ -45,7 +45,9 @@ def fused_width(ctx: Context, op: ops.Op, bucket: int) -> int:
 def on_load(ctx: Context, x: Buffer, bucket: int) -> bool:
     """Whether each block of x's one matmul rotates x as it loads it. For one token, that beats another kernel."""
     trace = ctx.program.trace
-    if bucket != 1 or not ctx.program.rotation(x) or fused_width(ctx, trace.writers[x], bucket):
+    if bucket != 1 or not ctx.program.rotation(x) or x not in trace.writers:  # an op rotates its other results itself
+        return False
+    if fused_width(ctx, trace.writers[x], bucket):
         return False
     reader = trace.ops[trace.lifetimes[x][-1]]
     return isinstance(reader, ops.LinearAdd | ops.Project) and reader.matrices == trace.readers[x]

@@ -1,5 +1,6 @@
 // The paged KV cache: [page][plane][head], then [entry in page][channel]. Unwritten slots may hold NaN.
 // The planes are keys and values, or one latent. An entry is a position, or in a compressed cache a run of them.
+// A head's value may have fewer channels than its key, and `Values` then has the layout of that plane.
 // In int8 a head is padded to groups of 32, codes are biased by 128, and [entry][group] FP16 scales follow them.
 // In FP8 a value is its E4M3 byte, with no scale.
 #pragma once
@@ -32,8 +33,10 @@ struct Fp8Cache : Fp16 {
     }
 };
 
-template <class C, int HEAD_SIZE, int PLANES = 2, int ENTRIES = PAGE>
+template <class C, int HEAD_SIZE, int PLANES = 2, int ENTRIES = PAGE, int VALUE_SIZE = HEAD_SIZE>
 struct KvCache : KvCacheView {
+    using Values = KvCache<C, VALUE_SIZE, PLANES, ENTRIES>;
+    static constexpr int SIZE = HEAD_SIZE;
     static constexpr bool SCALED = SAME<C, Int8>;
     static constexpr bool QUANTIZED = SCALED || SAME<C, Fp8Cache>;
     static constexpr int GROUPS = (HEAD_SIZE + 31) / 32;
@@ -41,18 +44,23 @@ struct KvCache : KvCacheView {
     static constexpr int SCALES = ENTRIES * PITCH;
     static constexpr int PAGE_BYTES = SCALES + SCALED * 2 * ENTRIES * GROUPS;
 
+    static DEVICE int saved_bytes() { return PAGE_BYTES - Values::PAGE_BYTES; }
+
     DEVICE const int* block_table_of(const StepView& step, const RowEntry& row) const {
         return step.words + (rolls ? step.spans[row.span].window_table : row.block_table);
     }
     // The earliest position in the window of the token at `position`.
     DEVICE int first_seen(int position) const { return max(0, position + 1 - window); }
     // One head's part of a page's first plane.
-    DEVICE u8* page_at(int page, int head) const { return data + ((u64)page * PLANES * heads + head) * PAGE_BYTES; }
+    DEVICE u8* page_at(int page, int head) const {
+        return data + ((u64)page * PLANES * heads + head) * PAGE_BYTES - (u64)page * heads * saved_bytes();
+    }
     // The same, of the page that holds `position`.
     DEVICE u8* keys(const int* block_table, int head, int position) const {
         return page_at(block_table[position / PAGE], head);
     }
-    DEVICE int keys_to_values() const { return heads * PAGE_BYTES; }
+    // The head matters only where values are narrower than keys.
+    DEVICE int keys_to_values(int head = 0) const { return heads * PAGE_BYTES - head * saved_bytes(); }
 
     static DEVICE int code_offset(int place, int channel) { return place * PITCH + (QUANTIZED ? 1 : 2) * channel; }
     static DEVICE int scale_offset(int place, int channel) { return SCALES + 2 * (place * GROUPS + channel / 32); }
@@ -110,3 +118,6 @@ struct KvCache : KvCacheView {
         }
     }
 };
+
+template <class C, int HEAD_SIZE, int VALUE_SIZE>
+using KeysAndValues = KvCache<C, HEAD_SIZE, 2, PAGE, VALUE_SIZE>;

@@ -24,6 +24,7 @@ class Decay(Struct):
     bias: Vector
     exponentiated: I32
     least_step: Float
+    floor: Float  # 0 for none
 
 
 def decay(ctx: Context, rule: ops.Decay) -> Decay:
@@ -32,6 +33,7 @@ def decay(ctx: Context, rule: ops.Decay) -> Decay:
         bias=ctx.vector(rule.bias),
         exponentiated=rule.exponentiated,
         least_step=rule.least_step,
+        floor=rule.floor or 0,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS
 from steelyard.backends.cuda.common import staged_operand
-from steelyard.backends.cuda.common.accepts import KV_CACHE, STEP_OPERAND, STEP_ROWS, VECTOR
+from steelyard.backends.cuda.common.accepts import ANY_KV_CACHE, STEP_OPERAND, STEP_ROWS, VECTOR
 from steelyard.backends.cuda.common.attention import COUNTERS, PARTIALS, PREFILL_COUNTERS, PREFILL_PARTIALS
 from steelyard.backends.cuda.common.structs import FP8_GROUP, OperandForm
 from steelyard.backends.cuda.context import Context
@@ -36,8 +36,9 @@ def _heads_hold_whole_groups(op: ops.PagedAttention, ctx: Context, form: Operand
     ops.PagedAttention,
     Fields(
         q=STEP_ROWS,
-        cache=KV_CACHE,
+        cache=ANY_KV_CACHE,
         scale=ANY,
+        row_scores=Maybe(Fields(distance_bias=STEP_ROWS, sinks=STEP_ROWS)),
         out=STEP_OPERAND,
         soft_cap=ANY,
         sinks=Maybe(VECTOR),

@@ -79,15 +79,17 @@ DEVICE void prefetch_tile(const Cache& cache, const Segment& segment, int turn) 
     const int tile = segment.first_tile + turn * Warps::TEAMS + Warps::team();
     if (tile >= segment.end_tile) return;
     const u8* keys = cache.keys(segment.queries.block_table, segment.queries.kv_head, tile * TILE);
-    auto prefetch_both = [&](int first, int bytes) {
-        constexpr int THREADS = 32 * Warps::SLICES;
-        for (int offset = 64 * (threadIdx.x % THREADS); offset < bytes; offset += 64 * THREADS) {
-            prefetch_l2(keys + first + offset);
-            prefetch_l2(keys + first + offset + cache.keys_to_values());
-        }
+    auto prefetch_plane = [&](auto plane, const u8* page) {
+        auto prefetch = [&](int first, int bytes) {
+            constexpr int THREADS = 32 * Warps::SLICES;
+            for (int offset = 64 * (threadIdx.x % THREADS); offset < bytes; offset += 64 * THREADS)
+                prefetch_l2(page + first + offset);
+        };
+        prefetch(tile * TILE % PAGE * plane.PITCH, TILE * plane.PITCH);
+        if (plane.SCALED) prefetch(plane.scale_offset(tile * TILE % PAGE, 0), 2 * TILE * plane.GROUPS);
     };
-    prefetch_both(tile * TILE % PAGE * cache.PITCH, TILE * cache.PITCH);
-    if (cache.SCALED) prefetch_both(cache.scale_offset(tile * TILE % PAGE, 0), 2 * TILE * cache.GROUPS);
+    prefetch_plane(cache, keys);
+    prefetch_plane(typename Cache::Values{}, keys + cache.keys_to_values(segment.queries.kv_head));
 }
 
 // A load that the compiler repeats, where it would otherwise keep the value in registers.
@@ -101,13 +103,12 @@ DEVICE uint4 load_shared(const uint4* from) {
 }
 
 // One warp's part of a segment. It loads a tile's values while it scores, and the next tile's keys while it sums.
-template <bool CAPPED, class C, int HEAD_SIZE, class Warps>
-DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cache, const Segment& segment,
-                   Warps& warps) {
+template <bool CAPPED, bool BIASED, class C, int HEAD_SIZE, int VALUE_SIZE, class Warps>
+DEVICE void attend(const Attention& attention, const KeysAndValues<C, HEAD_SIZE, VALUE_SIZE>& cache,
+                   const Segment& segment, Warps& warps) {
     constexpr int CHUNKS = Warps::CHUNKS;
     constexpr int SLABS = Warps::SLABS;
     constexpr int STRIDE = Warps::TEAMS * TILE;
-    constexpr bool PADDED = HEAD_SIZE < Warps::SLICES * 64 * SLABS;
     const Queries& queries = segment.queries;
     const int first_channel = Warps::first_channel();
     const int start = (segment.first_tile + Warps::team()) * TILE;
@@ -115,17 +116,19 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
 
     auto page_of = [&](int base) { return __ldg(queries.block_table + (u32)min(base, end - 1) / PAGE); };
     // A lane's loads from the tile at `base`, the first of which is at `place` and `channel` in it.
-    auto loads_from = [&](const u8* page, int base, int place, int channel) {
-        const typename KvCache<C, HEAD_SIZE>::Cursor cursor(page, (u32)base % PAGE + place, first_channel + channel);
+    auto loads_from = [&](auto plane, const u8* page, int base, int place, int channel) {
+        constexpr int SIZE = decltype(plane)::SIZE;
+        constexpr bool PADDED = SIZE < Warps::SLICES * 64 * SLABS;
+        const typename KvCache<C, SIZE>::Cursor cursor(page, (u32)base % PAGE + place, first_channel + channel);
         const int places_left = end - base - place;
-        const int channels_left = HEAD_SIZE - first_channel - channel;
+        const int channels_left = SIZE - first_channel - channel;
         return [=](int places, int channels) {
             return cursor.load(places, channels, places < places_left && (!PADDED || channels < channels_left));
         };
     };
     uint4 k[2][CHUNKS];
     auto load_keys = [&](const u8* page, int base) {
-        const auto load = loads_from(page, base, quad(), 8 * quad_lane());
+        const auto load = loads_from(cache, page, base, quad(), 8 * quad_lane());
 #pragma unroll
         for (int half = 0; half < 2; half++) {
 #pragma unroll
@@ -134,7 +137,8 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
     };
     uint4 v[SLABS][4];
     auto load_values = [&](const u8* page, int base) {
-        const auto load = loads_from(page + cache.keys_to_values(), base, 2 * quad_lane(), 8 * quad());
+        const u8* values = page + cache.keys_to_values(queries.kv_head);
+        const auto load = loads_from(KvCache<C, VALUE_SIZE>{}, values, base, 2 * quad_lane(), 8 * quad());
 #pragma unroll
         for (int i = 0; i < 4; i++) {
 #pragma unroll
@@ -165,6 +169,13 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
         load_values(page, base);
         page = cache.page_at(next_page, queries.kv_head);
         next_page = page_of(base + 2 * STRIDE);
+        float biases[4];
+#pragma unroll
+        for (int i = 0; i < 4 * BIASED; i++) {
+            const int position = base + i / 2 * 8 + 2 * quad_lane() + i % 2;
+            const u64 index = queries.index(attention, min(quad(), queries.count - 1));
+            biases[i] = product_bias<BIASED>(attention, index, seen.last - position);
+        }
 
         float upper[2][4] = {};
         float lower[2][4] = {};
@@ -188,6 +199,7 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const int position = base + i / 2 * 8 + 2 * quad_lane() + i % 2;
+            if (BIASED) scores[i] += biases[i];
             const float score = soft_capped<CAPPED>(attention, scores[i]) * attention.outer;
             scores[i] = position >= seen.first && position <= seen.last ? score : NEGATIVE_INFINITY;
             top = fmaxf(top, scores[i]);
@@ -237,20 +249,21 @@ DEVICE void attend(const Attention& attention, const KvCache<C, HEAD_SIZE>& cach
 }
 
 // Merges the warps' results, and writes them out, or else leaves them for the stream's last block to merge.
-template <class T, bool SINKS, int HADAMARD, OperandForm FORM, int HEAD_SIZE, int WARPS, int TEAM_WARPS>
+template <class T, bool SINKS, bool BIASED, int HADAMARD, OperandForm FORM, int VALUE_SIZE, int HEAD_SIZE, int WARPS,
+          int TEAM_WARPS>
 DEVICE void finish(const Attention& attention, const Segment& segment, int crew,
                    DecodeWarps<HEAD_SIZE, WARPS, TEAM_WARPS>& warps) {
     constexpr int THREADS = 32 * WARPS;
     constexpr bool IN_EIGHTS = HADAMARD || FORM != ROW_MAJOR;  // values pass through shared memory once more
     constexpr int MERGED_AT_ONCE = 16;
     const Queries& queries = segment.queries;
-    const int values = queries.count * HEAD_SIZE;
+    const int values = queries.count * VALUE_SIZE;
     const int splits = segment.splits;
 
     // partials is [block][a stream's later split, its first][query][channels, largest, weight, two of padding].
     auto stored = [&](int split, int query) {
         const int slot = 2 * (segment.first_block + split * crew) + (split == 0);
-        return attention.partials + (slot * GROUP_QUERIES + query) * (HEAD_SIZE + PARTIAL_EXTRA);
+        return attention.partials + (slot * GROUP_QUERIES + query) * (VALUE_SIZE + PARTIAL_EXTRA);
     };
     auto merged_splits = [&](int query, int channel) {
         Partial all;
@@ -260,7 +273,7 @@ DEVICE void finish(const Attention& attention, const Segment& segment, int crew,
 #pragma unroll
             for (int j = 0; j < MERGED_AT_ONCE; j++) {
                 const float* part = stored(min(first + j, splits - 1), query);
-                softmax[j] = __ldcg((const float2*)(part + HEAD_SIZE));
+                softmax[j] = __ldcg((const float2*)(part + VALUE_SIZE));
                 sums[j] = __ldcg((const float4*)(part + channel));
             }
 #pragma unroll
@@ -272,22 +285,23 @@ DEVICE void finish(const Attention& attention, const Segment& segment, int crew,
 
     if (splits > 1) {
         for (int i = 4 * threadIdx.x; i < values; i += 4 * THREADS) {
-            const Partial all = warps.merged(i / HEAD_SIZE, i % HEAD_SIZE);
-            float* to = stored(segment.split, i / HEAD_SIZE);
-            *(float4*)(to + i % HEAD_SIZE) = all.values;
-            if (i % HEAD_SIZE == 0) *(float2*)(to + HEAD_SIZE) = {all.largest, all.weight};
+            const Partial all = warps.merged(i / VALUE_SIZE, i % VALUE_SIZE);
+            float* to = stored(segment.split, i / VALUE_SIZE);
+            *(float4*)(to + i % VALUE_SIZE) = all.values;
+            if (i % VALUE_SIZE == 0) *(float2*)(to + VALUE_SIZE) = {all.largest, all.weight};
         }
         __syncthreads();
         u32* counter = attention.counters + segment.first_block;
         if (!__syncthreads_or(threadIdx.x == 0 && count_arrival(counter, splits))) return;
     }
     for (int i = 4 * threadIdx.x; i < values; i += 4 * THREADS) {
-        const int query = i / HEAD_SIZE;
-        const int channel = i % HEAD_SIZE;
+        const int query = i / VALUE_SIZE;
+        const int channel = i % VALUE_SIZE;
         const Partial all = splits > 1 ? merged_splits(query, channel) : warps.merged(query, channel);
-        const float share = 1 / (all.weight + sink_weight<SINKS>(attention, queries.head(query), all.largest));
+        const int sink = BIASED ? queries.index(attention, query) : queries.head(query);
+        const float share = 1 / (all.weight + sink_weight<SINKS>(attention, sink, all.largest));
         const float4 v = {all.values.x * share, all.values.y * share, all.values.z * share, all.values.w * share};
-        u16* out = (u16*)attention.out.data + queries.index(attention, query) * HEAD_SIZE + channel;
+        u16* out = (u16*)attention.out.data + queries.index(attention, query) * VALUE_SIZE + channel;
         if (IN_EIGHTS)
             *(float4*)warps.sums_at(0, query, channel) = v;
         else
@@ -296,26 +310,26 @@ DEVICE void finish(const Attention& attention, const Segment& segment, int crew,
     if (!IN_EIGHTS) return;
     __syncthreads();
     for (int i = 8 * threadIdx.x; i - 8 * lane() < values; i += 8 * THREADS) {
-        const int query = min(i / HEAD_SIZE, queries.count - 1);
-        const int channel = i % HEAD_SIZE;
+        const int query = min(i / VALUE_SIZE, queries.count - 1);
+        const int channel = i % VALUE_SIZE;
         const uint4 pairs = hadamard<HADAMARD>(Vec8::load(warps.sums_at(0, query, channel))).template pack<T>();
-        const int column = queries.head(query) * HEAD_SIZE + channel;
-        write_staged<T, FORM>(attention.out, i < values, queries.row(query), column, attention.heads * HEAD_SIZE,
+        const int column = queries.head(query) * VALUE_SIZE + channel;
+        write_staged<T, FORM>(attention.out, i < values, queries.row(query), column, attention.heads * VALUE_SIZE,
                               pairs);
     }
 }
 
 // Short contexts leave blocks with nothing to do, and memory too, so those prefetch the weights of the MLP that
 // follows.
-template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int WARPS, int TEAM_WARPS, int HADAMARD,
-          OperandForm FORM, class Gate, class Up>
+template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, bool BIASED, int VALUE_SIZE, int WARPS,
+          int TEAM_WARPS, int HADAMARD, OperandForm FORM, class Gate, class Up>
 __global__ __launch_bounds__(32 * WARPS, WARPS_PER_SM / WARPS) void attention_decode(StepView step, Attention attention,
                                                                                      KvCacheView cache_view,
                                                                                      const u8* schedules,
                                                                                      int after_prefill, L2Prefetch gate,
                                                                                      L2Prefetch up) {
     using Warps = DecodeWarps<HEAD_SIZE, WARPS, TEAM_WARPS>;
-    const KvCache<C, HEAD_SIZE> cache{cache_view};
+    const KeysAndValues<C, HEAD_SIZE, VALUE_SIZE> cache{cache_view};
     __shared__ Warps warps;
     __shared__ DecodeSchedule schedule;
     __shared__ Segment segments[2];  // this one and the next, in turn
@@ -347,11 +361,11 @@ __global__ __launch_bounds__(32 * WARPS, WARPS_PER_SM / WARPS) void attention_de
         pdl_wait();
 
     for (int turn = 0; segments[turn].queries.count; turn ^= 1) {
-        attend<CAPPED>(attention, cache, segments[turn], warps);
+        attend<CAPPED, BIASED>(attention, cache, segments[turn], warps);
         if (takes_segments) segments[turn ^ 1] = schedule.next(step, attention, cache);
         __syncthreads();
         prefetch_tile<Warps>(cache, segments[turn ^ 1], 0);
-        finish<T, SINKS, HADAMARD, FORM>(attention, segments[turn], schedule.crew, warps);
+        finish<T, SINKS, BIASED, HADAMARD, FORM, VALUE_SIZE>(attention, segments[turn], schedule.crew, warps);
         __syncthreads();
     }
     if (blockIdx.x == 0) pdl_wait();  // so that this kernel does not end before that one

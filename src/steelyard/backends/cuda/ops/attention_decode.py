@@ -35,14 +35,14 @@ class AttentionDecodeParams(Params):
 def partials_bytes(program: Program, op: ops.PagedAttention) -> int:
     """A block may share two contexts with its neighbours: its first and its last."""
     blocks = attention_schedule.most_blocks(program, op)
-    return F32.nbytes(2 * blocks * GROUP_QUERIES * (op.cache.head_size + PARTIAL_EXTRA))
+    return F32.nbytes(2 * blocks * GROUP_QUERIES * (op.cache.value_size + PARTIAL_EXTRA))
 
 
 @hadamard.can_fuse.register
 def _blocks_hold_whole_rotations(op: ops.PagedAttention, width: int, bucket: int) -> bool:
     full_group = min(queries_per_kv(op), GROUP_QUERIES)
     last_group = queries_per_kv(op) % GROUP_QUERIES
-    whole = all(heads * op.cache.head_size % width == 0 for heads in (full_group, last_group))
+    whole = all(heads * op.cache.value_size % width == 0 for heads in (full_group, last_group))
     return whole and bucket <= DECODE_ATTENTION_ROWS
 
 
@@ -66,6 +66,8 @@ def launch(ctx: Context, op: ops.PagedAttention, bucket: int, after_prefill: boo
         params,
         template=(
             *types_of(ctx, op),
+            bool(op.row_scores),
+            op.cache.value_size,
             warps,
             attention_schedule.team_warps(op),
             rotation,

@@ -5,10 +5,11 @@
 // A block takes one of the `PrefillTiles`, and each of its warps 16 * TILES queries. Of a head that is too wide for one
 // warp's registers, PARTS warps score the same queries and each sums a part of the channels. The block walks the keys
 // KEYS at a time, copying values while it scores, and the next keys while it sums.
-template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, int TILES, int PARTS, int KEYS, int SHARED_BYTES>
+template <class T, class C, int HEAD_SIZE, bool CAPPED, bool SINKS, bool BIASED, int VALUE_SIZE, int TILES, int PARTS,
+          int KEYS, int SHARED_BYTES>
 __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView step, Attention attention,
                                                                      KvCacheView cache_view) {
-    const KvCache<C, HEAD_SIZE> cache{cache_view};
+    const KeysAndValues<C, HEAD_SIZE, VALUE_SIZE> cache{cache_view};
     constexpr int QUERIES = 16 * (PREFILL_THREADS / 32 / PARTS) * TILES;
     constexpr int PART_SLICES = (HEAD_SIZE + 16 * PARTS - 1) / (16 * PARTS);
     constexpr int SLICES = PARTS * PART_SLICES;
@@ -28,7 +29,10 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
     const int begin = by_any.first / PAGE * PAGE;
     const int latest = by_any.last;
 
-    auto copy_tile = [&](u16* to, int first_key, int offset) {
+    auto copy_tile = [&](u16* to, int first_key, bool of_values) {
+        using Values = KvCache<C, VALUE_SIZE>;
+        const int offset = of_values ? cache.keys_to_values(queries.kv_head) : 0;
+        const int size = of_values ? VALUE_SIZE : HEAD_SIZE;
         constexpr int ROUNDS = (PAGE * PIECES + PREFILL_THREADS - 1) / PREFILL_THREADS;
         uint4 coded[KEYS / PAGE][ROUNDS];  // every load is under way before any is widened
 #pragma unroll
@@ -40,12 +44,13 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
                 int i = threadIdx.x + PREFILL_THREADS * round;
                 int key = i / PIECES;
                 int channel = i % PIECES * 8;
-                bool live = key < PAGE && base + key <= latest && channel < HEAD_SIZE;
+                bool live = key < PAGE && base + key <= latest && channel < size;
                 if (cache.QUANTIZED)
-                    coded[page][round] = cache.load(from, key, channel, live);
+                    coded[page][round] =
+                        of_values ? Values::load(from, key, channel, live) : cache.load(from, key, channel, live);
                 else if (key < PAGE)
                     cp_async_or_zero(to + (page * PAGE + key) * PITCH + channel,
-                                     live ? from + key * cache.PITCH + 2 * channel : from, live);
+                                     live ? from + 2 * (key * size + channel) : from, live);
             }
         }
 #pragma unroll
@@ -57,7 +62,7 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
                 cache.pairs(coded[n / ROUNDS][n % ROUNDS]);
         }
     };
-    copy_tile(keys, begin, 0);
+    copy_tile(keys, begin, false);
     for (int i = threadIdx.x; i < QUERIES * PIECES; i += PREFILL_THREADS) {
         int query = i / PIECES;
         int channel = i % PIECES * 8;
@@ -80,7 +85,7 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
 
     for (int first_key = begin; first_key <= latest; first_key += KEYS) {
         cp_async_wait_all();
-        copy_tile(values, first_key, cache.keys_to_values());
+        copy_tile(values, first_key, true);
         float scores[TILES][KEYS / 8][4] = {};
 #pragma unroll
         for (int slice = 0; slice < SLICES; slice++) {
@@ -101,7 +106,7 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
             }
         }
         cp_async_wait_all();
-        if (first_key + KEYS <= latest) copy_tile(keys, first_key + KEYS, 0);
+        if (first_key + KEYS <= latest) copy_tile(keys, first_key + KEYS, false);
 
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
@@ -110,6 +115,14 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
                 auto score = [&](int i) -> float& { return scores[tile][i / 2][2 * half + i % 2]; };
 #pragma unroll
                 for (int i = 0; i < KEYS / 4; i++) score(i) = soft_capped<CAPPED>(attention, score(i));
+                if (BIASED && by_all.last - first_key < attention.extent + KEYS) {
+                    const int query = min(warp_first + 16 * tile + 8 * half + quad(), queries.count - 1);
+                    const u64 index = queries.index(attention, query);
+                    const int furthest = queries.seen_by(attention, query).last - first_key - 2 * quad_lane();
+#pragma unroll
+                    for (int i = 0; i < KEYS / 4; i++)
+                        score(i) += product_bias<BIASED>(attention, index, furthest - i / 2 * 8 - i % 2);
+                }
                 if (first_key + KEYS - 1 > by_all.last || first_key < by_all.first) {
                     const Seen seen = queries.seen_by(attention, warp_first + 16 * tile + 8 * half + quad());
 #pragma unroll
@@ -150,6 +163,7 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
             }
 #pragma unroll
             for (int slice = 0; slice < PART_SLICES; slice++) {
+                if (16 * slice >= VALUE_SIZE) break;
                 uint4 b = ldmatrix_transposed(values + (16 * n + lane() % 16) * PITCH + first_channel + 16 * slice +
                                               lane() / 16 * 8);
 #pragma unroll
@@ -166,14 +180,15 @@ __global__ __launch_bounds__(PREFILL_THREADS) void attention_prefill(StepView st
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             int query = warp_first + 16 * tile + 8 * half + quad();
-            float sink = sink_weight<SINKS>(attention, queries.head(query), largest[tile][half] * attention.outer);
+            int sunk = BIASED ? queries.index(attention, min(query, queries.count - 1)) : queries.head(query);
+            float sink = sink_weight<SINKS>(attention, sunk, largest[tile][half] * attention.outer);
             float inverse = 1 / (warp_sum<4>(weight[tile][half]) + sink);
             if (query >= queries.count) continue;
-            u16* to = (u16*)attention.out.data + queries.index(attention, query) * HEAD_SIZE + first_channel +
+            u16* to = (u16*)attention.out.data + queries.index(attention, query) * VALUE_SIZE + first_channel +
                       2 * quad_lane();
 #pragma unroll
             for (int n = 0; n < 2 * PART_SLICES; n++) {
-                if (first_channel + 8 * n >= HEAD_SIZE) break;
+                if (first_channel + 8 * n >= VALUE_SIZE) break;
                 *(u32*)(to + 8 * n) = T::pack(sums[tile][n][2 * half] * inverse, sums[tile][n][2 * half + 1] * inverse);
             }
         }

@@ -39,7 +39,7 @@ def launch(ctx: Context, op: ops.PagedAttention) -> Launch:
     shared_bytes = F16.nbytes((block_queries + 2 * keys) * pitch)
     return Launch(
         AttentionPrefillParams(step=ctx.step, attention=attention_of(ctx, op), cache_view=ctx.kv_cache(op.cache)),
-        template=(*types_of(ctx, op), tiles, parts, keys, shared_bytes),
+        template=(*types_of(ctx, op), bool(op.row_scores), op.cache.value_size, tiles, parts, keys, shared_bytes),
         grid=lambda shape: (_most_tiles(op, shape, block_queries),),
         threads=PREFILL_THREADS,
         shared_bytes=shared_bytes,

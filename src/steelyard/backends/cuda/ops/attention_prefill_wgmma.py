@@ -36,7 +36,7 @@ class AttentionPrefillWgmmaParams(Params):
 
 
 def takes(ctx: Context, op: ops.PagedAttention) -> bool:
-    return ctx.hopper and op.cache.head_size >= SLAB
+    return ctx.hopper and op.cache.head_size >= SLAB and not op.row_scores and not op.cache.narrow_values
 
 
 def parts(op: ops.PagedAttention) -> int:

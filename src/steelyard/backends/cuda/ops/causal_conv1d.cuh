@@ -4,12 +4,12 @@
 
 // The grid is (channels, task), and a thread has one channel. A slot of the history is [earlier token][channel].
 //
-// The first tasks are the spans. Only a span's first TAPS - 1 rows reach into the history, and the thread that
+// The first tasks are the spans. Only a span's first EARLIER rows reach into the history, and the thread that
 // convolves them writes it anew. Each later task is a run of CONV_ROWS rows of the step, and convolves all the others.
-template <int TAPS, Activation ACTIVATION>
+template <int TAPS, int DILATION, Activation ACTIVATION>
 __global__ void causal_conv1d(StepView step, Pieces inputs, Vector all_taps, Vector biases, int channels,
                               float* history, Pieces outs) {
-    constexpr int EARLIER = TAPS - 1;
+    constexpr int EARLIER = (TAPS - 1) * DILATION;
     pdl_launch_dependents();
     const int channel = min(blockIdx.x * blockDim.x + threadIdx.x, channels - 1);
     const bool real = blockIdx.x * blockDim.x + threadIdx.x < channels;
@@ -23,7 +23,7 @@ __global__ void causal_conv1d(StepView step, Pieces inputs, Vector all_taps, Vec
     auto convolved = [&](const float* window) {
         float sum = bias;
 #pragma unroll
-        for (int i = 0; i < TAPS; i++) sum += taps[i] * window[i];
+        for (int i = 0; i < TAPS; i++) sum += taps[i] * window[i * DILATION];
         return apply_activation<ACTIVATION>(sum);
     };
 

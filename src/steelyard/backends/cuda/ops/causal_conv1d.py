@@ -18,7 +18,12 @@ CONSTANTS = {"CONV_ROWS": CONV_ROWS}
 _THREADS = 128
 _PIECES = Each(STEP_ROWS, count=Range(1, MAX_PIECES))
 _CONVOLUTION = Fields(
-    taps=VECTOR, kernel_size=Range(2, 8), activation=ACTIVATION, history=FP32_STATE, bias=Maybe(VECTOR)
+    taps=VECTOR,
+    kernel_size=Range(2, 8),
+    activation=ACTIVATION,
+    history=FP32_STATE,
+    bias=Maybe(VECTOR),
+    dilation=Range(1, 5),
 )
 
 
@@ -52,5 +57,5 @@ def causal_conv1d(ctx: Context, op: ops.CausalConv1d, bucket: int) -> Iterator[C
         runs = ceil_div(shape.rows, CONV_ROWS) if shape.longest_span >= convolution.kernel_size else 0
         return channel_blocks, shape.spans + runs
 
-    template = (convolution.kernel_size, ACTIVATIONS[convolution.activation])
+    template = (convolution.kernel_size, convolution.dilation, ACTIVATIONS[convolution.activation])
     yield Launch(params, template=template, grid=grid, threads=_THREADS)

@@ -46,15 +46,14 @@ class KeepRunsParams(Params):
         kv=STEP_ROWS,
         gate=STEP_ROWS,
         position_bias=VECTOR,
-        norm=NORM,
-        rope=ROPE,
+        norm=Maybe(NORM),
+        rope=Maybe(ROPE),
         pending=FP32_STATE,
         overlap=Maybe(FP32_STATE),
         cache=entry_cache.ANY_ENTRIES,
     ),
 )
 def compress(ctx: Context, op: ops.Compress, bucket: int) -> Iterator[Call]:
-    assert op.norm and op.rope
     cache = op.cache
     overlaps = op.overlap is not None
     threads = entry_writing.writer_threads(cache)

@@ -14,16 +14,34 @@ DEVICE float* state_of(const Delta& op, int slot, int head, int channel, int key
     return op.state + (((u64)slot * op.heads + head) * op.value_size + channel) * key_size;
 }
 
+// The logarithm of a head's decay, or with BY_CHANNEL that of one row of its state.
+template <int KEY_SIZE, bool BY_CHANNEL>
+struct LogDecay {
+    const Delta& op;
+    const int head;
+    const HeadDecay rule;
+
+    DEVICE LogDecay(const Delta& op, int head) : op(op), head(head), rule(op.decay, head) {}
+    DEVICE float at(u64 row, int key = 0) const {
+        constexpr int COUNT = BY_CHANNEL ? KEY_SIZE : 1;
+        HeadDecay own = rule;
+        if (BY_CHANNEL) own.bias = load_value(op.decay.bias, head * COUNT + key, 0);
+        const float dt = op.dt[(row * op.heads + head) * COUNT + key];
+        if (!op.decay.floor) return own.log_decay(dt);
+        return op.decay.floor * apply_activation<SIGMOID>(-own.rate * (dt + own.bias));
+    }
+};
+
 // The recurrent form, token by token, where moving the state is the cost. The grid is (16 channels of a head's values,
 // head, span). Eight lanes keep one channel's state in registers for the whole span.
 // Tokens come through shared memory sixteen at a time.
-template <int KEY_SIZE>
+template <int KEY_SIZE, bool BY_CHANNEL>
 __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView step, Delta op, int longest) {
     constexpr int EACH = (KEY_SIZE + 31) / 32;
     __shared__ float4 queries[CHUNK][8 * EACH];
     __shared__ float4 keys[CHUNK][8 * EACH];
     __shared__ float values[CHUNK][16];
-    __shared__ float decays[CHUNK];
+    __shared__ __align__(16) float decays[CHUNK][BY_CHANNEL ? 32 * EACH : 1];
     __shared__ float betas[CHUNK];
     pdl_launch_dependents();
     const int head = blockIdx.y;
@@ -31,7 +49,7 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
     const int group = threadIdx.x / 8;
     const int channel = 16 * blockIdx.x + group;
     const SpanEntry span = short_span(step, blockIdx.z, longest);
-    const HeadDecay rule(op.decay, head);
+    const LogDecay<KEY_SIZE, BY_CHANNEL> log_decay(op, head);
     auto holds = [&](int j) { return 32 * j + 4 * part < KEY_SIZE; };
     auto kept = [&](int slot, int j) -> float4& {
         return ((float4*)state_of(op, slot, head, channel, KEY_SIZE))[8 * j + part];
@@ -53,6 +71,13 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
     for (int first = 0; first < span.rows; first += CHUNK) {
         const int count = min(CHUNK, span.rows - first);
         __syncthreads();
+        if (BY_CHANNEL && threadIdx.x < 32 * EACH) {
+#pragma unroll 4
+            for (int token = 0; token < count; token++) {
+                const int key = min((int)threadIdx.x, KEY_SIZE - 1);
+                decays[token][threadIdx.x] = expf(log_decay.at(span.first_row + first + token, key));
+            }
+        }
         if (4 * warp() < count) {  // each eight lanes stage one token
             const u64 row = span.first_row + first + min(group, count - 1);
             const u64 start = (row * op.key_heads + key_head(op, head)) * KEY_SIZE;
@@ -78,14 +103,19 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
                 int value_channel = min(16 * (int)blockIdx.x + i, op.value_size - 1);
                 values[group][i] = op.v[(row * op.heads + head) * op.value_size + value_channel];
             }
-            decays[group] = expf(rule.log_decay(op.dt[row * op.heads + head]));
+            if (!BY_CHANNEL) decays[group][0] = expf(log_decay.at(row));
             betas[group] = apply_activation<SIGMOID>(op.beta[row * op.heads + head]);
         }
         __syncthreads();
 
 #pragma unroll 2
         for (int token = 0; token < count; token++) {
-            const float decay = decays[token];
+#pragma unroll
+            for (int j = 0; j < BY_CHANNEL * EACH; j++) {
+                const float4 d = ((const float4*)decays[token])[8 * j + part];
+                state[j] = {state[j].x * d.x, state[j].y * d.y, state[j].z * d.z, state[j].w * d.w};
+            }
+            const float decay = BY_CHANNEL ? 1 : decays[token][0];
             float recalled = 0;
             float result = 0;
 #pragma unroll
@@ -116,6 +146,8 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
 //     P[t][j] = exp(g[t] - g[j]) Q[t] . K[j]           for j <= t       U = T (V - exp(g) K S)
 //     out = exp(g) Q S + P U                                            S = exp(g[15]) S + (exp(g[15] - g) K)' U
 //
+// Where each channel has a decay of its own, the factors exp(...) go inside the sums over the channels.
+//
 // One kernel works out all that does not depend on S, for every chunk at once. The other carries S along them.
 
 // A chunk of one head, as right-hand tensor-core fragments: each has a uint4 for each lane, and makes 16 columns.
@@ -127,7 +159,8 @@ struct Chunk {
     static constexpr int UPDATES = 2 * SLICES;
     static constexpr int T = 3 * SLICES;
     static constexpr int P = T + 1;
-    static constexpr int DECAY = T + 2;
+    static constexpr int DECAY =
+        T + 2;  // over the chunk: the head's for each lane, or four channels' for each of a quad
     static constexpr int SIZE = 32 * (DECAY + 1);
 };
 
@@ -149,8 +182,57 @@ DEVICE uint4 as_left(const float (*c)[4]) {
 
 DEVICE uint4 transpose_as_right(uint4 left) { return {left.x, left.z, left.y, left.w}; }
 
+// A lane has eight elements of a square whose rows are tokens: `x[i / 4][i % 4]` is of the token quad + i / 2 % 2 * 8.
+using Square = float[2][4];
+
+// Turns each column into its running sum over the tokens.
+DEVICE void sum_over_tokens(Square& x) {
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        float& sum = x[i / 4][i % 4];
+#pragma unroll
+        for (int distance = 1; distance < 8; distance *= 2) {
+            const float earlier = __shfl_up_sync(FULL_MASK, sum, 4 * distance);
+            if (quad() >= distance) sum += earlier;
+        }
+        if (i / 2 % 2) sum += __shfl_sync(FULL_MASK, x[i / 4][i % 2], 28 + quad_lane());
+    }
+}
+
+// For j <= t, adds to kk[t][j] the sum over a slice's channels of exp(g[t] - g[j]) k[t] k[j], and to qk likewise.
+//
+// A matmul needs that factor as one for t times one for j, and exp(-g[j]) may overflow. So the chunk is halved, again
+// and again. Pairs that a cut divides take exp(g[t] - g[cut]) exp(g[cut] - g[j]), and neither of these exceeds 1.
+DEVICE void add_decayed_products(const Square& q, const Square& k, const Square& g, Square& kk, Square& qk) {
+#pragma unroll
+    for (int level = 0; level < 5; level++) {
+        const int half = 8 >> level;  // tokens on each side of a cut; 0 for the pairs with j = t
+        Square queries, keys;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int cut_quad = (quad() & -2 * half) + half - 1;
+            const float from = g[i / 4][half == 8 ? i % 2 : i % 4];
+            const float at_cut = half ? __shfl_sync(FULL_MASK, from, 4 * cut_quad + quad_lane()) : from;
+            const float factor = __expf(-fabsf(g[i / 4][i % 4] - at_cut));
+            queries[i / 4][i % 4] = q[i / 4][i % 4] * factor;
+            keys[i / 4][i % 4] = k[i / 4][i % 4] * factor;
+        }
+        Square all_kk = {};
+        Square all_qk = {};
+        multiply_square(all_kk, as_left(keys), transpose_as_right(as_left(keys)));
+        multiply_square(all_qk, as_left(queries), transpose_as_right(as_left(keys)));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int differing = (quad() + i / 2 % 2 * 8) ^ (i / 4 * 8 + 2 * quad_lane() + i % 2);
+            if (half ? differing / half != 1 : differing) continue;
+            kk[i / 4][i % 4] += all_kk[i / 4][i % 4];
+            qk[i / 4][i % 4] += all_qk[i / 4][i % 4];
+        }
+    }
+}
+
 // The grid is (place of a chunk, four heads), and a warp takes a head. A lane has tokens quad and quad + 8.
-template <int KEY_SIZE>
+template <int KEY_SIZE, bool BY_CHANNEL>
 __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_prepare_chunks(StepView step, Delta op, uint4* prepared) {
     using C = Chunk<KEY_SIZE>;
     __shared__ float squares[4][16][17];
@@ -162,8 +244,8 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_prepare_chunks(StepV
 
     const int lane_row = chunks.row(chunk, lane() % 16);
     const float beta = lane_row < 0 ? 0 : apply_activation<SIGMOID>(op.beta[(u64)lane_row * op.heads + head]);
-    const HeadDecay rule(op.decay, head);
-    const float g = running_sum(lane_row < 0 ? 0 : rule.log_decay(op.dt[(u64)lane_row * op.heads + head]));
+    const LogDecay<KEY_SIZE, BY_CHANNEL> log_decay(op, head);
+    const float g = running_sum(lane_row < 0 || BY_CHANNEL ? 0 : log_decay.at(lane_row));  // of the whole head
 
     const int rows[2] = {chunks.row(chunk, quad()), chunks.row(chunk, quad() + 8)};
     auto load = [&](const float* from, int slice, float (&to)[2][4]) {
@@ -181,8 +263,7 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_prepare_chunks(StepV
     float k[2][4];
     float per_q[2] = {};
     float per_k[2] = {};
-    float so_far[2];
-    float to_come[2];
+    Square so_far, to_come;
 #pragma unroll
     for (int slice = 0; slice < C::SLICES; slice++) {
         load(op.q, slice, q);
@@ -198,29 +279,59 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_prepare_chunks(StepV
         per_q[half] = rsqrtf(warp_sum<4>(per_q[half]) + 1e-6f);
         per_k[half] = rsqrtf(warp_sum<4>(per_k[half]) + 1e-6f);
         const float token_g = of_token(g, quad() + 8 * half);
-        so_far[half] = __expf(token_g);
-        to_come[half] = __expf(of_token(g, 15) - token_g);
+        const float last_g = of_token(g, 15);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            so_far[i / 2][2 * half + i % 2] = __expf(token_g);
+            to_come[i / 2][2 * half + i % 2] = __expf(last_g - token_g);
+        }
     }
 
     float kk[2][4] = {};
     float qk[2][4] = {};
-    const float unscaled[2] = {1, 1};
-    auto scaled = [](const float (&x)[2][4], const float (&per)[2], const float (&by)[2]) {
-        float y[2][4];
+    auto scaled = [](const Square& x, const Square& by) {
+        Square y;
 #pragma unroll
-        for (int i = 0; i < 8; i++) y[i / 4][i % 4] = x[i / 4][i % 4] * (per[i / 2 % 2] * by[i / 2 % 2]);
+        for (int i = 0; i < 8; i++) y[i / 4][i % 4] = x[i / 4][i % 4] * by[i / 4][i % 4];
         return as_left(y);
     };
+    auto decay_by_channel = [&](int slice) {
+        Square sums;
 #pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int row = rows[i / 2 % 2];
+            const int key = 16 * slice + i / 4 * 8 + 2 * quad_lane() + i % 2;
+            sums[i / 4][i % 4] = row >= 0 && key < KEY_SIZE ? log_decay.at(row, key) : 0;
+        }
+        sum_over_tokens(sums);
+        add_decayed_products(q, k, sums, kk, qk);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const float last = __shfl_sync(FULL_MASK, sums[i / 4][2 + i % 2], 28 + quad_lane());
+            so_far[i / 4][i % 4] = __expf(sums[i / 4][i % 4]);
+            to_come[i / 4][i % 4] = __expf(last - sums[i / 4][i % 4]);
+        }
+        float4* whole_chunk = (float4*)(out - lane() + 32 * C::DECAY) + 4 * slice + quad_lane();
+        if (quad() == 7) *whole_chunk = {so_far[0][2], so_far[0][3], so_far[1][2], so_far[1][3]};
+    };
+#pragma unroll(BY_CHANNEL ? 1 : C::SLICES)
     for (int slice = 0; slice < C::SLICES; slice++) {
         load(op.q, slice, q);
         load(op.k, slice, k);
-        const uint4 keys = scaled(k, per_k, unscaled);
-        const uint4 late = scaled(k, per_k, to_come);
-        multiply_square(kk, keys, transpose_as_right(keys));
-        multiply_square(qk, scaled(q, per_q, unscaled), transpose_as_right(keys));
-        out[32 * (C::KEYS + slice)] = transpose_as_right(scaled(k, per_k, so_far));
-        out[32 * (C::QUERIES + slice)] = transpose_as_right(scaled(q, per_q, so_far));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            q[i / 4][i % 4] *= per_q[i / 2 % 2];
+            k[i / 4][i % 4] *= per_k[i / 2 % 2];
+        }
+        if constexpr (BY_CHANNEL) {
+            decay_by_channel(slice);
+        } else {
+            multiply_square(kk, as_left(k), transpose_as_right(as_left(k)));
+            multiply_square(qk, as_left(q), transpose_as_right(as_left(k)));
+        }
+        const uint4 late = scaled(k, to_come);
+        out[32 * (C::KEYS + slice)] = transpose_as_right(scaled(k, so_far));
+        out[32 * (C::QUERIES + slice)] = transpose_as_right(scaled(q, so_far));
         out[32 * (C::UPDATES + slice)] = make_words([&](int i) { return transposed(word(late, i)); });
     }
 
@@ -249,13 +360,13 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_prepare_chunks(StepV
     for (int i = 0; i < 8; i++) kk[i / 4][i % 4] = square[quad() + i / 2 % 2 * 8][i / 4 * 8 + 2 * quad_lane() + i % 2];
     out[32 * C::T] = transpose_as_right(as_left(kk));
     out[32 * C::P] = transpose_as_right(as_left(qk));
-    out[32 * C::DECAY] = {__float_as_uint(__expf(of_token(g, 15)))};
+    if (!BY_CHANNEL) out[32 * C::DECAY] = {__float_as_uint(__expf(of_token(g, 15)))};
 }
 
 // The grid is (64 channels of a head's values, head, long span). A warp keeps 16 channels of the state in float32
 // accumulators, so everything is transposed: rows are channels. The rule is linear in the values, so they and the
 // state are divided by `scale`, a power of two that keeps every operand within F16.
-template <int KEY_SIZE, int CHUNK_BYTES>
+template <int KEY_SIZE, bool BY_CHANNEL, int CHUNK_BYTES>
 __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_scan_chunks(StepView step, Delta op, const uint4* prepared,
                                                                         float scale) {
     using C = Chunk<KEY_SIZE>;
@@ -331,11 +442,12 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_scan_chunks(StepView
         for (int i = 0; i < 8; i++) missing[i / 4][i % 4] = values[i] * inverse_scale - missing[i / 4][i % 4];
         multiply_square(updates, as_left(missing), stage[32 * C::T]);
         const uint4 update = as_left(updates);
-        const float decay = __uint_as_float(stage[32 * C::DECAY].x);
 #pragma unroll
         for (int slice = 0; slice < C::SLICES; slice++) {
+            const uint4 decays = stage[32 * C::DECAY + (BY_CHANNEL ? 4 * slice + quad_lane() - lane() : 0)];
 #pragma unroll
-            for (int i = 0; i < 8; i++) state[2 * slice + i / 4][i % 4] *= decay;
+            for (int i = 0; i < 8; i++)
+                state[2 * slice + i / 4][i % 4] *= __uint_as_float(word(decays, BY_CHANNEL ? i / 4 * 2 + i % 2 : 0));
             multiply_square(state + 2 * slice, update, stage[32 * (C::UPDATES + slice)]);
         }
         multiply_square(results, update, stage[32 * C::P]);

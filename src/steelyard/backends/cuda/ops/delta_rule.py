@@ -21,6 +21,8 @@ DELTA_STAGES = 3  # chunks on their way through shared memory
 CONSTANTS = recurrence.CONSTANTS | {"DELTA_THREADS": DELTA_THREADS, "DELTA_STAGES": DELTA_STAGES}
 
 _MAX_KEY_SIZE = 256  # a channel's state stays in registers
+_MAX_DECAYS = 128  # of a head: one square of a chunk holds them
+_DECAY = Fields(**recurrence.DECAY.listed, floor=ANY)
 _PREPARED = "delta chunks"
 
 
@@ -82,8 +84,8 @@ def _scratch(program: Program, op: ops.GatedDeltaRule) -> Iterator[Scratch]:
         v=STEP_ROWS,
         beta=STEP_ROWS,
         dt=STEP_ROWS,
-        decay=recurrence.DECAY,
-        decays_per_head=Range(most=1),
+        decay=_DECAY,
+        decays_per_head=Range(most=_MAX_DECAYS),
         state=FP32_STATE,
         key_size=Range(most=_MAX_KEY_SIZE, step=4),
         tiled=ANY,
@@ -93,6 +95,7 @@ def _scratch(program: Program, op: ops.GatedDeltaRule) -> Iterator[Scratch]:
 )
 def gated_delta_rule(ctx: Context, op: ops.GatedDeltaRule, bucket: int) -> Iterator[Call]:
     heads, key_size, value_size = (axis.size for axis in op.state.axes)
+    by_channel = op.decays_per_head > 1
     delta = Delta(
         q=ctx.address(op.q),
         k=ctx.address(op.k),
@@ -109,7 +112,7 @@ def gated_delta_rule(ctx: Context, op: ops.GatedDeltaRule, bucket: int) -> Itera
     )
     yield Launch(
         DeltaRuleRecurrentParams(step=ctx.step, op=delta, longest=recurrence.longest_recurrent_span(bucket)),
-        template=(key_size,),
+        template=(key_size, by_channel),
         grid=lambda shape: (ceil_div(value_size, 16), heads, shape.spans),
         threads=DELTA_THREADS,
     )
@@ -118,14 +121,14 @@ def gated_delta_rule(ctx: Context, op: ops.GatedDeltaRule, bucket: int) -> Itera
     prepared = ctx.address(_PREPARED)
     yield Launch(
         DeltaRulePrepareChunksParams(step=ctx.step, op=delta, prepared=prepared),
-        template=(key_size,),
+        template=(key_size, by_channel),
         grid=lambda shape: (recurrence.most_chunks(shape), ceil_div(heads, 4)),
         threads=DELTA_THREADS,
     )
     scale = ctx.precision.state_scale(op.state)
     yield Launch(
         DeltaRuleScanChunksParams(step=ctx.step, op=delta, prepared=prepared, scale=scale),
-        template=(key_size, _chunk_bytes(op)),
+        template=(key_size, by_channel, _chunk_bytes(op)),
         grid=lambda shape: (ceil_div(value_size, 64), heads, recurrence.most_long_spans(shape)),
         threads=DELTA_THREADS,
         shared_bytes=DELTA_STAGES * _chunk_bytes(op),

@@ -105,3 +105,10 @@ __global__ void scale_queries(Elements all, StepView step, float beta, int perio
         return Run<4>::of([&](int i) { return values.at[i] * factor; });
     });
 }
+
+template <class T>
+__global__ void take_output_rows(Elements all, StepView step, const float* x, u16* out) {
+    map_runs<T, 4>(all, out, [&](u64 output, int column) {
+        return Run<4>::load(x, (u64)step.outputs[output].row * all.width + column);
+    });
+}

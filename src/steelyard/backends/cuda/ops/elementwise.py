@@ -203,3 +203,19 @@ def scale_queries(ctx: Context, op: ops.ScaleQueries, bucket: int) -> Iterator[C
         q=ctx.address(op.q),
     )
     yield _launch(params, op.q)
+
+
+class TakeOutputRowsParams(Params):
+    function = "take_output_rows"
+    all: Elements
+    step: StepView
+    x: ConstFloatPtr
+    out: HalfPtr
+
+
+@kernel(ops.TakeOutputRows, Fields(x=Rows(rows=STEP), out=OPERAND))
+def take_output_rows(ctx: Context, op: ops.TakeOutputRows, bucket: int) -> Iterator[Call]:
+    params = TakeOutputRowsParams(
+        all=_elements(ctx, op.out), step=ctx.step, x=ctx.address(op.x), out=ctx.address(op.out)
+    )
+    yield _launch(params, op.out, ctx.operand_type(op.out))

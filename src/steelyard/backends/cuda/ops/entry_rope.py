@@ -12,7 +12,7 @@ from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, block_per_row, ceil_div
 from steelyard.backends.cuda.ops.rope import ROPE, Rope, lower_rope
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import ANY, Fields
+from steelyard.backends.supports import ANY, Fields, Maybe
 from steelyard.spec import ops, weights
 from steelyard.spec import rope as spec
 from steelyard.spec.ops import Buffer
@@ -56,7 +56,9 @@ class TurnBackParams(Params):
     rope: Rope
 
 
-def _query_heads(ctx: Context, q: Buffer, rope: spec.Rope) -> QueryHeads:
+def _query_heads(ctx: Context, q: Buffer, rope: spec.Rope | None) -> QueryHeads:
+    if rope is None:
+        return QueryHeads()
     size = q.axis.width
     return QueryHeads(data=ctx.address(q), heads=q.axis.parts, size=size, first_turned=first_turned(rope, size))
 
@@ -66,7 +68,13 @@ def _head_blocks(heads: int, threads: int, bucket: int) -> int:
 
 
 def _rope_and_cache(
-    ctx: Context, q: QueryHeads, kv: Buffer, norm: weights.Norm, rope: spec.Rope, cache: PagedCache, bucket: int
+    ctx: Context,
+    q: QueryHeads,
+    kv: Buffer,
+    norm: weights.Norm | None,
+    rope: spec.Rope | None,
+    cache: PagedCache,
+    bucket: int,
 ) -> Launch:
     recipe = entry_writing.recipe(ctx, cache, norm, rope)
     threads = entry_writing.writer_threads(cache)
@@ -79,9 +87,8 @@ def _rope_and_cache(
     )
 
 
-@kernel(ops.RopeAndCacheLatent, Fields(kv=STEP_ROWS, norm=NORM, rope=ROPE, cache=ANY_ENTRIES, q=STEP_ROWS))
+@kernel(ops.RopeAndCacheLatent, Fields(kv=STEP_ROWS, norm=NORM, rope=Maybe(ROPE), cache=ANY_ENTRIES, q=STEP_ROWS))
 def rope_and_cache_latent(ctx: Context, op: ops.RopeAndCacheLatent, bucket: int) -> Iterator[Call]:
-    assert op.rope
     yield _rope_and_cache(ctx, _query_heads(ctx, op.q, op.rope), op.kv, op.norm, op.rope, op.cache, bucket)
 
 
@@ -95,10 +102,11 @@ def rope_and_cache_window(ctx: Context, op: ops.RopeAndCacheWindow, bucket: int)
 
 @kernel(
     ops.RopeAndCacheIndexKey,
-    Fields(k=STEP_ROWS, norm=Fields(scale=VECTOR, bias=VECTOR, eps=ANY), rope=ROPE, cache=ANY_ENTRIES, q=STEP_ROWS),
+    Fields(
+        k=STEP_ROWS, norm=Maybe(Fields(scale=VECTOR, bias=VECTOR, eps=ANY)), rope=ROPE, cache=ANY_ENTRIES, q=STEP_ROWS
+    ),
 )
 def rope_and_cache_index_key(ctx: Context, op: ops.RopeAndCacheIndexKey, bucket: int) -> Iterator[Call]:
-    assert op.norm
     yield _rope_and_cache(ctx, _query_heads(ctx, op.q, op.rope), op.k, op.norm, op.rope, op.cache, bucket)
 
 

@@ -20,6 +20,16 @@ __global__ void expand_streams(StepView step, const float* x, Streams streams) {
     for (int stream = 0; stream < streams.count; stream++) channels_of(streams, stream) = values;
 }
 
+__global__ void average_streams(StepView step, Streams streams, float* out) {
+    pdl_launch_dependents();
+    pdl_wait();
+    if (blockIdx.x >= num_rows(step) || own_channel() >= streams.width) return;
+    float4 mean = {};
+    for (int stream = 0; stream < streams.count; stream++)
+        mean = multiply_add(1.0f / streams.count, channels_of(streams, stream), mean);
+    *(float4*)(out + (u64)blockIdx.x * streams.width + own_channel()) = mean;
+}
+
 // c += a (16 x 8) @ b (8 x 8) in TF32, which has F16's precision and float32's range: the streams have no bound.
 DEVICE void mma_tf32(float (&c)[4], float4 a, float b0, float b1) {
     auto rounded = [](float value) {

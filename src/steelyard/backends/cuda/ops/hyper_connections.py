@@ -48,6 +48,13 @@ class ExpandStreamsParams(Params):
     streams: Streams
 
 
+class AverageStreamsParams(Params):
+    function = "average_streams"
+    step: StepView
+    streams: Streams
+    out: FloatPtr
+
+
 class MixStreamPartsParams(Params):
     function = "mix_stream_parts"
     step: StepView
@@ -87,6 +94,12 @@ def _over_channels(params: Params, streams: Buffer, *template: int) -> Launch:
 @kernel(ops.ExpandStreams, Fields(x=_STREAM, streams=STEP_ROWS))
 def expand_streams(ctx: Context, op: ops.ExpandStreams, bucket: int) -> Iterator[Call]:
     params = ExpandStreamsParams(step=ctx.step, x=ctx.address(op.x), streams=_streams(ctx, op.streams))
+    yield _over_channels(params, op.streams)
+
+
+@kernel(ops.AverageStreams, Fields(streams=STEP_ROWS, out=_STREAM))
+def average_streams(ctx: Context, op: ops.AverageStreams, bucket: int) -> Iterator[Call]:
+    params = AverageStreamsParams(step=ctx.step, streams=_streams(ctx, op.streams), out=ctx.address(op.out))
     yield _over_channels(params, op.streams)
 
 

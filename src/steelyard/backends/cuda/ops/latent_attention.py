@@ -30,6 +30,8 @@ def _scratch(program: Program, op: ops.PagedLatentAttention) -> Iterator[Scratch
         topk_indices=Maybe(STEP_ROWS),
         absorbed=Rows(operand=OneOf(True), rows=STEP),
         out=STEP_OPERAND,
+        run=ANY,
+        tail=ANY,
     ),
     _scratch,
 )
@@ -37,7 +39,17 @@ def paged_latent_attention(ctx: Context, op: ops.PagedLatentAttention, bucket: i
     """`absorbed` holds the queries and then the attended latents, both in the type in which the cache is multiplied."""
     inner = entry_cache.factor_type(ctx, op.cache)
     k_b, v_b = _halves(op)
-    attend = Attend(op.q, op.absorbed, inner, op.scale, past=op.cache, chosen=op.topk_indices, absorbed=True)
+    attend = Attend(
+        op.q,
+        op.absorbed,
+        inner,
+        op.scale,
+        past=op.cache,
+        chosen=op.topk_indices,
+        absorbed=True,
+        run=op.run,
+        tail=op.tail,
+    )
     yield project_heads(ctx, k_b, op.q, op.absorbed, (inner, inner), bucket)
     yield from entry_attention.launches(ctx, attend, bucket)
     yield project_heads(ctx, v_b, op.absorbed, op.out, (inner, ctx.operand_type(op.out)), bucket)

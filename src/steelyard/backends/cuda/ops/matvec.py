@@ -154,7 +154,7 @@ def _suits(ctx: Context, work: _Work) -> bool:
 
 
 def _can_normalize(ctx: Context, op: _Norm, work: _Work) -> bool:
-    if isinstance(op, ops.NormalizeThenGate) and op.norm.scale.elements not in _HEAD_SIZES:
+    if isinstance(op, ops.NormalizeThenGate) and (op.norm.scale.elements not in _HEAD_SIZES or op.activation != "silu"):
         return False
     fits = op.x.width <= _WIDEST_NORMED and ctx.program.formats[op.norm.scale] == F32
     return fits and work.x is op.out and op.out.rows is op.x.rows
@@ -163,7 +163,10 @@ def _can_normalize(ctx: Context, op: _Norm, work: _Work) -> bool:
 def _convolution_after(ctx: Context, work: _Work, later: Sequence[ops.Op]) -> ops.CausalConv1d | None:
     """The convolution that alone reads the first result, if it is of the delta net's kind."""
     match later:
-        case [ops.CausalConv1d(convolution=ops.Convolution(activation="silu", bias=None) as rule) as op, *_]:
+        case [
+            ops.CausalConv1d(convolution=ops.Convolution(activation="silu", bias=None, dilation=1) as rule) as op,
+            *_,
+        ]:
             feeds = isinstance(work.taken[0], ops.Project) and op.inputs == (work.outs[0],)
             plain = rule.kernel_size == _TAPS and ctx.program.formats[rule.taps] == F32
             return op if feeds and plain and ctx.ends_in(work.outs[0], [op]) else None

@@ -79,6 +79,7 @@ _EXPERTS = Fields(matrix=_STACK, bias=Maybe(VECTOR))
         down=_EXPERTS,
         activation=OneOf(*GATED_ACTIVATIONS),
         limit=ANY,
+        soft_caps=ANY,
         gated=ANY,
         interleaved=ANY,
         weighs_input=ANY,

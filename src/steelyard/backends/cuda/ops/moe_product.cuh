@@ -3,7 +3,7 @@
 #include "ops/moe_pairs.cuh"
 
 template <bool IS_INNER, bool READS_PLACES, int WHICH_FACTORS, Activation ACTIVATION, bool LIMITED, bool WEIGHS,
-          class OutType>
+          class OutType, bool SOFT_CAPPED>
 struct ProductKind {
     static constexpr bool INNER = IS_INNER;
     static constexpr bool BY_PLACE = READS_PLACES;
@@ -24,6 +24,11 @@ struct ProductKind {
     static DEVICE float activated(const ExpertProduct& product, float gate, float up) {
         if (!INNER) return gate;
         if (FACTORS == SINGLE) return apply_activation<ACTIVATION>(gate) * product.out.inverse_scale;
+        if (SOFT_CAPPED) {
+            const float capped_gate = product.gate_cap * tanhf(__fdividef(gate, product.gate_cap));
+            const float capped_up = product.up_cap * tanhf(__fdividef(up, product.up_cap));
+            return capped_gate * apply_activation<SIGMOID>(gate) * capped_up * product.out.inverse_scale;
+        }
         if (LIMITED && gate > product.limit) gate = product.limit;
         if (LIMITED && fabsf(up) > product.limit) up = copysignf(product.limit, up);
         if (ACTIVATION == OFFSET_SWIGLU) up += 1;

@@ -33,6 +33,8 @@ class ExpertProduct(Struct):
     up: Linear  # which is `gate` where there is one matrix
     outputs: I32
     limit: Float
+    gate_cap: Float
+    up_cap: Float
     out: Operand
 
 
@@ -46,6 +48,7 @@ class ProductKind(NamedTuple):
     limited: bool
     weighs_input: bool
     out_type: str
+    soft_capped: bool = False
 
     def __str__(self) -> str:
         return instantiated("ProductKind", self)
@@ -85,6 +88,7 @@ def inner_product(ctx: Context, op: ops.FusedMoe) -> Product:
         limited=op.limit is not None,
         weighs_input=op.weighs_input,
         out_type=ctx.operand_type(op.activated),
+        soft_capped=bool(op.soft_caps),
     )
     struct = ExpertProduct(
         gate=ctx.linear(gate),
@@ -93,6 +97,8 @@ def inner_product(ctx: Context, op: ops.FusedMoe) -> Product:
         limit=op.limit or 0,
         out=ctx.operand(op.activated),
     )
+    if op.soft_caps:
+        struct.gate_cap, struct.up_cap = op.soft_caps
     return Product(op.x, (gate.matrix, up.matrix), kind, struct, operand, permuted)
 
 

@@ -122,8 +122,8 @@ __global__ __launch_bounds__(NORM_THREADS) void sum_squares(StepView step, const
     if (threadIdx.x == 0) out[blockIdx.x] = sum;
 }
 
-// out = norm(x) * silu(gate). The grid is (row, heads), and a warp takes one head.
-template <class T, int HEAD_SIZE>
+// out = norm(x) * activation(gate). The grid is (row, heads), and a warp takes one head.
+template <class T, int HEAD_SIZE, Activation ACTIVATION>
 __global__ void rms_norm_gated(StepView step, const float* x, const float* gate, Norm norm, int heads, u16* out) {
     constexpr int N = HEAD_SIZE % 4 ? 1 : 4;
     constexpr int EACH = (HEAD_SIZE + 32 * N - 1) / (32 * N);
@@ -147,7 +147,7 @@ __global__ void rms_norm_gated(StepView step, const float* x, const float* gate,
 #pragma unroll
         for (int i = 0; i < N; i++) {
             squares += values.at[i] * values.at[i];
-            results[run].at[i] *= values.at[i] * apply_activation<SILU>(gates.at[i]);
+            results[run].at[i] *= values.at[i] * apply_activation<ACTIVATION>(gates.at[i]);
         }
     }
     const float inverse = rsqrtf(warp_sum(squares) / HEAD_SIZE + norm.eps);

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from steelyard.backends.abi import I32
 from steelyard.backends.cuda.common import hadamard, staged_operand
 from steelyard.backends.cuda.common.accepts import (
+    ACTIVATION,
     NORM,
     OPERAND,
     ROWS_OR_OPERAND,
@@ -15,6 +16,7 @@ from steelyard.backends.cuda.common.accepts import (
     VECTORIZED,
 )
 from steelyard.backends.cuda.common.structs import (
+    ACTIVATIONS,
     ConstFloatPtr,
     FloatPtr,
     HalfPtr,
@@ -42,13 +44,13 @@ _HEADS_PER_BLOCK = 8  # a warp for each
 _ROW = Rows(rows=STEP, width=VECTORIZED)
 
 
-def _runs_per_thread(width: int) -> int:
+def runs_per_thread(width: int) -> int:
     return ceil_div(width, _RUN * NORM_THREADS)
 
 
-def _launch(params: Params, width: int, *template: str | int, groups: int = 1) -> Launch:
+def launch(params: Params, width: int, *template: str | int, groups: int = 1) -> Launch:
     """A block for each group of `width` values, of as few whole warps as hold it."""
-    warps = ceil_div(width, _RUN * _runs_per_thread(width) * WARP_SIZE)
+    warps = ceil_div(width, _RUN * runs_per_thread(width) * WARP_SIZE)
     return Launch(params, template=template, grid=lambda shape: (shape.rows, groups), threads=WARP_SIZE * warps)
 
 
@@ -84,7 +86,7 @@ def normalize(ctx: Context, op: ops.Normalize, bucket: int) -> Iterator[Call]:
     gathers = op.out.rows is ops.Rows.OUTPUT
     form = staged_operand.held_form(ctx, op.out, bucket)
     rotation = hadamard.fused_width(ctx, op, bucket)
-    yield _launch(params, width, ctx.operand_type(op.out), _runs_per_thread(width), gathers, rotation, form)
+    yield launch(params, width, ctx.operand_type(op.out), runs_per_thread(width), gathers, rotation, form)
 
 
 class LayerNormParams(Params):
@@ -112,7 +114,7 @@ def layer_normalize(ctx: Context, op: ops.LayerNormalize, bucket: int) -> Iterat
         out=ctx.address(op.out),
     )
     gathers = op.out.rows is ops.Rows.OUTPUT
-    yield _launch(params, width, ctx.element_type(op.out), _runs_per_thread(width), gathers, op.norm.centered)
+    yield launch(params, width, ctx.element_type(op.out), runs_per_thread(width), gathers, op.norm.centered)
 
 
 class RmsNormAddParams(Params):
@@ -130,7 +132,7 @@ def normalize_add(ctx: Context, op: ops.NormalizeAdd, bucket: int) -> Iterator[C
     params = RmsNormAddParams(
         step=ctx.step, x=ctx.address(op.x), norm=ctx.norm(op.norm), width=width, residual=ctx.address(op.residual)
     )
-    yield _launch(params, width, _runs_per_thread(width), groups=op.groups)
+    yield launch(params, width, runs_per_thread(width), groups=op.groups)
 
 
 class RmsNormAddNormParams(Params):
@@ -171,8 +173,8 @@ def norms_between_blocks(ctx: Context, following: Sequence[ops.Op]) -> Fusion | 
         next=ctx.norm(normalize.norm),
         out=ctx.address(normalize.out),
     )
-    launch = _launch(params, width, ctx.operand_type(normalize.out), _runs_per_thread(width))
-    return Fusion(3 if rescale else 2, [launch])
+    fused = launch(params, width, ctx.operand_type(normalize.out), runs_per_thread(width))
+    return Fusion(3 if rescale else 2, [fused])
 
 
 class RmsNormGroupsParams(Params):
@@ -200,7 +202,7 @@ def normalize_in_place(ctx: Context, op: ops.NormalizeInPlace, bucket: int) -> I
         ranks=op.x.axis.ranks if op.squares else 1,
         out=ctx.address(op.x),
     )
-    yield _launch(params, width, ctx.element_type(op.x), _runs_per_thread(width))
+    yield launch(params, width, ctx.element_type(op.x), runs_per_thread(width))
 
 
 @kernel(
@@ -228,7 +230,7 @@ def gate_then_normalize(ctx: Context, op: ops.GateThenNormalize, bucket: int) ->
         ranks=op.ranks,
         out=ctx.address(op.out),
     )
-    yield _launch(params, width, ctx.operand_type(op.out), _runs_per_thread(width), groups=op.groups)
+    yield launch(params, width, ctx.operand_type(op.out), runs_per_thread(width), groups=op.groups)
 
 
 class SumSquaresParams(Params):
@@ -244,7 +246,7 @@ def _sum_squares(ctx: Context, x: Buffer, gate: Buffer | None, out: Buffer) -> L
     params = SumSquaresParams(
         step=ctx.step, x=ctx.address(x), gate=ctx.address(gate) if gate else 0, width=x.width, out=ctx.address(out)
     )
-    return _launch(params, x.width, _runs_per_thread(x.width))
+    return launch(params, x.width, runs_per_thread(x.width))
 
 
 @kernel(ops.SumSquares, Fields(x=_ROW, out=STEP_ROWS))
@@ -267,7 +269,7 @@ class RmsNormGatedParams(Params):
     out: HalfPtr
 
 
-@kernel(ops.NormalizeThenGate, Fields(x=STEP_ROWS, gate=STEP_ROWS, norm=NORM, out=STEP_OPERAND))
+@kernel(ops.NormalizeThenGate, Fields(x=STEP_ROWS, gate=STEP_ROWS, norm=NORM, out=STEP_OPERAND, activation=ACTIVATION))
 def normalize_then_gate(ctx: Context, op: ops.NormalizeThenGate, bucket: int) -> Iterator[Call]:
     head_size = op.norm.scale.elements
     heads = op.x.width // head_size
@@ -282,7 +284,7 @@ def normalize_then_gate(ctx: Context, op: ops.NormalizeThenGate, bucket: int) ->
     )
     yield Launch(
         params,
-        template=(ctx.operand_type(op.out), head_size),
+        template=(ctx.operand_type(op.out), head_size, ACTIVATIONS[op.activation]),
         grid=lambda shape: (shape.rows, blocks),
         threads=WARP_SIZE * _HEADS_PER_BLOCK,
     )

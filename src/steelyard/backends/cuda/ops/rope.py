@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steelyard.backends.abi import I32, Float, Struct
-from steelyard.backends.cuda.common.accepts import KV_CACHE, NORM, STEP_ROWS, VECTOR, VECTORIZED
+from steelyard.backends.cuda.common.accepts import ANY_KV_CACHE, KV_CACHE, NORM, STEP_ROWS, VECTOR, VECTORIZED
 from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, KvCacheView, Norm, StepView, Vector
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
@@ -85,14 +85,14 @@ class RopeAndCacheParams(Params):
     cache_view: KvCacheView
 
 
-def _launch(params: RopeAndCacheParams, cache_type: str, head_size: int, bucket: int) -> Launch:
+def _launch(params: RopeAndCacheParams, cache_type: str, head_size: int, value_size: int, bucket: int) -> Launch:
     """A small step has a warp for each head. In a large one, working out the sines for each would be the cost."""
     heads_per_warp = 1 if bucket <= _FEW_ROWS else min(ceil_div(_WARP_CHANNELS, head_size), _MOST_HEADS_PER_WARP)
     warps = sum(ceil_div(heads.count, heads_per_warp) for heads in (params.q, params.k, params.v))
     blocks = ceil_div(warps, _WARPS)
     return Launch(
         params,
-        template=(cache_type, head_size, _WARPS, heads_per_warp),
+        template=(cache_type, head_size, value_size, _WARPS, heads_per_warp),
         grid=lambda shape: (shape.rows, blocks),
         threads=WARP_SIZE * _WARPS,
     )
@@ -107,14 +107,14 @@ def _launch(params: RopeAndCacheParams, cache_type: str, head_size: int, bucket:
         q_norm=Maybe(NORM),
         k_norm=Maybe(NORM),
         rope=ROPE,
-        cache=KV_CACHE,
+        cache=ANY_KV_CACHE,
         v_norm_eps=ANY,
         late_norm_eps=ANY,
     ),
 )
 def rope_and_cache(ctx: Context, op: ops.RopeAndCache, bucket: int) -> Iterator[Call]:
     size = op.cache.head_size
-    values = _heads(ctx, op.v, size)
+    values = _heads(ctx, op.v, op.cache.value_size)
     if op.v_norm_eps is not None:
         values.normed = True
         values.norm = Norm(eps=op.v_norm_eps)
@@ -126,7 +126,7 @@ def rope_and_cache(ctx: Context, op: ops.RopeAndCache, bucket: int) -> Iterator[
         rope=lower_rope(ctx, op.rope),
         cache_view=ctx.kv_cache(op.cache),
     )
-    yield _launch(params, ctx.cache_type(op.cache), size, bucket)
+    yield _launch(params, ctx.cache_type(op.cache), size, op.cache.value_size, bucket)
 
 
 @kernel(ops.RopeQueries, Fields(q_norm=Maybe(NORM), rope=Maybe(ROPE), q=STEP_ROWS, head_size=VECTORIZED))
@@ -139,7 +139,7 @@ def rope_queries(ctx: Context, op: ops.RopeQueries, bucket: int) -> Iterator[Cal
         rope=lower_rope(ctx, op.rope) if op.rope else Rope(),
         cache_view=KvCacheView(),
     )
-    yield _launch(params, "Fp16", op.head_size, bucket)
+    yield _launch(params, "Fp16", op.head_size, op.head_size, bucket)
 
 
 @kernel(ops.CacheStore, Fields(cache=KV_CACHE, entries=Each(STEP_ROWS, count=OneOf(2))))
@@ -149,4 +149,4 @@ def cache_store(ctx: Context, op: ops.CacheStore, bucket: int) -> Iterator[Call]
     params = RopeAndCacheParams(
         step=ctx.step, q=Heads(), k=keys, v=values, rope=Rope(), cache_view=ctx.kv_cache(op.cache)
     )
-    yield _launch(params, ctx.cache_type(op.cache), size, bucket)
+    yield _launch(params, ctx.cache_type(op.cache), size, size, bucket)
