@@ -48,6 +48,13 @@ def test_stream_gates_of_one_token(shape):
     assert_close(rig, results, [step_of(1), step_of(2)], SLOT_LIMITS, 0.01, device="cuda")
 
 
+@pytest.mark.cuda
+def test_projections_of_one_token_from_several_inputs():
+    rig = Rig()
+    results = streams.record_projections(rig, ("Q4_K", "Q6_K", "Q4_K", "Q8_0"))
+    assert_close(rig, results, [step_of(1)], SLOT_LIMITS, 0.01, device="cuda")
+
+
 @pytest.mark.parametrize("shape", [(3, 8, "BF16", 4, True), (5, 1, "IQ4_NL", 3, False)])
 def test_rows_of_hashed_ngrams(kernels, shape):
     rig = Rig()

@@ -98,6 +98,7 @@ def _record_streams(rig):
     """The ops of Qwen4 and Inkling."""
     streams.record_gated_streams(rig, 2, 32)
     streams.record_stream_gates(rig, 2, 256, 32, ("F16",) * 3, False)
+    streams.record_projections(rig, ("F16", "F16"))
     streams.record_ngrams(rig, 2, 1, "F16", 2, False)
     (q, _), _ = streams.record_pooled_keys(rig, 1, 8, 2, True)
     rig.record.output_rows(q, None)

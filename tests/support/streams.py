@@ -144,6 +144,13 @@ def record_attention_residuals(rig, width, sources, taps, rank):
     return [total, cleared, message, normed, gated, also_gated, renormed]
 
 
+def record_projections(rig, formats):
+    """Each of its own input. The inputs are results too, so that they keep their room."""
+    inputs = [rig.record.as_operand(rig.noise(256, TOKENS)) for _ in formats]
+    linears = [rig.linear(40 * (index + 1), 256, format, bias="F32") for index, format in enumerate(formats)]
+    return inputs + [rig.record.project(x, linear)[0] for x, linear in zip(inputs, linears, strict=True)]
+
+
 def record_relative_attention(rig, heads, kv_heads, size, window, extent, like_gguf):
     queries = Axis("heads", heads, size)
     cache = PagedCache("cache", Axis("kv", kv_heads, size), window)
@@ -159,7 +166,7 @@ def record_relative_attention(rig, heads, kv_heads, size, window, extent, like_g
     )
     q = rig.noise(queries, TOKENS)
     bias = buffer(queries.widened(extent))
-    rig.record.add(ops.ClipAndCache(k, v, rig.noise(queries.widened(12), TOKENS), rule, cache, bias, q))
+    rig.record.add(ops.ClipAndCache((), k, v, rig.noise(queries.widened(12), TOKENS), rule, cache, bias, q))
     out = operand(queries)
     scores = ops.RowScores(bias, rig.noise(heads, TOKENS, spread=3))
     rig.record.add(ops.PagedAttention(q, cache, size**-0.5, out, row_scores=scores))

@@ -84,7 +84,7 @@ KNOWN_FIELDS: dict[type, str] = {
     ops.PagedSparseAttention: "q cache topk_indices run tail scale out",
     ops.AttendResiduals: "update base total cleared reads",
     ops.GateMessages: "messages",
-    ops.ClipAndCache: "k v relative heads cache distance_bias q",
+    ops.ClipAndCache: "projected_from k v relative heads cache distance_bias q",
     ops.HashNgrams: "rule ids",
     ops.TakeOutputRows: "x out",
     ops.ScatterLogits: "x offsets out",

@@ -47,7 +47,9 @@ class RelativeAttention:
         v = self.v.convolved(projected)
         extent = self.heads.profiles.shape[0 if self.heads.by_distance else 1]
         bias = Buffer("distance bias", q.axis.widened(extent), q.rows)
-        rec.add(ops.ClipAndCache(k, v, projected[self.relative], self.heads, self.cache, bias, q))
+        rec.add(
+            ops.ClipAndCache((for_q, for_k, for_v), k, v, projected[self.relative], self.heads, self.cache, bias, q)
+        )
         attended = Buffer("attended", q.axis, q.rows, operand=True)
         scores = ops.RowScores(bias, projected[self.sinks])
         rec.add(ops.PagedAttention(q, self.cache, q.axis.width**-0.5, attended, row_scores=scores))

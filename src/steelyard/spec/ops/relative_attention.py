@@ -45,8 +45,11 @@ class ClipAndCache(Op):
 
     distance_bias = s * relative_clip(relative) @ profiles
     q = s * q_clip(q), in place
+
+    It does not read `projected_from`. Naming them keeps their room, so that all their projections can run at once.
     """
 
+    projected_from: tuple[Buffer, ...]
     k: Convolved
     v: Convolved
     relative: Buffer

@@ -7,7 +7,7 @@ from steelyard.backends.cpu.ops.skip_convolution import CONVOLVED, Convolved, lo
 from steelyard.backends.cpu.structs import MAX_HEAD_SIZE, OpArgs
 from steelyard.backends.cpu.supports import KV_CACHE, TOKEN_ROWS, VECTOR
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import ANY, Fields, Maybe, Range
+from steelyard.backends.supports import ANY, Each, Fields, Maybe, Range
 from steelyard.spec import ops
 
 
@@ -54,6 +54,7 @@ def _clip(ctx: LoweringContext, clip: ops.Clip) -> Clip:
 @kernel(
     ops.ClipAndCache,
     Fields(
+        projected_from=Each(TOKEN_ROWS),
         k=CONVOLVED,
         v=CONVOLVED,
         relative=TOKEN_ROWS,

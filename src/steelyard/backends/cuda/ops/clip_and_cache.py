@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from steelyard.backends.abi import I32, Float, Struct
-from steelyard.backends.cuda.common.accepts import KV_CACHE, STEP, STEP_ROWS, VECTOR
+from steelyard.backends.cuda.common.accepts import KV_CACHE, STEP, STEP_OPERAND, STEP_ROWS, VECTOR
 from steelyard.backends.cuda.common.skip_convolution import CONVOLVED, Convolved, convolved
 from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, KvCacheView, StepView, Vector
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import ANY, Fields, Maybe, Range, Rows
+from steelyard.backends.supports import ANY, Each, Fields, Maybe, Range, Rows
 from steelyard.spec import ops
 from steelyard.spec.formats import F32
 
@@ -64,6 +64,7 @@ def _clip(ctx: Context, clip: ops.Clip) -> Clip:
 @kernel(
     ops.ClipAndCache,
     Fields(
+        projected_from=Each(STEP_OPERAND),
         k=CONVOLVED,
         v=CONVOLVED,
         relative=Rows(rows=STEP, width=Range(most=8192)),

@@ -7,7 +7,7 @@ from steelyard.backends.reference.context import Context
 from steelyard.backends.reference.convolution import CONVOLVED, convolved
 from steelyard.backends.reference.functions import Floats, unit_rms
 from steelyard.backends.reference.supports import FLOAT_WEIGHT, KV_CACHE, ROWS
-from steelyard.backends.supports import ANY, Fields, Maybe
+from steelyard.backends.supports import ANY, Each, Fields, Maybe
 from steelyard.spec import ops
 
 _CLIP = Fields(length=ANY, scale=Maybe(FLOAT_WEIGHT))
@@ -33,7 +33,16 @@ def _clipped(ctx: Context, clip: ops.Clip, heads: Floats) -> Floats:
 
 @kernel(
     ops.ClipAndCache,
-    Fields(k=CONVOLVED, v=CONVOLVED, relative=ROWS, heads=_HEADS, cache=KV_CACHE, distance_bias=ROWS, q=ROWS),
+    Fields(
+        projected_from=Each(ROWS),
+        k=CONVOLVED,
+        v=CONVOLVED,
+        relative=ROWS,
+        heads=_HEADS,
+        cache=KV_CACHE,
+        distance_bias=ROWS,
+        q=ROWS,
+    ),
 )
 def clip_and_cache(ctx: Context, op: ops.ClipAndCache) -> None:
     rule = op.heads
