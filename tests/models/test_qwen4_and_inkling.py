@@ -228,6 +228,7 @@ def test_what_needs_a_plain_residual_is_refused(case, tmp_path):
         ("qwen4_moe_text", "indexer_budget", 2047),
         ("qwen4_moe_text", "indexer_head_dim", 128),
         ("qwen4_moe_text", "hc_count", 1),
+        ("qwen4_moe_text", "quantization", {"bits": 4}),
         ("inkling2_loop_text", "n_shared_experts", 1),
         ("inkling2_loop_text", "loop_layer_index_end", 17),
         ("inkling2_loop_text", "loop_num_passes", 10**6),

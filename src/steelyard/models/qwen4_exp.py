@@ -26,6 +26,8 @@ _DERIVED = r"\.ngram_heads_(offsets|vocab_sizes)$"  # the config gives these, an
 
 
 def describe(sparse: bool, config: Config) -> Decoder:
+    if config.from_mlx:
+        raise config.refuse("quantization", "left out: which of this family's norms mlx-lm shifts is not known")
     parts = Qwen4Parts.of(config, tiled=config.from_gguf)
     interval = config.count("full_attention_interval", 4)
     known = (RECURRENT, "indexed_attention", ATTENTION)
