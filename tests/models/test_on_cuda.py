@@ -27,7 +27,7 @@ MODULES = {
 }
 # Between them they have every op and field that the zoo lacks.
 RICHEST = ["gemma4-small", "gemma4-experts", "gpt-oss", "glm-groups", "minimax", "nemotron-latent", "granite4"]
-RICHEST += ["llama4", "lfm2-moe", "cohere2", "flex-olmo", "glm5-next", "mimo", "minimax-m3", "flash-next", "inkling"]
+RICHEST += ["llama4", "lfm2-moe", "cohere2", "flex-olmo", "glm5-next", "mimo", "minimax-m3", "flash-next", "inkling-odd"]
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +92,9 @@ def test_a_layer_on_the_cpu(case, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.alone
-@pytest.mark.parametrize("case", ["gemma4-small", "nemotron-latent", "glm5-next", "minimax-m3"])
+@pytest.mark.parametrize(
+    "case", ["gemma4-small", "nemotron-latent", "glm5-next", "minimax-m3", "flash-next", "inkling"]
+)
 def test_the_audit_is_clean(case, tmp_path):
     saved(case, tmp_path)
     audit = command.steelyard("audit", tmp_path, "--device", "cuda", "--context", "600", "--batch", "2", "--json")

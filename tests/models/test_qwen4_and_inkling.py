@@ -86,9 +86,9 @@ def test_layers_on_the_cpu_and_tables_on_disk_change_no_bit(case, layers, tmp_pa
 @pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.parametrize("case", RICHEST)
-def test_the_audit_is_clean(case, fast_device, tmp_path):
+def test_the_audit_is_clean(case, tmp_path):
     saved(case, tmp_path)
-    audit = command.steelyard("audit", tmp_path, "--device", fast_device, "--context", "600", "--batch", "2", "--json")
+    audit = command.steelyard("audit", tmp_path, "--device", "cpu", "--context", "600", "--batch", "2", "--json")
     assert audit.json["ok"]
 
 
