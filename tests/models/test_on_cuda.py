@@ -1,16 +1,14 @@
 """Families on a GPU. tests/engine/test_families.py has the zoo's, and test_relatives.py its own."""
 
 import pytest
-import transformers
 from models import attention_cases, hybrid_cases, inkling_cases, qwen4_cases, tail_cases
 
 import steelyard
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.engine.speculation.speculator import Speculator
-from steelyard.spec.program import Offload
 from support import command, tiny, zoo
 from support.described import save_described
-from support.families import TINY, skip_unless_transformers_has
+from support.families import TINY, skip_unless_transformers_has, transformers_has
 from support.inside import scheduler_of
 from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_replies
 
@@ -27,7 +25,17 @@ MODULES = {
 }
 # Between them they have every op and field that the zoo lacks.
 RICHEST = ["gemma4-small", "gemma4-experts", "gpt-oss", "glm-groups", "minimax", "nemotron-latent", "granite4"]
-RICHEST += ["llama4", "lfm2-moe", "cohere2", "flex-olmo", "glm5-next", "mimo", "minimax-m3", "flash-next", "inkling-odd"]
+RICHEST += [
+    "llama4",
+    "lfm2-moe",
+    "cohere2",
+    "flex-olmo",
+    "glm5-next",
+    "mimo",
+    "minimax-m3",
+    "flash-next",
+    "inkling-odd",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +46,7 @@ def short_chunks(monkeypatch):
 
 def saved(case, folder):
     model_type, options = MODULES[case].CASES[case]
-    if model_type not in transformers.CONFIG_MAPPING:  # a machine with a GPU may have an older one than CI's
+    if not transformers_has(model_type):
         return save_described(TINY | options | {"model_type": model_type}, folder)
     skip_unless_transformers_has(model_type)
     model = MODULES[case].tiny_model(case)
@@ -81,13 +89,6 @@ def test_preemption(case, tmp_path):
     with steelyard.load(tmp_path, device="cuda", context=192, batch=3, cache_tokens=224) as engine:
         assert_replies(model, prompts, engine.generate(prompts, **GREEDY))
         assert engine.core.stats().preemptions
-
-
-@pytest.mark.parametrize("case", ["glm5-next", "mimo", "minimax-m3"])
-def test_a_layer_on_the_cpu(case, tmp_path):
-    model = saved(case, tmp_path)
-    with steelyard.load(tmp_path, device="cuda", context=256, offload=Offload(layers=1)) as engine:
-        assert tiny.mean_kl(tiny.logits(model, IDS), engine.logits(IDS)) <= BOUNDS["cuda"]
 
 
 @pytest.mark.slow

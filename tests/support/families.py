@@ -80,9 +80,15 @@ def state_elements(state):
     return math.prod(axis.size for axis in state.axes)
 
 
+def transformers_has(model_type):
+    """A machine with a GPU may have an older `transformers` than CI's, without a type or with other keys for it."""
+    changed = model_type.startswith(("glm5_next", "mimo_v2_flash", "minimax_m3_vl"))
+    is_older = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+    return model_type in transformers.CONFIG_MAPPING and not (changed and is_older)
+
+
 def skip_unless_transformers_has(model_type):
-    """A machine with a GPU may have an older `transformers` than CI's."""
-    if model_type not in transformers.CONFIG_MAPPING:
+    if not transformers_has(model_type):
         pytest.skip(f"this version of transformers has no {model_type}")
     if model_type == "granitemoehybrid":
         norm = transformers.models.granitemoehybrid.modeling_granitemoehybrid.GraniteMoeHybridRMSNormGated
