@@ -31,17 +31,30 @@ struct ChannelConvolution {
 
     DEVICE ChannelConvolution(const Convolved& of, const BlockRows<TAPS>& rows, int channel)
         : of(of), rows(rows), channel(channel) {
+        Run<N> stored[TAPS];  // a run for each lag, or all the channels' taps in order
+#pragma unroll
+        for (int i = 0; i < TAPS; i++)
+            stored[i] = load_taps(of.by_lag ? i * of.channels + channel : channel * TAPS + N * i);
 #pragma unroll
         for (int lag = 0; lag < TAPS; lag++) {
             taps[lag] = Run<N>::of([&](int i) {
-                const int index = of.by_lag ? lag * of.channels + channel + i : (channel + i) * TAPS + EARLIER - lag;
-                return load_value(of.taps, index, 0);
+                const int place = i * TAPS + EARLIER - lag;
+                return of.by_lag ? stored[lag].at[i] : stored[place / N].at[place % N];
             });
         }
         const bool remembers = rows.leads() && rows.span.source_slot >= 0;
 #pragma unroll
         for (int i = 0; i < EARLIER; i++)
             history[i] = remembers ? Run<N>::load(of.history, kept_at(rows.span.source_slot, i)) : Run<N>{};
+    }
+
+    DEVICE Run<N> load_taps(int first) const {
+        if constexpr (N == 8) {
+            const Vec8 values = load_vec8(of.taps, first);
+            return Run<N>::of([&](int i) { return values.at[i]; });
+        } else {
+            return Run<N>::of([&](int i) { return load_value(of.taps, first + i, 0); });
+        }
     }
 
     DEVICE u64 kept_at(int slot, int token) const { return ((u64)slot * EARLIER + token) * of.channels + channel; }
