@@ -8,7 +8,6 @@ import json
 
 import numpy as np
 import pytest
-import transformers
 from models import (
     attention_cases,
     deepseek_cases,
@@ -28,7 +27,7 @@ from steelyard.models import families
 from steelyard.spec import ops
 from steelyard.spec.state import PAGE
 from support import converter, tiers, tiny
-from support.families import skip_unless_transformers_has
+from support.families import skip_unless_transformers_has, transformers_has
 from support.headers import edit_config
 from support.oracle import BOUNDS
 
@@ -142,7 +141,7 @@ CONVERTIBLE = (
 @pytest.fixture(scope="module")
 def ggufs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
-    cases = [case for case in CONVERTIBLE if MODULES[case].CASES[case][0] in transformers.CONFIG_MAPPING]
+    cases = [case for case in CONVERTIBLE if transformers_has(MODULES[case].CASES[case][0])]
     for case in cases:
         save = relative_cases.save_as_released if case in relative_cases.CASES else saved
         save(case, folder / case)

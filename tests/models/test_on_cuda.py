@@ -25,17 +25,8 @@ MODULES = {
 }
 # Between them they have every op and field that the zoo lacks.
 RICHEST = ["gemma4-small", "gemma4-experts", "gpt-oss", "glm-groups", "minimax", "nemotron-latent", "granite4"]
-RICHEST += [
-    "llama4",
-    "lfm2-moe",
-    "cohere2",
-    "flex-olmo",
-    "glm5-next",
-    "mimo",
-    "minimax-m3",
-    "flash-next",
-    "inkling-odd",
-]
+RICHEST += ["llama4", "lfm2-moe", "cohere2", "flex-olmo"]
+RICHEST += ["glm5-next", "mimo", "minimax-m3", "flash-next", "inkling-odd"]
 
 
 @pytest.fixture(autouse=True)

@@ -82,7 +82,7 @@ def state_elements(state):
 
 def transformers_has(model_type):
     """A machine with a GPU may have an older `transformers` than CI's, without a type or with other keys for it."""
-    changed = model_type.startswith(("glm5_next", "mimo_v2_flash", "minimax_m3_vl"))
+    changed = model_type.startswith(("glm5_next", "mimo_v2_flash", "minimax_m3_vl", "qwen4"))
     is_older = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
     return model_type in transformers.CONFIG_MAPPING and not (changed and is_older)
 

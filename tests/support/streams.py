@@ -145,10 +145,13 @@ def record_attention_residuals(rig, width, sources, taps, rank):
 
 
 def record_projections(rig, formats):
-    """Each of its own input. The inputs are results too, so that they keep their room."""
+    """Each of its own input. The inputs are read again afterwards, so that they keep their room."""
     inputs = [rig.record.as_operand(rig.noise(256, TOKENS)) for _ in formats]
     linears = [rig.linear(40 * (index + 1), 256, format, bias="F32") for index, format in enumerate(formats)]
-    return inputs + [rig.record.project(x, linear)[0] for x, linear in zip(inputs, linears, strict=True)]
+    results = [rig.record.project(x, linear)[0] for x, linear in zip(inputs, linears, strict=True)]
+    for x, linear, result in zip(inputs, linears, results, strict=True):
+        rig.record.linear_add(result, x, linear)
+    return results
 
 
 def record_relative_attention(rig, heads, kv_heads, size, window, extent, like_gguf):

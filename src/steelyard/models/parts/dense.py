@@ -21,6 +21,7 @@ OLDER_KINDS = {
     "mamba": "linear_attention",
     "attention": "full_attention",
     "deepseek_sparse_attention": "indexed_attention",
+    "qwen_sparse_attention": "indexed_attention",
     "minimax_m3_sparse": "indexed_attention",
 }
 
