@@ -10,12 +10,18 @@ from steelyard.spec.state import Limits
 from support import entries, streams
 from support.rig import Rig
 from support.slots import SLOT_LIMITS, slot_steps
+from support.tiers import EVERY_CASE
 from support.twins import assert_close, step_of
 
 
 def tolerance(device, cache_format=F16):
     """A GPU rounds its operands, and the weights of attention, to 16 bits."""
     return 0.02 if cache_format != F16 else 0.01 if device == "cuda" else 0.002
+
+
+def skip_in_ci(device, is_large):
+    if is_large and device != "cuda" and not EVERY_CASE:
+        pytest.skip("a real model's shape takes seconds on a CPU; set STEELYARD_TEST_EVERY_CASE")
 
 
 def in_slots(rig):
@@ -92,6 +98,7 @@ def random_lists(rng, tokens, lists, top_k, run, tail):
 )
 def test_attention_to_chosen_runs(kernels, heads, kv_heads, size, lists, top_k, run, tail, cache_format):
     """A token is its own position. A GPU leaves the lists of a large step whole, and splits those of a small one."""
+    skip_in_ci(kernels, heads * size > 1000)
     rig = Rig()
     limits = Limits(context=320, sequences=2, rows=300, outputs=1)
     tables = rig.rng.permutation(limits.pages).reshape(2, -1).tolist()
@@ -107,6 +114,7 @@ def test_attention_to_chosen_runs(kernels, heads, kv_heads, size, lists, top_k, 
 
 @pytest.mark.parametrize("shape", [(2304, 5, 4, 64), (40, 2, 2, 8), (264, 9, 7, 136)])
 def test_attention_residuals_and_their_messages(kernels, shape):
+    skip_in_ci(kernels, shape[0] > 1000)
     rig = Rig()
     results = streams.record_attention_residuals(rig, *shape)
     assert_close(rig, results, in_slots(rig), SLOT_LIMITS, tolerance(kernels), device=kernels)
