@@ -29,7 +29,7 @@ INKLING = TINY | {
     "intermediate_size": 32,
     "mlp_gate_softcap": 1.0,
     "mlp_up_softcap": 1.5,
-    "route_scale": 0.7,
+    "route_scale": 0.125,  # more, and one near tie between experts shows in every later token of a loop
     "final_logit_softcapping": 4.0,
     "n_layers_per_attn_res_block": 1,
     "loop_config": {"core_start": 1, "core_end": 3, "num_passes": 3, "gate_rank": 16, "is_varloop": False},
@@ -44,6 +44,7 @@ ODD = {
     "loop_config": {"core_start": 2, "core_end": 6, "num_passes": 2, "gate_rank": 72, "is_varloop": False},
 }
 ONCE = {"scoring_func": "sqrtsoftplus", "loop_config": INKLING["loop_config"] | {"num_passes": 1, "is_varloop": True}}
+ONCE |= {"route_scale": 0.5}
 
 CASES = {
     "inkling": ("inkling2_loop_text", INKLING),
