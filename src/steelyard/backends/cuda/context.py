@@ -23,7 +23,7 @@ class Context:
         self.program = program
         self.num_sms = num_sms
         self.hopper = hopper  # kernels may use common/hopper.cuh; a plan's scratch must serve either way
-        self.stacks = matrices.stacks(program)
+        self.stacks = matrices.stacks(program) | formats.joined_tables(program)
         self.sorted_matrices: set[Weight] = set()  # by common/act_order.py, once they are loaded
         self.precision = Precision(program)  # replaced once the weights are there to be measured
         self.layout = layout

@@ -3,7 +3,7 @@
 from steelyard.backends.abi import I32
 from steelyard.backends.cuda.common.structs import ROW_GROUP, ConstBytePtr, Matrix, Norm, WordPtr
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.formats import COVER_THREADS, blocks_to_cover, is_repacked
+from steelyard.backends.cuda.formats import COVER_THREADS, blocks_to_cover, is_repacked, joined_tables
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params, ceil_div
 from steelyard.backends.kernel import MIB, Scratch
 from steelyard.backends.matrices import BAND, Piece, Stack
@@ -21,7 +21,8 @@ def staging_scratch(program: Program) -> Scratch:
     """Room for the largest piece that is repacked."""
     # Layers repeat one another, and a plan is weighed many times.
     kinds = {(matrix.shape, program.formats[matrix]): matrix for matrix in program.trace.matrices}
-    stacks = (Stack.of(matrix, format) for (_, format), matrix in kinds.items() if is_repacked(format))
+    stacks = [Stack.of(matrix, format) for (_, format), matrix in kinds.items() if is_repacked(format)]
+    stacks += joined_tables(program).values()
     return Scratch(STAGING, max((stack.staging_bytes(PIECE_BYTES, ROW_GROUP) for stack in stacks), default=0))
 
 

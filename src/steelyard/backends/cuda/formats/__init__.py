@@ -4,12 +4,15 @@ The packed formats of safetensors have no rows: packed.py derives their decoders
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from steelyard.backends.cuda.common.structs import ROW_GROUP
 from steelyard.backends.cuda.formats import packed
 from steelyard.backends.cuda.launch import WARP_SIZE, ceil_div
+from steelyard.backends.matrices import Stack
 from steelyard.spec.formats import BF16, CACHE_INT8, F16, FP8, Format
+from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
 # The number types of primitives.cuh and kv_cache.cuh.
@@ -96,6 +99,16 @@ def is_repacked(format: Format) -> bool:
     if packed.decodes(format):
         return packed.is_repacked(format)
     return format.name not in WEIGHT_FORMATS or WEIGHT_FORMATS[format.name].repacked
+
+
+def joined_tables(program: Program) -> dict[Weight, Stack]:
+    """Each table in shards of GGUF's blocks, as one matrix. A shard has any number of rows, so it may end unaligned."""
+    joined = {}
+    for table in program.trace.tables:
+        stack = Stack.of(table, program.formats[table])
+        if stack.count > 1 and program.formats[table].quantized and not stack.tables:
+            joined[table] = replace(stack, count=1, rows=stack.count * stack.rows, matrix_bytes=stack.code_bytes)
+    return joined
 
 
 def blocks_to_cover(format: Format, rows: int, width: int, by_chunks: bool = False) -> int:

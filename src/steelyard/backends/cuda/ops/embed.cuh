@@ -42,6 +42,6 @@ __global__ void look_up_rows(StepView step, const int* ids, Matrix table, float*
     if (blockIdx.x >= num_rows(step)) return;
     const u64 index = (u64)blockIdx.x * gridDim.y + blockIdx.y;
     const int id = max(ids[index], 0);
-    table.data += id / table.rows * table.stride;
-    decode_row<F>(table, id % table.rows, ids[index] < 0 ? NOT_A_NUMBER : 1, out + index * table.width);
+    const Matrix shard = of_expert(table, id / table.rows);
+    decode_row<F>(shard, id % table.rows, ids[index] < 0 ? NOT_A_NUMBER : 1, out + index * table.width);
 }
