@@ -6,6 +6,7 @@ from models import attention_cases, hybrid_cases, inkling_cases, qwen4_cases, ta
 import steelyard
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.engine.speculation.speculator import Speculator
+from steelyard.spec.program import Offload, Space
 from support import command, tiny, zoo
 from support.described import save_described
 from support.families import TINY, skip_unless_transformers_has, transformers_has
@@ -80,6 +81,17 @@ def test_preemption(case, tmp_path):
     with steelyard.load(tmp_path, device="cuda", context=192, batch=3, cache_tokens=224) as engine:
         assert_replies(model, prompts, engine.generate(prompts, **GREEDY))
         assert engine.core.stats().preemptions
+
+
+@pytest.mark.parametrize("case", ["flash-next", "inkling-odd"])
+def test_experts_and_tables_in_host_memory(case, tmp_path):
+    """One has a table of n-grams, and the other runs the same experts in several passes."""
+    model = saved(case, tmp_path)
+    offload = Offload(expert_slots=3, tables=Space.HOST)
+    with steelyard.load(tmp_path, device="cuda", context=256, threads=2, offload=offload) as engine:
+        assert tiny.mean_kl(tiny.logits(model, IDS), engine.logits(IDS)) <= BOUNDS["cuda"]
+        reply = engine.generate(IDS[:40], **GREEDY)
+    assert_replies(model, [IDS[:40]], [reply])
 
 
 @pytest.mark.slow
