@@ -92,7 +92,7 @@ MINIMAX_BLOCKS = {
 MINIMAX_RELEASED = {"sparse_attention_config": MINIMAX_BLOCKS, "moe_layer_freq": [0, 1], "partial_rotary_factor": 0.5}
 MINIMAX_RELEASED |= {"rotary_dim": 16}
 MINIMAX_UNUSUAL = {"layer_types": ["indexed_attention", "minimax_m3_sparse"], "rope_parameters": YARN}
-MINIMAX_UNUSUAL |= {"index_n_heads": 2, "index_head_dim": 40, "index_block_size": 5, "index_topk_blocks": 7}
+MINIMAX_UNUSUAL |= {"index_n_heads": 2, "index_head_dim": 40, "index_block_size": 5, "index_topk_blocks": 14}
 MINIMAX_UNUSUAL |= {"index_local_blocks": 0, "swiglu_limit": 1.5, "shared_intermediate_size": 40}
 
 # A family's first case is the one that CI runs.

@@ -83,9 +83,9 @@ def test_preemption(case, tmp_path):
         assert engine.core.stats().preemptions
 
 
-@pytest.mark.parametrize("case", ["flash-next", "inkling-odd"])
+@pytest.mark.parametrize("case", ["flash-next", "inkling-odd", "glm5-next", "mimo", "minimax-m3"])
 def test_experts_and_tables_in_host_memory(case, tmp_path):
-    """One has a table of n-grams, and the other runs the same experts in several passes."""
+    """The first has a table of n-grams, and the second runs the same experts in several passes."""
     model = saved(case, tmp_path)
     offload = Offload(expert_slots=3, tables=Space.HOST)
     with steelyard.load(tmp_path, device="cuda", context=256, threads=2, offload=offload) as engine:
