@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 import pytest
 
-from steelyard.backends.bounds import KNOWN_FIELDS, ActivationBounds, Magnitude
+from steelyard.backends.bounded_fields import KNOWN_FIELDS
+from steelyard.backends.bounds import ActivationBounds, Magnitude
 from steelyard.backends.cuda.precision import choose_precision
 from steelyard.backends.registry import REGISTRIES
 from steelyard.spec import ops
