@@ -6,10 +6,11 @@ import sys
 import numpy as np
 import pytest
 
-from steelyard.bench.against import Run, interleave
+from steelyard.bench.against import Arm, Run, interleave
 from steelyard.bench.random_weights import random_reader
 from steelyard.bench.ratio import ratio_of
 from steelyard.engine.load import prepare
+from steelyard.errors import Refused
 from steelyard.planner.options import Options
 from support import tiny
 from support.command import steelyard
@@ -159,3 +160,8 @@ def test_replicas_are_timed_together(tiny_folder, tmp_path):
         assert two[phase]["read_bytes"] == one[phase]["read_bytes"]
     assert "DP 2, 1 threads a rank" in steelyard("bench", "--read", tmp_path / "record.json").stdout
     assert "one rank" in steelyard("bench", tiny_folder, "--ops", "--pp", 2, status=2).stderr
+
+
+def test_an_arm_that_a_signal_ends_is_told_from_one_that_fails():
+    with pytest.raises(Refused, match="was ended by a signal: Killed"):
+        Arm(["sh", "-c", "echo a warning >&2; kill -KILL $$"], "model").run()

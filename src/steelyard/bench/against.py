@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -49,6 +50,8 @@ class Arm:
             result = _run_to_the_end(self.command)
         except OSError as error:
             raise BadUsage(f"{self.command[0]} cannot be run: {error.strerror}") from error
+        if result.returncode < 0:  # what it last printed is then seldom the cause
+            raise Refused(f"`{shlex.join(self.command)}` was ended by a signal: {signal.strsignal(-result.returncode)}")
         if result.returncode:
             failure = BadUsage if result.returncode == 2 else Refused
             raise failure(f"`{shlex.join(self.command)}` failed: {' '.join(result.stderr.strip().splitlines()[-3:])}")
