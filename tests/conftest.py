@@ -27,7 +27,7 @@ def why_no_cuda():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thin", action="store_true", help="run a third of the slow cases of each sweep, as CI does")
+    parser.addoption("--thin", action="store_true", help="run no nightly test and a quarter of each sweep, as CI does")
 
 
 @pytest.hookimpl(trylast=True)

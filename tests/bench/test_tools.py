@@ -58,6 +58,7 @@ def script(path, text):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_another_install_with_another_model_and_other_flags(tiny_folder, tmp_path):
     other = tiny.save(tiny.build(seed=1), tmp_path / "other model")
     install = script(tmp_path / "steelyard", "from steelyard.cli.main import main\nmain()")

@@ -43,7 +43,8 @@ def new_engine(kind="plain"):
         executor, *others = Remote(device, pace=2), Remote(integers.Device(limits, (integers.WINDOW,), True))
     engine_core = core.EngineCore(executor, 64, Draft() if limits.draft else None, other_replicas=others)
     engine_core.verify_every_draft_token()
-    return Engine(LoadedModel(None, engine_core, TextProcessor("integers", None, 50, frozenset(), GenerationConfig())))
+    text_processor = TextProcessor("integers", None, 50, frozenset(), GenerationConfig())
+    return Engine(LoadedModel(SimpleNamespace(adapters=()), engine_core, text_processor))
 
 
 def reply_to(prompt, count):

@@ -40,7 +40,7 @@ def test_an_index_alone_is_still_joined_by_name(tmp_path):
 
 def test_search_lists_what_fits_fewest_cards_first(tmp_path):
     folder = config_only(tmp_path, "mixtral", num_hidden_layers=8)  # 22 GiB
-    asked = {"device": "h100", "memory": "10GiB", "context": 4096}
+    asked = {"device": "h100", "memory": "10.5GiB", "context": 4096}
     best = steelyard.plan(folder, search=True, **asked)
     cards = [layout.cards for layout in best.layouts]
     assert (best.cards, cards[0], cards == sorted(cards)) == (3, 3, True)

@@ -59,6 +59,7 @@ async def soak(url, expected, rng, count):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_no_wrong_answer_no_lost_page_and_flat_memory(chatty):
     rng, resident = random.Random(0), []
     with serve_command(chatty, "--device=cpu", "--context=256", "--batch=8", "--cache-tokens=512") as server:

@@ -194,6 +194,7 @@ def launches_of(program, wide=(), hopper=False):
         if isinstance(op, ops.FusedMoe):
             as_if_sorted = moe_product.inner_product(ctx, op)._replace(permuted=True)
             calls += moe_act_order.permute(ctx, op, as_if_sorted, 64, 128, OperandForm.FRAGMENT_ORDER)
-    calls.append(next(kept.tilings(None, program.trace.caches[0], F16, 64)).launch(0, 0, 0, to_host=True))
+    for cache in program.trace.caches[:1]:
+        calls.append(next(kept.tilings(None, cache, F16, 64)).launch(0, 0, 0, to_host=True))
     calls += _for_host_experts(replace(program, offload=Offload(expert_slots=1)))
     return [call for call in calls if isinstance(call, Launch)]

@@ -57,7 +57,7 @@ class Device:
         self.window_cache = defaultdict(lambda: [None] * PAGE)  # the same, for the sliding window's pages
         self.states = {-1: ()}  # the tokens that each slot of recurrent state has seen
         self.rows = []
-        trace = SimpleNamespace(states=recurrent, pooled=None, model=SimpleNamespace(ops=()))
+        trace = SimpleNamespace(states=recurrent, pooled=None, updates=(), model=SimpleNamespace(ops=()))
         work = SimpleNamespace(operations={"any": 1})
         self.program = SimpleNamespace(limits=limits, windows=windows, trace=trace, work=lambda load: work)
 

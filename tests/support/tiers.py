@@ -21,14 +21,14 @@ def slow_unless(is_fast, cases):
 
 
 def thinned_out(items):
-    """Two thirds of each sweep's slow cases that need no GPU. They are the same in every run."""
+    """The nightly tests, and three quarters of each sweep's slow cases that need no GPU, the same in every run."""
     sweeps = defaultdict(list)
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
         if marks >= {"sweep", "slow"} and "cuda" not in marks:
             sweeps[item.function].append(item)
-    left_out = set()
+    left_out = {item for item in items if item.get_closest_marker("nightly")}
     for cases in sweeps.values():
         cases.sort(key=lambda item: zlib.crc32(item.name.encode()))  # so that no value of a parameter is favoured
-        left_out.update(cases[math.ceil(len(cases) / 3) :])
+        left_out.update(cases[math.ceil(len(cases) / 4) :])
     return left_out

@@ -106,7 +106,7 @@ def run(
     given: Any = prompt if ids is None else ids
     if templated:
         said = prompt or "Hello"  # which stands in for a chat's first line
-        given = [*messages, {"role": "user", "content": [*images, said]}]
+        given = [*messages, {"role": "user", "content": [*images, said] if images else said}]
     layer = ChatLayer(text_processor, prepared.admission.plan.context or 0)
     _check_before_loading(layer, given, settings, templated)
 

@@ -82,6 +82,7 @@ ESCAPES_UNICODE = ("Reka-Edge", "meetkai-functionary-medium-v3.2")
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_a_valid_call_that_a_template_writes_is_allowed(constrained):
     names = [name for name in templates.names() if renders_calls(name) and name not in FORCED_OTHERWISE]
     for name in names:

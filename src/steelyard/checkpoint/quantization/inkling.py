@@ -16,7 +16,7 @@ def is_inklings_release(config: Config) -> bool:
     if config.names:
         return any(name.endswith(".w2_weight_scale") for name in config.names)
     declared = config.section("quantization_config").values.get("quant_method")
-    return config.values["model_type"] == "inkling2_loop_text" and declared == "modelopt"
+    return config.values.get("model_type") == "inkling2_loop_text" and declared == "modelopt"
 
 
 def read_inkling(names: Collection[str]) -> Choose:
