@@ -124,6 +124,7 @@ def test_a_budget_that_is_too_small_is_raised_and_other_hardware_is_not_offered(
 def test_only_the_gpus_of_this_machine_are_offered(tmp_path, monkeypatch, planned):
     folder = config_only(tmp_path, "llama", num_hidden_layers=8)  # 3.5 GiB
     monkeypatch.setattr(discovery, "find_spec", lambda name: True)
+    monkeypatch.setattr("steelyard.planner.admission.find_spec", lambda name: True)
     gpus = [nvml.FakeGpu(f"GPU-{number}", free=3900 << 20) for number in range(2)]
     for count, last in ((1, "on the CPU"), (2, "2 cards (TP 2)")):
         nvml.install(monkeypatch, *gpus[:count])
