@@ -249,9 +249,9 @@ def test_a_client_that_stops_waiting_costs_the_others_nothing(room_for, ask):
 def test_a_model_whose_last_step_never_returns_makes_the_server_unhealthy(room_for, ask, monkeypatch):
     with room_for(1) as server, ThreadPoolExecutor() as pool:
         stepper = server.host.residency.residents[server.host.first].stepper
-        with server.gated("a"):
+        with server.gated("a") as gate:
             with server.posted({"prompt": PROMPT}):
-                until(lambda: server.sequences)
+                until(gate.reached.is_set)
             asked = pool.submit(ask, server, "b")
             until(lambda: stepper._stopped_by)
             monkeypatch.setattr(limits, "STEP_S", 0)

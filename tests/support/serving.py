@@ -124,10 +124,12 @@ class Inside(Served):
 
     @contextmanager
     def gated(self, name=""):
-        """Each step waits for one release of the semaphore."""
+        """Each step waits for one release of the semaphore, whose `reached` is set once a step has come to it."""
         gate, open_ = threading.Semaphore(0), threading.Event()
+        gate.reached = threading.Event()
 
         def waiting(launch, step):
+            gate.reached.set()
             while not open_.is_set() and not gate.acquire(timeout=0.005):
                 pass
             return launch(step)
