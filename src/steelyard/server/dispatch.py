@@ -23,6 +23,8 @@ from steelyard.server.reading import parse, receive
 from steelyard.server.record import RECORD
 from steelyard.server.status import Status
 
+_TINY_BYTES = 4 << 10  # such a body is parsed in less time than it would take to hand it to another thread
+
 
 class Dispatcher:
     """Made, and used, on the event loop."""
@@ -87,7 +89,10 @@ class Dispatcher:
         self._host.check_running()
         ticket.set_sequences(1)
         preparation = _Preparation(ticket, len(data))
-        await self._lanes.run(partial(preparation.parse, route, data), ticket.client, preparation.size)
+        if preparation.size <= _TINY_BYTES:
+            preparation.parse(route, data)
+        else:
+            await self._lanes.run(partial(preparation.parse, route, data), ticket.client, preparation.size)
         return preparation
 
     async def _generate(

@@ -5,6 +5,7 @@ that an ordinary request never waits behind megabytes of JSON, or behind a schem
 """
 
 import asyncio
+import bisect
 import itertools
 import threading
 import time
@@ -31,6 +32,9 @@ class _Job:
     work: Callable[[], Any]
     outcome: asyncio.Future[Any]
 
+    def rank(self) -> tuple[bool, int]:
+        return not self.is_resumed, self.size
+
 
 class _Lane:
     """Jobs and the threads that run them. Clients take turns, and a client's smallest job goes first.
@@ -42,20 +46,21 @@ class _Lane:
         self._pool = ThreadPoolExecutor(threads, f"steelyard {name}")
         self._idle = threads
         self._lock = threading.Lock()  # over `_waiting`
-        self._waiting: list[_Job] = []
+        self._waiting: dict[Client, list[_Job]] = {}  # by rank, and never empty
         self._turns = itertools.count(1)
         self._last_turn: dict[Client, int] = {}
 
     async def run(self, job: _Job) -> Any:
         with self._lock:
-            self._waiting.append(job)
+            bisect.insort(self._waiting.setdefault(job.client, []), job, key=_Job.rank)
         self._start_thread()
         try:
             return await job.outcome
-        finally:
+        except asyncio.CancelledError:  # its client has left
             with self._lock:
-                if job in self._waiting:  # its client has left
-                    self._waiting.remove(job)
+                if job in self._waiting.get(job.client, ()):
+                    self._remove(job)
+            raise
 
     def _start_thread(self) -> None:
         if self._idle and self._waiting:
@@ -76,10 +81,17 @@ class _Lane:
         with self._lock:
             if not self._waiting:
                 return None
-            job = min(self._waiting, key=lambda job: (self._last_turn.get(job.client, 0), not job.is_resumed, job.size))
-            self._waiting.remove(job)
+            firsts = (jobs[0] for jobs in self._waiting.values())
+            job = min(firsts, key=lambda job: (self._last_turn.get(job.client, 0), job.rank()))
+            self._remove(job)
             self._last_turn[job.client] = next(self._turns)
             return job
+
+    def _remove(self, job: _Job) -> None:
+        jobs = self._waiting[job.client]
+        jobs.remove(job)
+        if not jobs:
+            del self._waiting[job.client]
 
 
 def _deliver(outcome: asyncio.Future[Any], result: object) -> None:
