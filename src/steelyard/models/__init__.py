@@ -63,9 +63,14 @@ def describe(config: Config) -> tuple[Decoder, Config]:
     return decoder, text.with_defaults(**config.values)  # settings for generation may be among the outer keys
 
 
+def family_of(config: Config) -> Family:
+    """The family of a described model."""
+    return _find(config, "model_type", lambda family: (family.model_type,))
+
+
 def describe_prediction_layer(config: Config) -> PredictionLayer | None:
     """The layer with which a described model could draft for itself, if its family has one."""
-    family = _find(config, "model_type", lambda family: (family.model_type,))
+    family = family_of(config)
     return family.prediction_layer(config) if family.prediction_layer else None
 
 

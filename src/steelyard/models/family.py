@@ -25,6 +25,7 @@ class Family:
     is_encoder: bool = False  # it embeds or reranks, and has no logits
     per_layer_config: bool = False  # `describe` reads that key
     attention_chunk_size: bool = False  # and that one
+    modelopt_by_amax: bool = False  # what its configs call ModelOpt's NVFP4 is in its experts alone, scaled by amax
     # With `defaults`, these give the shapes of a released model, at which `steelyard models` judges the family.
     example: Mapping[str, Any] = field(default_factory=dict)
 

@@ -58,4 +58,6 @@ def describe(config: Config) -> Decoder:
     return replace(decoder, layers=tuple(blocks), ignored=ignored, spellings=(RELEASED,), plain_residual=False)
 
 
-INKLING2_LOOP = Family("inkling2_loop_text", describe, DEFAULTS, GGUF, wrapped_in=("inkling2_loop",))
+INKLING2_LOOP = Family(
+    "inkling2_loop_text", describe, DEFAULTS, GGUF, wrapped_in=("inkling2_loop",), modelopt_by_amax=True
+)

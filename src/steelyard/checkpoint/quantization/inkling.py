@@ -6,17 +6,18 @@ Its config calls that ModelOpt's NVFP4. But as in `transformers`, the tensors be
 from collections.abc import Collection, Sequence
 
 from steelyard.checkpoint.quantization.rules import Choose
+from steelyard.models import family_of
 from steelyard.models.config import Config
 from steelyard.spec.formats import DTYPES, FP8, Format, packings
 from steelyard.spec.weights import Weight
 
 
 def is_inklings_release(config: Config) -> bool:
-    """Without tensors, it is taken to be so if it says that it is ModelOpt's."""
+    """Without tensors, it is taken to be so if it says that it is ModelOpt's and its family is released that way."""
     if config.names:
         return any(name.endswith(".w2_weight_scale") for name in config.names)
     declared = config.section("quantization_config").values.get("quant_method")
-    return config.values.get("model_type") == "inkling2_loop_text" and declared == "modelopt"
+    return declared == "modelopt" and family_of(config).modelopt_by_amax
 
 
 def read_inkling(names: Collection[str]) -> Choose:
