@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import steelyard
-from steelyard.backends.cuda.graph_shapes import decode_shapes, head_shapes, mixed_shapes
+from steelyard.backends.gpu.graph_shapes import decode_shapes, head_shapes, mixed_shapes
 from steelyard.backends.step import Span, Step
 from steelyard.backends.step_table import StepTable
 from steelyard.engine.sampling import GenerationConfig

@@ -5,7 +5,7 @@
         width: I32
 
 is a `ctypes` structure, and `header` writes its declaration for C and CUDA C++. The header asserts every size and
-offset, so a compiler that lays a struct out otherwise fails the build.
+offset, so a compiler that lays a struct out otherwise fails the build. `vulkan/compiler.py` writes the same for Slang.
 """
 
 import ctypes
@@ -101,9 +101,14 @@ def header(
     for enum in enums:
         members = ", ".join(f"{member.name} = {member.value}" for member in enum)
         lines.append(f"enum {enum.__name__} {{ {members} }};")
-    for struct in dict.fromkeys(each for root in structs for each in _members_first(root)):
+    for struct in in_order(structs):
         lines += _declaration(struct, _OFFSET_OF[language])
     return "\n".join(lines) + "\n"
+
+
+def in_order(structs: Iterable[type[Struct]]) -> list[type[Struct]]:
+    """The structs and their members, each once and before any that holds it."""
+    return list(dict.fromkeys(each for root in structs for each in _members_first(root)))
 
 
 def _members_first(struct: type[Struct]) -> Iterator[type[Struct]]:

@@ -20,14 +20,14 @@ from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.cublas import ROW_STEP, Cublas
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.expert_cache import CudaExpertCache, OffloadedWeights
-from steelyard.backends.cuda.graph_shapes import joins_head
-from steelyard.backends.cuda.graphs import BoundCall, BoundOp, Segment, enqueue
 from steelyard.backends.cuda.launch import Call, EachBatch, FetchGuests, Gemm, Launch, Shape
 from steelyard.backends.cuda.layer_stream import LayerStream
 from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.precision import choose_precision
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.cuda.upload import sort_matrices, upload_weights
+from steelyard.backends.gpu.graph_shapes import joins_head
+from steelyard.backends.gpu.graphs import BoundCall, BoundOp, Segment, enqueue
 from steelyard.backends.layout import RESULTS, STEP, Layout, Region
 from steelyard.backends.offload.streaming import STREAMED, streamed_ops
 from steelyard.backends.reference.decode import decode

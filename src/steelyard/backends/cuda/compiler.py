@@ -51,7 +51,7 @@ def source_path(module: str) -> Path:
 def _generated_header(module: str) -> str:
     """Declarations of what all kernels share, and of a module's own structs and `CONSTANTS`."""
     names = vars(importlib.import_module(module))
-    classes = [found for found in (*vars(structs).values(), *names.values()) if isinstance(found, type)]
+    classes = [found for found in (*structs.STRUCTS, *names.values()) if isinstance(found, type)]
     declared = [each for each in classes if issubclass(each, abi.Struct) and each is not abi.Struct]
     return abi.header(
         structs=[*step_table.STRUCTS, TensorMap, *(each for each in declared if not issubclass(each, Params))],

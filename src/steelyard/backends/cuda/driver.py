@@ -122,6 +122,8 @@ class _Function(NamedTuple):
 class Session:
     """One stream on one GPU, with the memory, modules, events and graphs that were made for it."""
 
+    launches_eagerly = True
+
     def __init__(self, cleanup: ExitStack, uuid: str | None, sleeps: bool = False) -> None:
         """One that `sleeps` gives its core up while it waits for an event, and wakes a little later for it."""
         assert uuid, "a CUDA back end is made by `Device.new_backend`, which names its GPU"

@@ -14,12 +14,12 @@ from steelyard.backends.backend import Read
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.expert_guests import GuestFetcher
-from steelyard.backends.cuda.graphs import BoundCall
 from steelyard.backends.cuda.launch import EachBatch, FetchGuests, Launch, Shape
 from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.ops.moe_offload import STATE, Handoff, find_batch
 from steelyard.backends.cuda.restore import Ends, Restorer
 from steelyard.backends.cuda.weights import measure_magnitude
+from steelyard.backends.gpu.graphs import BoundCall
 from steelyard.backends.layout import Holds
 from steelyard.backends.offload.expert_cache import Copy, ExpertCache, Move
 from steelyard.backends.offload.host_experts import HostExperts

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.driver import Session
-from steelyard.backends.cuda.graphs import BoundCall
 from steelyard.backends.cuda.launch import Shape
 from steelyard.backends.cuda.ops.moe_offload import GUEST_EXPERTS, guests_of, most_guests
 from steelyard.backends.cuda.restore import Ends, Restorer
+from steelyard.backends.gpu.graphs import BoundCall
 from steelyard.backends.offload import experts
 from steelyard.backends.offload.experts import Section
 from steelyard.backends.offload.host_experts import HostExperts

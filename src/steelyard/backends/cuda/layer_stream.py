@@ -11,10 +11,10 @@ import numpy as np
 from steelyard.backends.cpu.backend import CpuBackend
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.driver import Session
-from steelyard.backends.cuda.graphs import BoundCall, BoundOp
 from steelyard.backends.cuda.kept import tilings
 from steelyard.backends.cuda.launch import Launch, Shape
 from steelyard.backends.cuda.restore import Ends, Restorer
+from steelyard.backends.gpu.graphs import BoundCall, BoundOp
 from steelyard.backends.layout import Key
 from steelyard.backends.offload import streaming
 from steelyard.backends.offload.experts import sections

@@ -6,9 +6,9 @@ from steelyard.backends.cuda import transpose, weights
 from steelyard.backends.cuda.buckets import SMALL_M_ROWS, buckets_up_to
 from steelyard.backends.cuda.common import act_order, hadamard
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.fusion import fused_calls
-from steelyard.backends.cuda.graph_shapes import decode_shapes, joins_head, mixed_shapes
 from steelyard.backends.cuda.launch import Call
+from steelyard.backends.gpu.fusion import fused_calls
+from steelyard.backends.gpu.graph_shapes import decode_shapes, joins_head, mixed_shapes
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
 from steelyard.backends.offload import streaming
 from steelyard.spec.formats import F32, Format

@@ -21,7 +21,7 @@ from steelyard.backends.cuda.common.structs import (
 )
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call, Launch, Params, ceil_div
-from steelyard.backends.cuda.ops.moe_product import GATED_ACTIVATIONS
+from steelyard.backends.gpu.structs import GATED_ACTIVATIONS
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf, Range, Rows
 from steelyard.spec import ops

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from steelyard.backends.cuda.common import staged_operand
 from steelyard.backends.cuda.common.structs import OperandForm
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.fusion import Fusion, WideRule
 from steelyard.backends.cuda.ops import linear_wgmma
 from steelyard.backends.cuda.ops.project_rope import projected_for_rope
+from steelyard.backends.gpu.fusion import Fusion, WideRule
 from steelyard.spec import ops
 
 _HEAD_SIZE = 128  # a piece of the product holds whole heads of this size

@@ -22,9 +22,9 @@ from steelyard.backends.cuda.common.structs import (
 )
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import FLOAT_TYPES
-from steelyard.backends.cuda.fusion import Fusion, Rule
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params, ceil_div
 from steelyard.backends.cuda.ops.linear_wgmma import gate_limit
+from steelyard.backends.gpu.fusion import Fusion, Rule
 from steelyard.spec import ops, weights
 from steelyard.spec.formats import F16, F32
 from steelyard.spec.ops import Buffer

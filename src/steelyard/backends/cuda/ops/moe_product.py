@@ -4,15 +4,14 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from steelyard.backends.abi import I32, Float, Struct
-from steelyard.backends.cuda.common.structs import ACTIVATIONS, Activation, Linear, Operand
+from steelyard.backends.cuda.common.structs import Activation, Linear, Operand
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import instantiated
 from steelyard.backends.cuda.ops.moe_pairs import RESULTS
+from steelyard.backends.gpu.structs import GATED_ACTIVATIONS
 from steelyard.spec import ops
 from steelyard.spec.ops import Buffer
 from steelyard.spec.weights import Weight
-
-GATED_ACTIVATIONS = ACTIVATIONS | {"offset_swiglu": Activation.OFFSET_SWIGLU}
 
 
 class Factors(IntEnum):

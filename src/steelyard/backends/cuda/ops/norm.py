@@ -28,8 +28,8 @@ from steelyard.backends.cuda.common.structs import (
     VoidPtr,
 )
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.fusion import Fusion, Rule
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
+from steelyard.backends.gpu.fusion import Fusion, Rule
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Fields, Maybe, Rows
 from steelyard.spec import ops

@@ -8,8 +8,8 @@ from steelyard.backends.abi import I32, Length, Struct
 from steelyard.backends.cuda.common import small_m
 from steelyard.backends.cuda.common.structs import ConstIntPtr, FloatPtr, Linear, Operand
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.fusion import Fusion, Rule
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params, ceil_div
+from steelyard.backends.gpu.fusion import Fusion, Rule
 from steelyard.spec import ops
 from steelyard.spec.formats import FLOATS
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from steelyard.backends.abi import I32, Struct
 from steelyard.backends.cuda.common.structs import ROW_GROUP, ConstFloatPtr, FloatPtr, Matrix, Norm, VoidPtr
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.fusion import Fusion, Rule
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params, ceil_div
 from steelyard.backends.cuda.ops.embed import TABLE
 from steelyard.backends.cuda.ops.gated_streams import GATE_SUMS, GATE_SUMS_PITCH
+from steelyard.backends.gpu.fusion import Fusion, Rule
 from steelyard.spec import ops
 from steelyard.spec.weights import Linear
 

@@ -7,11 +7,10 @@ launches. It is a function under `@Rule` or `@WideRule` in a module of `ops`.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.launch import Call
+from steelyard.backends.gpu.context import GpuContext
 from steelyard.spec.ops import Op
 
 _LOOKAHEAD = 6  # ops that a rule sees
@@ -19,27 +18,27 @@ _LOOKAHEAD = 6  # ops that a rule sees
 
 class Fusion(NamedTuple):
     ops: int  # how many it does
-    calls: list[Call]
+    calls: list[Any]  # of its back end's kind, as the context is
 
 
 @dataclass(frozen=True)
 class Rule:
     """Given some ops in order, it fuses the first few, or gives None."""
 
-    fuse: Callable[[Context, Sequence[Op]], Fusion | None]
+    fuse: Callable[[Any, Sequence[Op]], Fusion | None]
 
 
 @dataclass(frozen=True)
 class WideRule:
     """The same for a step of more tokens, where a pass over memory is saved. It is given the bucket."""
 
-    fuse: Callable[[Context, Sequence[Op], int], Fusion | None]
+    fuse: Callable[[Any, Sequence[Op], int], Fusion | None]
 
 
-_found = WeakKeyDictionary[Context, dict[int, dict[Op, list[Call]]]]()
+_found = WeakKeyDictionary[GpuContext, dict[int, dict[Op, list[Any]]]]()
 
 
-def fused_calls(ctx: Context, modules: Sequence[ModuleType], bucket: int) -> dict[Op, list[Call]]:
+def fused_calls(ctx: GpuContext, modules: Sequence[ModuleType], bucket: int) -> dict[Op, list[Any]]:
     """The ops that the modules' rules take, with their calls. The last op of a fusion has them all."""
     found = _found.setdefault(ctx, {})
     if bucket not in found:
@@ -51,8 +50,8 @@ def fused_calls(ctx: Context, modules: Sequence[ModuleType], bucket: int) -> dic
 
 
 def _fuse(
-    ctx: Context, rules: Sequence[Rule | WideRule], ops: Sequence[Op], bucket: int
-) -> Iterator[tuple[Op, list[Call]]]:
+    ctx: GpuContext, rules: Sequence[Rule | WideRule], ops: Sequence[Op], bucket: int
+) -> Iterator[tuple[Op, list[Any]]]:
     index = 0
     while index < len(ops):
         following = ops[index : index + _LOOKAHEAD]

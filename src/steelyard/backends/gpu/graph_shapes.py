@@ -1,4 +1,4 @@
-"""The shapes of step that are captured as CUDA graphs. A step replays the smallest of its kind that has its rows.
+"""The shapes of step that are captured as graphs. A step replays the smallest of its kind that has its rows.
 
 They are finer than the buckets, since cuBLAS and kernels with a block for each row pay for padding. They are no finer
 than that needs, since each graph takes memory on the device. A step past the largest is launched without one.
@@ -6,7 +6,7 @@ than that needs, since each graph takes memory on the device. A step past the la
 
 from collections.abc import Sequence
 
-from steelyard.backends.cuda.launch import Shape
+from steelyard.backends.gpu.launch import Shape
 from steelyard.backends.step_table import DECODE_SPAN_ROWS
 from steelyard.spec.ops import AllGather
 from steelyard.spec.program import Program
@@ -33,11 +33,11 @@ def decode_shapes(limits: Limits) -> list[Shape]:
     ]
 
 
-def mixed_shapes(limits: Limits) -> list[Shape]:
-    """For any other step."""
-    most = limits.rows if limits.sequences >= _BUSY_SEQUENCES else min(limits.rows, _SHORT_PROMPT)
+def mixed_shapes(limits: Limits, complete: bool = False) -> list[Shape]:
+    """For any other step. Only a `complete` list is sure to have a shape for the longest."""
+    most = limits.rows if complete or limits.sequences >= _BUSY_SEQUENCES else min(limits.rows, _SHORT_PROMPT)
     shapes = []
-    for rows in _up_to(_MIXED_ROWS, most):
+    for rows in _up_to((*_MIXED_ROWS, most) if complete else _MIXED_ROWS, most):
         spans = min(rows, limits.sequences)
         shapes.append(Shape(rows, spans, longest_span=rows, decode_rows=min(rows, limits.outputs), prefill_spans=spans))
     return shapes

@@ -1,4 +1,4 @@
-"""CUDA graphs: capturing them, and choosing the one that replays a step.
+"""CUDA graphs and Vulkan command buffers, both called graphs here: capturing them, and choosing one for a step.
 
 A pass is cut where its ops turn from the step's rows to its outputs. Each piece has its own graphs, so a long prompt
 with one output runs the head at one row. A graph's grids, and the rows of its collectives, are upper bounds. All ranks
@@ -9,16 +9,22 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from steelyard.backends.cuda.buckets import UNBOUNDED, bucket_of
-from steelyard.backends.cuda.driver import Session
-from steelyard.backends.cuda.graph_shapes import decode_shapes, head_shapes, mixed_shapes
-from steelyard.backends.cuda.launch import Shape
+from steelyard.backends.gpu.buckets import UNBOUNDED, bucket_of
+from steelyard.backends.gpu.graph_shapes import decode_shapes, head_shapes, mixed_shapes
+from steelyard.backends.gpu.launch import Shape
 from steelyard.spec.ops import Rows
 from steelyard.spec.state import Limits
 
 BoundCall = Callable[[Shape], None]
+
+
+class Session(Protocol):
+    launches_eagerly: bool  # it can launch a step op by op, and so needs no graph for the rarer shapes
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` launches, and return a function that replays it."""
 
 
 class BoundOp(NamedTuple):
@@ -56,7 +62,8 @@ class _Piece:
         self._ops = ops
         self._is_head = ops[0].rows is Rows.OUTPUT
         self._decode = _Ladder(session, ops, head_shapes(limits) if self._is_head else decode_shapes(limits))
-        self._mixed = self._decode if self._is_head else _Ladder(session, ops, mixed_shapes(limits))
+        mixed = mixed_shapes(limits, complete=not session.launches_eagerly)
+        self._mixed = self._decode if self._is_head else _Ladder(session, ops, mixed)
 
     def launch(self, step: Shape, outputs: Shape) -> None:
         shape = outputs if self._is_head else step
