@@ -9,12 +9,14 @@ import torch
 
 import steelyard
 from steelyard.errors import BadUsage, Refused, Unreadable
-from support import tiny
+from steelyard.spec.program import Offload
+from support import mtp, tiny
 from support.command import steelyard as command
 from support.lora import ATTENTION, EVERY_LINEAR, Lora
-from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_matches
+from support.oracle import BOUNDS, QUANTIZED_BOUND, assert_matches, assert_replies
 
 PROMPT = tiny.tokens(70)
+GREEDY = {"max_tokens": 12, "temperature": 0, "logprobs": True}
 DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
@@ -125,6 +127,30 @@ def test_an_adapter_goes_with_drafts_and_ranks(asked, model, base, tmp_path):
     lora = Lora(model)
     adapter = lora.save_gguf(tmp_path / "lora.gguf")
     assert_matches(base, lora.merged, "cpu", BOUNDS["cpu"], PROMPT, adapter=adapter, **asked)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_the_default_prediction_layer_drafts_for_an_adapter(device, tmp_path):
+    predicting = mtp.randomised("qwen3_5_text")
+    base = predicting.save(tmp_path / "base")
+    lora = Lora(predicting.target.requires_grad_(False), modules=(*EVERY_LINEAR, "in_proj_qkv", "out_proj"))
+    prompts = [list(range(70)), list(range(90, 99))]
+    with steelyard.load(base, device=device, context=128, batch=2, adapter=lora.save(tmp_path / "lora")) as engine:
+        assert_replies(lora.merged, prompts, engine.generate(prompts, **GREEDY))
+        assert_replies(predicting.target, prompts, engine.generate(prompts, adapter=False, **GREEDY))
+        assert engine.core.stats().draft.proposed
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize("offload", [Offload(layers=1), Offload(expert_slots=2)], ids=["layers", "experts"])
+def test_an_adapter_goes_with_offloading(device, offload, tmp_path):
+    model = tiny.build("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    lora = Lora(model, modules=ATTENTION)
+    base = tiny.save(model, tmp_path / "base")
+    adapter = lora.save(tmp_path / "lora")
+    with steelyard.load(base, device=device, context=128, adapter=adapter, offload=offload) as engine:
+        assert_replies(lora.merged, [PROMPT], engine.generate([PROMPT], **GREEDY))
+        assert_replies(model, [PROMPT], engine.generate([PROMPT], adapter=False, **GREEDY))
 
 
 def test_the_plan_has_the_adapters_stored_bytes_and_one_base(base, two):

@@ -99,6 +99,7 @@ class Engine:
         dimensions: int | None = None,
         truncate: bool = False,
         prompt_name: str | None = None,
+        adapter: AdapterChoice = None,
     ) -> NDArray[np.float32]:
         """A row for each text or list of token ids; or, for a single string, its vector.
 
@@ -109,17 +110,19 @@ class Engine:
         width = retriever.dimensions(dimensions)
         encoded = list(retriever.texts([texts] if isinstance(texts, str) else texts, truncate, prompt_name))
         vectors = np.empty((len(encoded), width), np.float32)
-        for index, pooled in enumerate(self._pooled(encoded)):
+        for index, pooled in enumerate(self._pooled(encoded, adapter)):
             vectors[index] = retriever.vector(pooled, width)
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False, adapter: AdapterChoice = None
+    ) -> NDArray[np.float32]:
         """A score for each document, in the order given. The higher it is, the better it answers the query."""
         self._check_ready("rerank")
         if isinstance(documents, str):
             raise BadUsage("documents must be a list of texts, not one text")
         encoded = list(self._retriever.pairs(query, documents, truncate))
-        return np.array([self._retriever.score(pooled) for pooled in self._pooled(encoded)], np.float32)
+        return np.array([self._retriever.score(pooled) for pooled in self._pooled(encoded, adapter)], np.float32)
 
     def close(self) -> None:
         self.core.close()
@@ -148,8 +151,8 @@ class Engine:
             raise BadUsage("the engine is closed")
         self._loaded.text_processor.require(task)
 
-    def _pooled(self, encoded: Sequence[Encoded]) -> Iterator[NDArray[np.float32]]:
-        group = RequestGroup(len(encoded))
+    def _pooled(self, encoded: Sequence[Encoded], adapter: AdapterChoice) -> Iterator[NDArray[np.float32]]:
+        group = RequestGroup(len(encoded), adapter=adapter_number(adapter, self.plan.adapters))
         at_once = _QUEUED_STEPS * self.core.limits.sequences
         for first in range(0, len(encoded), at_once):
             some = encoded[first : first + at_once]

@@ -1,12 +1,15 @@
 """The check of a LoRA adapter against its base model, and the model that the two make together."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from steelyard.blocks.decoder import Decoder
+from steelyard.blocks.pooling import EmbeddingHead
 from steelyard.checkpoint.adapter_files import factor_names, modules_of, scale_of
 from steelyard.checkpoint.expected import Matcher
 from steelyard.checkpoint.join import Model, listed
+from steelyard.checkpoint.retrieval import MODULES, Recipe, with_recipe
 from steelyard.checkpoint.stored import Checkpoint
 from steelyard.errors import Refused
 from steelyard.models import describe, gguf_dialect
@@ -43,6 +46,7 @@ def join_adapter(checkpoint: Checkpoint, base: Model, number: int) -> Adapter:
     """Raises `Refused` for an adapter that is not whole, is not for this base, or adapts what cannot be adapted."""
     if checkpoint.table.damage:
         raise Refused("\n".join(checkpoint.table.damage))
+    _refuse_another_recipe(checkpoint, base)
     matrix_of = _matrix_finder(checkpoint, base)
     adaptable = _adaptable(base)
     crosses = checkpoint.gguf != base.checkpoint.gguf
@@ -64,7 +68,7 @@ def join_adapter(checkpoint: Checkpoint, base: Model, number: int) -> Adapter:
                 formats[weight] = format
 
     unused = [name for name in matcher.unclaimed if _TOWERS.search(name)]
-    _refuse_differences(checkpoint, base, matcher, unused)
+    _refuse_differences(checkpoint, base, matcher, [*unused, *_never_run(checkpoint, base)])
     if not updates:
         raise Refused(f"{checkpoint.name} adapts nothing of the text model")
     turned = frozenset(update.b.name for name, update in updates.items() if crosses and _TURNED.search(name))
@@ -75,6 +79,29 @@ def join_adapter(checkpoint: Checkpoint, base: Model, number: int) -> Adapter:
         [f"{checkpoint.name} has {len(unused):,} tensors for images or sound, which are not used"] if unused else [],
         adapts_tower=bool(unused),
     )
+
+
+def _refuse_another_recipe(adapter: Checkpoint, base: Model) -> None:
+    """`sentence-transformers` saves its own files beside an adapter, but it is the base's that are followed."""
+    if adapter.gguf or not adapter.files.holds(MODULES):
+        return
+    own = _making_of_vectors(*with_recipe(adapter, base.decoder, base.config))
+    for what, of_base in _making_of_vectors(base.decoder, base.recipe).items():
+        if own[what] != of_base:
+            raise Refused(
+                f"the {what} of {adapter.name} is {own[what]!r:.60}, and that of {base.checkpoint.name} is "
+                f"{of_base!r:.60}; merge the adapter into its base"
+            )
+
+
+def _making_of_vectors(decoder: Decoder, recipe: Recipe | None) -> dict[str, object]:
+    recipe = recipe or Recipe()
+    return {
+        "pooling": decoder.head.pooling if isinstance(decoder.head, EmbeddingHead) else "none",
+        "normalizing": recipe.normalizes,
+        "default prompt": recipe.default_prompt,
+        "truncate_dim": recipe.dimensions or decoder.embedding.width,
+    }
 
 
 def _matrix_finder(adapter: Checkpoint, base: Model) -> Callable[[str], Weight | None]:
@@ -94,6 +121,14 @@ def _matrix_finder(adapter: Checkpoint, base: Model) -> Callable[[str], Weight |
     if (made_for := adapter.settings.get("general.architecture")) != architecture:
         raise Refused(f"{adapter.name} was made for {made_for!r:.60}, and {base.checkpoint.name} is {architecture!r}")
     return lambda module: by_name.get(f"{module}.weight")
+
+
+def _never_run(adapter: Checkpoint, base: Model) -> Iterator[str]:
+    """The factors of modules that no result passes through, such as the pooler of a BERT that embeds."""
+    for module in modules_of(adapter):
+        name = f"{module.removeprefix('base_model.model.')}.weight"
+        if any(re.search(pattern, name) for pattern in base.decoder.ignored):
+            yield from factor_names(adapter, module)
 
 
 def _adaptable(base: Model) -> set[Weight]:
