@@ -11,6 +11,9 @@ from steelyard.planner.options import Options
 from support.downloads import download_failed
 from support.locks import locked
 from support.tiers import thinned_out
+from support.vulkan import IN_SHARED_TESTS
+
+pytest_plugins = ["support.vulkan"]
 
 gc.set_threshold(100_000)  # or each large header has the collector walk all of torch and transformers, many times
 
@@ -47,12 +50,12 @@ def pytest_runtest_setup(item):
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
-@pytest.fixture(params=["reference", "cpu", CUDA])
+@pytest.fixture(params=["reference", "cpu", CUDA, *IN_SHARED_TESTS])
 def device(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", CUDA])
+@pytest.fixture(params=["cpu", CUDA, *IN_SHARED_TESTS])
 def fast_device(request):
     return request.param
 

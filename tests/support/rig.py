@@ -76,7 +76,8 @@ class Rig:
     def open(self, device, results, limits, cache_format=F16, threads=2, shard=None, offload=None, communicator=None):
         trace = self.finish(*results)
         program = Program(trace, self.formats, cache_format, limits, shard or ShardPosition(), offload or Offload())
-        assert REGISTRIES[device].missing(program) == []
+        missing = REGISTRIES[device].missing(program)
+        assert not missing, missing[0]
         found = find_device(Options(device, threads=threads), only_planning=True)
         backend = found.new_backend(program, lay_out(program, REGISTRIES[device]))
         backend.device_communicator = communicator

@@ -25,6 +25,7 @@ class DeviceQuery:
     local_rank: int
     threads: int
     only_planning: bool  # nothing will be loaded, so the driver need not be started
+    automatic: bool = False  # the user named no device
 
 
 @dataclass(frozen=True)

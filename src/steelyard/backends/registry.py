@@ -5,11 +5,13 @@ from steelyard.backends.cuda.platform import CudaPlatform
 from steelyard.backends.kernel import KernelRegistry
 from steelyard.backends.platform import Platform
 from steelyard.backends.reference.platform import ReferencePlatform
+from steelyard.backends.vulkan.platform import VulkanPlatform
 
 # Slowest first: `--device auto` takes the last that can be used.
 _ALL = (
     ReferencePlatform(),
     CpuPlatform(),
+    VulkanPlatform(),
     CudaPlatform(),
 )
 

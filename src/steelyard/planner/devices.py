@@ -87,7 +87,7 @@ def find_device(options: Options, *, only_planning: bool = False) -> Device:
 
     env = DistributedEnv.among(options.topology.ranks)
     threads = options.threads or max(1, host_resources.available_threads() // env.local_ranks)
-    query = DeviceQuery(env.local_ranks, env.local_rank, threads, only_planning)
+    query = DeviceQuery(env.local_ranks, env.local_rank, threads, only_planning, automatic=name == "auto")
     if name != "auto":
         platform = PLATFORMS[name]
         found = platform.discover(query) or LocalDevice("no GPU", 0, obstacles=(platform.absent,))

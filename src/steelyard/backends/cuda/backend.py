@@ -27,7 +27,7 @@ from steelyard.backends.cuda.precision import choose_precision
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.cuda.upload import sort_matrices, upload_weights
 from steelyard.backends.gpu.graph_shapes import joins_head
-from steelyard.backends.gpu.graphs import BoundCall, BoundOp, Segment, enqueue
+from steelyard.backends.gpu.graphs import BoundCall, BoundOp, Segment, enqueue, shapes_of
 from steelyard.backends.layout import RESULTS, STEP, Layout, Region
 from steelyard.backends.offload.streaming import STREAMED, streamed_ops
 from steelyard.backends.reference.decode import decode
@@ -159,17 +159,11 @@ class CudaBackend(Backend):
             for ops in dict(chain(*(cuts for name, cuts in self._cuts.items() if name != STREAMED)))
         }
 
-    def _shapes(self, step: Step) -> tuple[Shape, Shape]:
-        """The shapes for ops that follow a step's tokens, and for those that follow its outputs."""
-        kinds = self._sections.span_kinds(step)
-        shape = Shape(step.rows, len(step.spans), kinds.longest_span, kinds.decode_rows, kinds.prefill_spans)
-        return shape, Shape(len(step.outputs))
-
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
         session = self._session
         regions = self.layout.regions
         lane = next(self._lanes)
-        shapes = self._shapes(step)
+        shapes = shapes_of(step, self._sections)
         outputs = len(step.outputs)
         samples = step.pass_name in self.program.trace.samplers
         session.enter()
@@ -252,7 +246,7 @@ class CudaBackend(Backend):
     def time_ops(self, step: Step, groups: Sequence[Sequence[int]]) -> list[float]:
         """Time each group as a graph of its own, because events between ops would stop them overlapping."""
         self.run(step)
-        shapes = self._shapes(step)
+        shapes = shapes_of(step, self._sections)
 
         def time(ops: Sequence[BoundOp]) -> float:
             captured = all(step.rows <= op.graph_rows for op in ops)

@@ -1,10 +1,6 @@
 """Weights from their files to the device, piece by piece."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,19 +15,11 @@ from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch, Shape
 from steelyard.backends.cuda.transpose import pieces_of, transpose, transposed_parts
 from steelyard.backends.cuda.weights import PIECE_BYTES, STAGING, repack
+from steelyard.backends.gpu.upload import READERS, Piece, send_pieces
 from steelyard.backends.matrices import Stack
 from steelyard.spec.weights import Weight
 
-_READERS = 4  # one thread copies from the file cache at a fraction of the link's speed
-
-
-@dataclass(frozen=True)
-class _Piece:
-    weight: Weight
-    offset: int
-    nbytes: int
-    destination: int
-    repack: Launch | None = None  # which takes it from the staging region
+_Piece = Piece[int, Launch]  # its destination is an address
 
 
 def _pieces(ctx: Context) -> Iterator[_Piece]:
@@ -42,7 +30,7 @@ def _pieces(ctx: Context) -> Iterator[_Piece]:
         if stack and is_repacked(ctx.program.formats[weight]):
             staged_bytes = stack.code_bytes
             for piece in stack.pieces(PIECE_BYTES, ROW_GROUP):
-                yield _Piece(weight, *stack.extent(piece), ctx.address(STAGING), repack(ctx, weight, piece))
+                yield Piece(weight, *stack.extent(piece), ctx.address(STAGING), repack(ctx, weight, piece))
         for start, part in transposed_parts(stack) if stack else ():
             yield from _unchanged(ctx, weight, staged_bytes, start)
             yield from _transposed(ctx, weight, start, part)
@@ -52,7 +40,7 @@ def _pieces(ctx: Context) -> Iterator[_Piece]:
 
 def _unchanged(ctx: Context, weight: Weight, start: int, end: int) -> Iterator[_Piece]:
     for offset in range(start, end, PIECE_BYTES):
-        yield _Piece(weight, offset, min(PIECE_BYTES, end - offset), ctx.address(weight) + offset)
+        yield Piece(weight, offset, min(PIECE_BYTES, end - offset), ctx.address(weight) + offset)
 
 
 def _transposed(ctx: Context, weight: Weight, start: int, part: Stack) -> Iterator[_Piece]:
@@ -60,33 +48,24 @@ def _transposed(ctx: Context, weight: Weight, start: int, part: Stack) -> Iterat
     for piece in pieces_of(part):
         offset, nbytes = part.extent(piece)
         launch = transpose(part, piece, staging, ctx.address(weight) + start)
-        yield _Piece(weight, start + offset, nbytes, staging, launch)
+        yield Piece(weight, start + offset, nbytes, staging, launch)
 
 
 def upload_weights(session: Session, ctx: Context, reader: Callable[[Weight], Read]) -> None:
     """Read pieces into pinned slots on several threads, and copy each to the device in turn."""
     pieces = list(_pieces(ctx))
-    reader = lru_cache(1)(reader)
     session.load(piece.repack.kernel for piece in pieces if piece.repack)
     size = max(piece.nbytes for piece in pieces)
-    with session.pinned(_READERS * size) as pinned, ThreadPoolExecutor(_READERS) as pool:
-        slots = pinned.reshape(_READERS, size)
-        reads: deque[Future[None]] = deque()
+    with session.pinned(READERS * size) as pinned:
+        slots = pinned.reshape(READERS, size)
 
-        def start_reading(index: int) -> None:
-            if index < len(pieces):
-                piece = pieces[index]
-                reads.append(pool.submit(reader(piece.weight), piece.offset, slots[index % _READERS, : piece.nbytes]))
-
-        for index in range(_READERS):
-            start_reading(index)
-        for index, piece in enumerate(pieces):
-            reads.popleft().result()
-            session.upload(piece.destination, slots[index % _READERS].ctypes.data, piece.nbytes)
+        def send(piece: _Piece, slot: int) -> None:
+            session.upload(piece.destination, slots[slot].ctypes.data, piece.nbytes)
             if piece.repack:
                 session.bind(piece.repack)(Shape(0))
             session.wait()
-            start_reading(index + _READERS)
+
+        send_pieces(pieces, reader, slots, send)
 
 
 def sort_matrices(session: Session, ctx: Context) -> None:

@@ -14,6 +14,8 @@ from typing import NamedTuple, Protocol
 from steelyard.backends.gpu.buckets import UNBOUNDED, bucket_of
 from steelyard.backends.gpu.graph_shapes import decode_shapes, head_shapes, mixed_shapes
 from steelyard.backends.gpu.launch import Shape
+from steelyard.backends.step import Step
+from steelyard.backends.step_table import StepTable
 from steelyard.spec.ops import Rows
 from steelyard.spec.state import Limits
 
@@ -31,6 +33,13 @@ class BoundOp(NamedTuple):
     rows: Rows  # which count it follows
     calls: dict[int, list[BoundCall]]  # for each bucket
     graph_rows: int = UNBOUNDED  # the most with which a graph can hold them
+
+
+def shapes_of(step: Step, sections: StepTable) -> tuple[Shape, Shape]:
+    """The shapes for ops that follow a step's tokens, and for those that follow its outputs."""
+    kinds = sections.span_kinds(step)
+    shape = Shape(step.rows, len(step.spans), kinds.longest_span, kinds.decode_rows, kinds.prefill_spans)
+    return shape, Shape(len(step.outputs))
 
 
 def enqueue(ops: Sequence[BoundOp], step: Shape, outputs: Shape) -> None:

@@ -1,0 +1,24 @@
+"""The `vulkan` back end, as the planner sees it."""
+
+from typing import TYPE_CHECKING
+
+from steelyard.backends.platform import DeviceQuery, LocalDevice, Platform
+from steelyard.backends.vulkan.registry import VulkanRegistry
+
+if TYPE_CHECKING:
+    from steelyard.backends.backend import Backend
+
+
+class VulkanPlatform(Platform):
+    kernels = VulkanRegistry()
+    label = "Vulkan"
+
+    def discover(self, query: DeviceQuery) -> LocalDevice | None:
+        from steelyard.backends.vulkan.discovery import choose_device
+
+        return None if query.automatic else choose_device(query)
+
+    def backend_class(self) -> "type[Backend]":
+        from steelyard.backends.vulkan.backend import VulkanBackend
+
+        return VulkanBackend

@@ -1,0 +1,41 @@
+"""The Vulkan back end as a plan sees it, and the lowering of an op through its kernel."""
+
+from collections.abc import Iterable
+
+from steelyard.backends.gpu.buckets import buckets_up_to
+from steelyard.backends.gpu.fusion import fused_calls
+from steelyard.backends.kernel import MIB, KernelRegistry
+from steelyard.backends.vulkan.context import Context
+from steelyard.backends.vulkan.launch import Launch
+from steelyard.spec.formats import Format
+from steelyard.spec.ops import Op
+from steelyard.spec.program import Program, Space
+
+
+class VulkanRegistry(KernelRegistry):
+    name = "vulkan"
+    package = "steelyard.backends.vulkan.ops"
+    space = Space.DEVICE
+    chunk = 1024
+    sparse_chunk = 2048
+    shared_chunk = 128
+    shared_seconds = 0.032
+    operand_bytes = 4
+
+    def lower(self, ctx: Context, op: Op) -> dict[int, list[Launch]]:
+        """An op's launches, for each bucket that the program's limits allow."""
+        return {bucket: list(self._lower(ctx, op, bucket)) for bucket in buckets_up_to(ctx.program.capacity(op.rows))}
+
+    def _lower(self, ctx: Context, op: Op, bucket: int) -> Iterable[Launch]:
+        if op in (fused := fused_calls(ctx, self.modules, bucket)):
+            return fused[op]
+        return self.kernels[type(op)].lower(ctx, op, bucket)
+
+    def runtime_bytes(self, program: Program) -> int:
+        return 256 * MIB
+
+    def host_runtime_bytes(self, program: Program) -> int:
+        return 768 * MIB
+
+    def arithmetic(self, format: Format) -> str:
+        return "bf16"
