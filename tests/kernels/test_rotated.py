@@ -148,6 +148,6 @@ def test_what_would_skip_the_rotation_is_refused(table):
     rig = Rig()
     x = rig.record.normalize(rig.record.embed(rig.matrix([8, 256], "R8")), rig.norm(256))
     outs = rig.record.project(x, rig.linear(8, 256, "R4"), Linear(rig.matrix([8, 256], "Q4_0")))
-    embedding, mixed = table.missing(Program(rig.finish(*outs), rig.formats, F16, LIMITS))
+    embedding, *_, mixed = table.missing(Program(rig.finish(*outs), rig.formats, F16, LIMITS))
     assert "R8" in embedding
     assert "both rotated and not" in mixed

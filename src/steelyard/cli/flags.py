@@ -28,7 +28,7 @@ model = click.argument("model")
 json = option("--json", is_flag=True, help="Print one JSON object.")
 revision = option("--revision", metavar="REV", help="Hub branch, tag or commit. Default: the cached one, else main.")
 running = _together(
-    option("--device", metavar="NAME", help="auto (default), cpu, cuda or reference."),
+    option("--device", metavar="NAME", help="auto (default), cpu, cuda, vulkan or reference."),
     option("--threads", type=int, metavar="N", help="CPU threads that run the model. Default: one for each core."),
     revision,
 )
@@ -37,7 +37,7 @@ plan = _together(
     option(
         "--device",
         metavar="NAME",
-        help="auto (default), cpu, cuda or reference; for plan also a card, a .toml file, or all.",
+        help="auto (default), cpu, cuda, vulkan or reference; for plan also a card, a .toml file, or all.",
     ),
     option("--memory", metavar="SIZE", help="Budget per rank, such as 24GiB. Default: what is available now."),
     option("--reserve", metavar="SIZE", help="Memory to hold back from the budget, such as 2GiB or 10%."),

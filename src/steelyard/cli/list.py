@@ -35,7 +35,9 @@ class _Fit:
 
 @click.command("list")
 @option("--all", "show_all", is_flag=True, help="Also list the repositories that hold no language model's weights.")
-@option("--device", metavar="NAME", help="To weigh them for: auto (default), cpu, cuda, a card or a .toml file.")
+@option(
+    "--device", metavar="NAME", help="To weigh them for: auto (default), cpu, cuda, vulkan, a card or a .toml file."
+)
 @option("--memory", metavar="SIZE", help="The budget, such as 24GiB. Default: what is available now.")
 @option("--context", metavar="N", help="Tokens that must fit, such as 32k. Default: as many as do.")
 @flags.json

@@ -100,7 +100,9 @@ def prepare(
 def admit(deployment: Deployment, options: Options, command: str, stand_in: StandIn | None = None) -> Prepared:
     """Plan a model for loading on this machine, or raise the reason that it cannot be loaded."""
     if not deployment.device.present:
-        raise BadUsage(f"{options.device} is a card to plan for; to load, use the device auto, cpu, cuda or reference")
+        raise BadUsage(
+            f"{options.device} is a card to plan for; to load, use the device auto, cpu, cuda, vulkan or reference"
+        )
     if not stand_in and options.format:
         raise BadUsage("a format is for a plan or for --random-weights; loading takes weights as they are stored")
     if not stand_in and deployment.model and not deployment.model.stored:

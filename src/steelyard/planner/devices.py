@@ -81,7 +81,9 @@ def find_device(options: Options, *, only_planning: bool = False) -> Device:
     """Find the device that the options ask for. Unless it is `only_planning`, a GPU is tried by starting its driver."""
     name = options.device.lower()
     if name == ALL:
-        raise BadUsage("--device all ranks cards in a plan; to load, use the device auto, cpu, cuda or reference")
+        raise BadUsage(
+            "--device all ranks cards in a plan; to load, use the device auto, cpu, cuda, vulkan or reference"
+        )
     if name not in ("auto", *PLATFORMS):
         return _card_as_device(_named_card(options), options.threads or 1)
 

@@ -104,7 +104,7 @@ def plan_job(
         raise BadUsage(f"the output is {out!r}; it must name a file or a folder")
     device = find_device(options)
     if not device.present:
-        raise BadUsage(f"{options.device} is a card to plan for; use the device auto, cpu, cuda or reference")
+        raise BadUsage(f"{options.device} is a card to plan for; use the device auto, cpu, cuda, vulkan or reference")
     if device.obstacles:
         raise Refused("\n".join(device.obstacles))
     format = format.upper()

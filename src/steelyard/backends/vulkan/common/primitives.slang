@@ -21,8 +21,23 @@ int subgroup() {
 // Vulkan does not promise that a subgroup is a run of SV_GroupIndex, so threads are numbered by their subgroups.
 int thread() { return subgroup() * SUBGROUP + lane(); }
 
-// For shared memory.
-void barrier() { GroupMemoryBarrierWithGroupSync(); }
+// For shared memory. Slang's own barrier does not make writes available, which Vulkan's memory model asks for.
+void barrier() {
+    spirv_asm { OpControlBarrier Workgroup Workgroup AcquireRelease|WorkgroupMemory|MakeAvailable|MakeVisible };
+}
+
+// For device memory through which a workgroup's threads pass values. Plain loads and stores are not ordered by it.
+void memory_barrier() {
+    spirv_asm { OpControlBarrier Workgroup Workgroup AcquireRelease|UniformMemory|WorkgroupMemory|MakeAvailable|MakeVisible };
+}
+
+float load_in_workgroup(float* at) {
+    return spirv_asm { result:$$float = OpLoad $at Aligned|NonPrivatePointer !4 };
+}
+
+void store_in_workgroup(float* at, float value) {
+    spirv_asm { OpStore $at $value Aligned|NonPrivatePointer !4 };
+}
 
 int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
