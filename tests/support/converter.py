@@ -15,7 +15,7 @@ _NEEDED = ("convert_hf_to_gguf.py", "conversion", "gguf-py", "models/templates")
 
 # The tiny models have no tokenizer. All of them are converted in one process, since its imports take seconds.
 _CONVERT_EACH = """
-import json, pathlib, sys, convert_hf_to_gguf as converter
+import json, pathlib, shutil, sys, tempfile, convert_hf_to_gguf as converter
 find = converter.get_model_class
 def without_vocabulary(*arguments, **options):
     kind = find(*arguments, **options)
@@ -26,12 +26,13 @@ converter.get_model_class = without_vocabulary
 for folder in sys.argv[1:]:
     config = json.loads(pathlib.Path(folder, "config.json").read_text())
     vocabulary = config.get("text_config", config)["vocab_size"]
-    tokenizer = pathlib.Path(folder, "tokenizer.json")  # Gemma 3's table is cut to its length
-    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
-    sys.argv += ["--no-nextn"] * ("linear_num_key_heads" in config and "mtp_num_hidden_layers" not in config)
-    tokenizer.write_text(json.dumps({"model": {"vocab": [0] * vocabulary}, "added_tokens": []}))
-    converter.main()
-    tokenizer.unlink()
+    with tempfile.TemporaryDirectory() as parent:  # other tests are reading the folder, so it gets no tokenizer
+        copy = shutil.copytree(folder, pathlib.Path(parent, pathlib.Path(folder).name))
+        tokenizer = copy / "tokenizer.json"  # Gemma 3's table is cut to its length
+        tokenizer.write_text(json.dumps({"model": {"vocab": [0] * vocabulary}, "added_tokens": []}))
+        sys.argv[1:] = [str(copy), "--outtype", "f32", "--outfile", folder + ".gguf"]
+        sys.argv += ["--no-nextn"] * ("linear_num_key_heads" in config and "mtp_num_hidden_layers" not in config)
+        converter.main()
 """
 
 
