@@ -143,9 +143,8 @@ def _contexts(deployment: Deployment, options: Options, kv_share: float) -> list
 
     def is_modest(context: int) -> bool:
         estimator = deployment.estimator(_sized(options, context))
-        (program,) = estimator.programs(context, options.batch)
-        kv_cache = sum(cache.nbytes(program.cache_format, program.limits) for cache in program.trace.caches)
-        return kv_cache <= kv_share * estimator.budget
+        (stage,) = estimator.plan_stages(context, options.batch)
+        return stage.rank.kv_cache <= kv_share * estimator.budget
 
     return list(filter(is_modest, contexts)) or contexts[-1:]
 
