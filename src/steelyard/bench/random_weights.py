@@ -1,6 +1,7 @@
 """Random weights, for timing a model that is not here. Speed depends on shapes and formats, not on meaning."""
 
 import math
+import zlib
 from collections.abc import Callable
 from functools import cache
 
@@ -111,7 +112,6 @@ def random_reader(program: Program) -> Callable[[Weight], Read]:
     """Readers that stand in for a checkpoint's. A weight's bytes are the same in whatever pieces they are read."""
     trace = program.trace
     pool_of = cache(_pool)
-    order = {weight: index for index, weight in enumerate(trace.weights)}
     embeddings = set(trace.matrices) - {matrix for op in trace.ops for matrix in op.matrices}
     decay_rates = {op.decay.rate for op in trace.ops if isinstance(op, GatedDeltaRule | SelectiveScan)}
     multipliers = {op.rule.stored_multipliers for op in trace.ops if isinstance(op, HashNgrams)}
@@ -126,12 +126,13 @@ def random_reader(program: Program) -> Callable[[Weight], Read]:
         if weight in multipliers:  # small ones would hash every n-gram to the same few rows
             std = _MULTIPLIER_STD
         pool = _experts_pool(format, experts_of[weight]) if weight in experts_of else pool_of(format, mean, std)
+        start = zlib.crc32(weight.name.encode()) * format.block_bytes  # by its name, so that a pipeline has the same
 
         def read(offset: int, into: Bytes) -> None:
             into = into.reshape(-1)
             if isinstance(format, Packing):
                 into = _fill_tables(format, weight, std, offset, into)
-            _repeat(pool, offset + 97 * order[weight] * format.block_bytes, into)
+            _repeat(pool, start + offset, into)
 
         return read
 
