@@ -19,6 +19,7 @@ class Features:
     compute_units: int = 32  # a guess, unless the maker's extension tells
     integer_dot: bool = False  # of four packed bytes
     cooperative_matrices: frozenset[MatrixShape] = frozenset()  # of a subgroup: F16 times F16, added to F32
+    half_matrices: frozenset[MatrixShape] = frozenset()  # the same, added to F16
     int8_matrices: frozenset[MatrixShape] = frozenset()  # the same for signed bytes, added to 32 bits
 
     @property

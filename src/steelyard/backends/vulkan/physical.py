@@ -190,6 +190,7 @@ class PhysicalDevice:
             cooperative_matrices=self._matrix_shapes(
                 vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
             ),
+            half_matrices=self._matrix_shapes(vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT16_KHR),
             int8_matrices=self._matrix_shapes(vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR),
         )
 

@@ -4,7 +4,7 @@ from steelyard.backends.abi import I32, Struct
 from steelyard.backends.cuda.common.structs import KvCacheView, Norm, Vector
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, ceil_div
-from steelyard.backends.cuda.ops.rope import Rope, lower_rope
+from steelyard.backends.gpu.rope import Rope, lower_rope
 from steelyard.spec import rope as spec
 from steelyard.spec import weights
 from steelyard.spec.state import PagedCache

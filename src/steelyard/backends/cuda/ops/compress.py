@@ -9,7 +9,7 @@ from steelyard.backends.cuda.common.entry_writing import EntryRecipe
 from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, StepView, Vector
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call, Launch, Params, block_per_row
-from steelyard.backends.cuda.ops.rope import ROPE
+from steelyard.backends.gpu.rope import ROPE
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import Fields, Maybe
 from steelyard.spec import ops

@@ -9,7 +9,7 @@ from steelyard.backends.cuda.common.project_heads import PerHead, project_heads
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call
 from steelyard.backends.cuda.ops.entry_rope import turn_back
-from steelyard.backends.cuda.ops.rope import ROPE
+from steelyard.backends.gpu.rope import ROPE
 from steelyard.backends.kernel import Scratch, kernel
 from steelyard.backends.supports import ANY, Fields, Maybe, Range
 from steelyard.spec import ops

@@ -10,7 +10,7 @@ from steelyard.backends.cuda.common.entry_writing import EntryRecipe, first_turn
 from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, HalfPtr, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, block_per_row, ceil_div
-from steelyard.backends.cuda.ops.rope import ROPE, Rope, lower_rope
+from steelyard.backends.gpu.rope import ROPE, Rope, lower_rope
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Fields, Maybe
 from steelyard.spec import ops, weights

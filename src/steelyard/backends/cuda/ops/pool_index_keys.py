@@ -8,7 +8,7 @@ from steelyard.backends.cuda.common.entry_writing import EntryRecipe
 from steelyard.backends.cuda.common.structs import MAX_PIECES, FloatPtr, Norm, Pieces, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call, Launch, Params
-from steelyard.backends.cuda.ops.rope import ROPE
+from steelyard.backends.gpu.rope import ROPE
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import Each, Fields, Range
 from steelyard.spec import ops

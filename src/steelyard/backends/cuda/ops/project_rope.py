@@ -6,8 +6,8 @@ from steelyard.backends.cuda.common import hadamard, small_m
 from steelyard.backends.cuda.common.structs import FloatPtr, KvCacheView, Linear, Operand, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params
-from steelyard.backends.cuda.ops.rope import Rope, lower_rope
 from steelyard.backends.gpu.fusion import Fusion, Rule
+from steelyard.backends.gpu.rope import Rope, lower_rope
 from steelyard.spec import ops
 from steelyard.spec.formats import BF16, F16
 

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 from steelyard.backends.abi import I32, Float, Struct
-from steelyard.backends.cuda.common.accepts import ANY_KV_CACHE, KV_CACHE, NORM, STEP_ROWS, VECTOR, VECTORIZED
-from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, KvCacheView, Norm, StepView, Vector
+from steelyard.backends.cuda.common.accepts import ANY_KV_CACHE, KV_CACHE, NORM, STEP_ROWS, VECTORIZED
+from steelyard.backends.cuda.common.structs import FloatPtr, KvCacheView, Norm, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
+from steelyard.backends.gpu.rope import ROPE, Rope, lower_rope
 from steelyard.backends.kernel import kernel
 from steelyard.backends.supports import ANY, Each, Fields, Maybe, OneOf
 from steelyard.spec import ops
-from steelyard.spec import rope as spec
-from steelyard.spec.formats import F32
 from steelyard.spec.ops import Buffer
 from steelyard.spec.weights import RmsNorm
 
@@ -19,38 +18,6 @@ _WARPS = 4
 _FEW_ROWS = 64
 _WARP_CHANNELS = 1024  # that a warp of a large step holds in its registers
 _MOST_HEADS_PER_WARP = 8
-
-ROPE = Fields(
-    frequencies=ANY,
-    magnitude=ANY,
-    interleaved=ANY,
-    divisors=Maybe(VECTOR),
-    unturned=ANY,
-    long=Maybe(Fields(trained_context=ANY, frequencies=ANY, divisors=Maybe(VECTOR))),
-)
-
-
-class RopeFactors(Struct):
-    frequencies: ConstFloatPtr
-    divisors: Vector
-
-
-class Rope(Struct):
-    factors: RopeFactors
-    long_factors: RopeFactors  # which has no frequencies without LongRoPE
-    magnitude: Float
-    interleaved: I32
-    pairs: I32  # of channels that are rotated; the rest of a head stays as it is
-
-
-def lower_rope(ctx: Context, rope: spec.Rope) -> Rope:
-    pairs = len(rope.frequencies)
-    factors = RopeFactors(frequencies=ctx.address(rope), divisors=ctx.vector(rope.divisors))
-    struct = Rope(factors=factors, magnitude=rope.magnitude, interleaved=rope.interleaved, pairs=pairs)
-    if rope.long:
-        frequencies = ctx.address(rope) + F32.nbytes(pairs)  # as in `all_frequencies`
-        struct.long_factors = RopeFactors(frequencies=frequencies, divisors=ctx.vector(rope.long.divisors))
-    return struct
 
 
 class Heads(Struct):
