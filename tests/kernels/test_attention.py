@@ -6,35 +6,16 @@ import numpy as np
 import pytest
 
 from steelyard.backends.step import Span, Step
-from steelyard.scheduler.request import Request
-from steelyard.scheduler.windows import SlidingWindowManager
 from steelyard.spec.formats import BF16, CACHE_INT8, F16
 from steelyard.spec.rope import LongRope, Rope, plain_frequencies
 from steelyard.spec.state import Limits, pages_for
+from support.paged import ragged_steps
 from support.rig import Rig
 from support.twins import ROW_COUNTS, error, read_steps, record_attention, twin_results
 from support.weights import stored
 
 # For each step, the rows of each of three sequences.
 RAGGED_ROWS = [(rows, 0, 0) for rows in ROW_COUNTS] + [(1, 1, 1), (1, 130, 40), (5, 1, 20), (1, 1, 1)]
-
-
-def ragged_steps(rng, limits, window):
-    block_tables = rng.permutation(limits.pages).reshape(3, -1).tolist()
-    windows = SlidingWindowManager(limits, window or 1)
-    requests = [Request([sequence] * limits.context, 0) for sequence in range(3)]
-    lengths = [0, 0, 0]
-    for number, counts in enumerate(RAGGED_ROWS):
-        spans = {}
-        for sequence in np.flatnonzero(counts):
-            start = lengths[sequence]
-            lengths[sequence] += counts[sequence]
-            tokens = rng.integers(0, 300, counts[sequence]).tolist()
-            spans[sequence] = Span(tokens, start, block_tables[sequence][: pages_for(lengths[sequence])])
-            windows.allocate(requests[sequence], spans[sequence])
-        for sequence, span in spans.items():
-            windows.commit(requests[sequence], span, lengths[sequence])
-        yield Step(number, list(spans.values()), [])
 
 
 def poison(backend, cache):
@@ -77,7 +58,7 @@ def test_ragged_steps_over_scattered_pages_equal_the_twin(kernels, heads, kv_hea
     cache, out = record_attention(rig, q, k, v, size, rope, norms, window, soft_cap)
 
     limits = Limits(context=1100, sequences=3, rows=513, outputs=16)
-    steps = list(ragged_steps(rig.rng, limits, window))
+    steps = list(ragged_steps(rig.rng, limits, window, RAGGED_ROWS))
     expected = twin_results(rig, [out], steps, limits, cache_format)
     with rig.open(kernels, [out], limits, cache_format) as backend:
         poison(backend, cache)
@@ -99,7 +80,7 @@ def test_values_narrower_than_keys(kernels, heads, kv_heads, size, value_size, c
     cache, out = record_attention(rig, q, k, v, size, rope, window=window, sinks=rig.vector(heads))
 
     limits = Limits(context=1100, sequences=3, rows=513, outputs=16)
-    steps = list(ragged_steps(rig.rng, limits, window))
+    steps = list(ragged_steps(rig.rng, limits, window, RAGGED_ROWS))
     expected = twin_results(rig, [out], steps, limits, cache_format)
     with rig.open(kernels, [out], limits, cache_format) as backend:
         poison(backend, cache)
@@ -122,7 +103,7 @@ def test_sinks_equal_the_twin(kernels, heads, kv_heads, size, format, window, so
     _, out = record_attention(rig, q, k, v, size, rope, window=window, cap=soft_cap, sinks=sinks)
 
     limits = Limits(context=1100, sequences=3, rows=513, outputs=16)
-    steps = list(ragged_steps(rig.rng, limits, window))
+    steps = list(ragged_steps(rig.rng, limits, window, RAGGED_ROWS))
     expected = twin_results(rig, [out], steps, limits)
     with rig.open(kernels, [out], limits) as backend:
         actual = read_steps(backend, [out], steps)

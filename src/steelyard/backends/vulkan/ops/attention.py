@@ -1,0 +1,110 @@
+"""Paged attention: which kernels a step takes, and those that need no cooperative matrices."""
+
+from collections.abc import Iterator
+
+from steelyard.backends.abi import I32
+from steelyard.backends.gpu.structs import FloatPtr
+from steelyard.backends.kernel import Scratch, kernel
+from steelyard.backends.supports import ANY, Fields, Maybe
+from steelyard.backends.vulkan.common import attention
+from steelyard.backends.vulkan.common.accepts import STEP_ROWS, VECTOR
+from steelyard.backends.vulkan.common.attention import Attention, Tile, query_heads
+from steelyard.backends.vulkan.common.kv_cache import KV_CACHE, OCTET
+from steelyard.backends.vulkan.context import Context
+from steelyard.backends.vulkan.launch import Launch, Params, Shape, ceil_div
+from steelyard.backends.vulkan.ops import attention_matrices
+from steelyard.spec import ops
+from steelyard.spec.formats import F32
+from steelyard.spec.program import Program
+from steelyard.spec.state import PAGE
+
+PARTIALS = "attention's splits"
+
+MOST_SPLITS = 64  # of one row's context
+TEAM = 8  # lanes
+
+CONSTANTS = {"MOST_SPLITS": MOST_SPLITS, "TEAM": TEAM}
+
+_FEW_ROWS = 16  # up to which every row attends alone, as if it decoded
+_QUERIES = 8  # whose sums a thread holds
+_WORKGROUPS_A_UNIT = 6  # that keep memory busy
+_MOST_WORKGROUPS = 1024  # that splits are planned for, on any device
+
+
+class AttendParams(Params):
+    function = "attend"
+    op: Attention
+    partials: FloatPtr  # [slot][head], each with its weighted values, their weights' sum, their peak score and padding
+    slots: I32  # that the rows' splits share
+    every_row: I32  # is taken, and not only those that decode
+
+
+class MergeSplitsParams(Params):
+    function = "merge_splits"
+    op: Attention
+    partials: FloatPtr
+    slots: I32
+    every_row: I32
+
+
+def _slots(op: ops.PagedAttention, rows: int, workgroups: int) -> int:
+    wanted = ceil_div(workgroups, Tile(op, _QUERIES).across)
+    return max(rows, min(wanted, rows * MOST_SPLITS))
+
+
+def _scratch(program: Program, op: ops.PagedAttention) -> Iterator[Scratch]:
+    limits = program.limits
+    slots = _slots(op, min(limits.rows, max(limits.outputs, _FEW_ROWS)), _MOST_WORKGROUPS)
+    yield Scratch(PARTIALS, F32.nbytes(slots * query_heads(op) * (op.cache.value_size + 4)))
+
+
+@kernel(
+    ops.PagedAttention,
+    Fields(q=STEP_ROWS, cache=KV_CACHE, scale=ANY, out=STEP_ROWS, soft_cap=ANY, sinks=Maybe(VECTOR), chunked=ANY),
+    _scratch,
+)
+def paged_attention(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterator[Launch]:
+    every_row = bucket <= _FEW_ROWS
+    if not every_row:
+        yield attention_matrices.launch(ctx, op, bucket) or _plain_prefill(ctx, op)
+    yield from _decode(ctx, op, bucket, every_row)
+
+
+def _threads(ctx: Context, op: ops.PagedAttention, tile: Tile) -> int:
+    """A team for each octet of a value and for each query, in whole pages and subgroups."""
+    teams = max(op.cache.value_size // OCTET, tile.rows * tile.heads)
+    step = max(PAGE, ctx.features.subgroup_size)
+    return step * ceil_div(TEAM * teams, step)
+
+
+def _plain_prefill(ctx: Context, op: ops.PagedAttention) -> Launch:
+    tile = Tile(op, _QUERIES)
+    params = AttendParams(op=attention.view(ctx, op), partials=0, slots=0, every_row=False)
+    return Launch(params, tile.prefill_grid(), _threads(ctx, op, tile), tile.defines(ctx) | {"SPLITS": False})
+
+
+def _decode(ctx: Context, op: ops.PagedAttention, bucket: int, every_row: bool) -> Iterator[Launch]:
+    limits = ctx.program.limits
+    tile = Tile(op, _QUERIES, one_row=True)
+    workgroups = min(_WORKGROUPS_A_UNIT * ctx.features.compute_units, _MOST_WORKGROUPS)
+    slots = _slots(op, min(bucket, limits.rows if every_row else limits.outputs), workgroups)
+    given = {"op": attention.view(ctx, op), "partials": ctx.address(PARTIALS), "slots": slots, "every_row": every_row}
+    defines = tile.defines(ctx) | {"SPLITS": True}
+
+    def rows(shape: Shape) -> int:
+        return shape.rows if every_row else shape.decode_rows
+
+    yield Launch(
+        AttendParams(**given),
+        grid=lambda shape: (1, tile.across, slots if rows(shape) else 0),
+        threads=_threads(ctx, op, tile),
+        defines=defines,
+        overlaps=not every_row,
+    )
+    size = ctx.features.subgroup_size
+    yield Launch(
+        MergeSplitsParams(**given),
+        grid=lambda shape: (query_heads(op), rows(shape)),
+        threads=size * ceil_div(op.cache.value_size, size),
+        defines=defines,
+    )
