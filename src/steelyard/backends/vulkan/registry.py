@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from steelyard.backends.gpu.buckets import buckets_up_to
 from steelyard.backends.gpu.fusion import fused_calls
-from steelyard.backends.kernel import MIB, KernelRegistry
+from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
 from steelyard.backends.vulkan.context import Context
+from steelyard.backends.vulkan.formats.repack import staging_scratch
 from steelyard.backends.vulkan.launch import Launch
 from steelyard.spec.formats import Format
 from steelyard.spec.ops import Op
@@ -30,6 +31,9 @@ class VulkanRegistry(KernelRegistry):
         if op in (fused := fused_calls(ctx, self.modules, bucket)):
             return fused[op]
         return self.kernels[type(op)].lower(ctx, op, bucket)
+
+    def common_scratch(self, program: Program) -> Iterable[Scratch]:
+        yield staging_scratch(program)
 
     def runtime_bytes(self, program: Program) -> int:
         return 256 * MIB

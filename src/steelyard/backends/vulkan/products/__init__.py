@@ -1,0 +1,1 @@
+"""Products with weight matrices, which the linear ops, the router and the experts all lower to."""
