@@ -14,16 +14,16 @@ from support.weights import stored
 
 pytestmark = pytest.mark.vulkan
 
-nightly = pytest.mark.nightly
+NIGHTLY = [pytest.mark.slow, pytest.mark.nightly]
 
 
 @pytest.mark.parametrize(
     ("experts", "top_k", "fields"),
     [
-        pytest.param(128, 8, {}, marks=nightly),
-        pytest.param(504, 10, {"renormalize": False, "temperature": 2.0, "gains": True}, marks=nightly),
-        pytest.param(8, 8, {"scoring": "sqrtsoftplus", "correction": True}, marks=nightly),
-        pytest.param(32, 3, {"groups": (4, 2), "group_top_k": 1, "renormalize": False}, marks=nightly),
+        pytest.param(128, 8, {}, marks=NIGHTLY),
+        pytest.param(504, 10, {"renormalize": False, "temperature": 2.0, "gains": True}, marks=NIGHTLY),
+        pytest.param(8, 8, {"scoring": "sqrtsoftplus", "correction": True}, marks=NIGHTLY),
+        pytest.param(32, 3, {"groups": (4, 2), "group_top_k": 1, "renormalize": False}, marks=NIGHTLY),
         (64, 6, {"scoring": "sigmoid", "correction": True, "groups": (8, 3), "scale": 2.5}),
     ],
 )
@@ -44,7 +44,8 @@ def test_routes_equal_the_twins_and_ties_go_to_the_lower_expert(experts, top_k, 
     np.testing.assert_allclose(found[:, 1::2], wanted[:, 1::2], rtol=1e-4)
 
 
-@nightly
+@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize("plain", ["", "1"])
 @pytest.mark.parametrize(("format", "fused"), [("Q4_K", False), ("Q6_K", True), ("R4", False), ("F16", True)])
 def test_experts_equal_the_twin(format, fused, plain, monkeypatch):
@@ -54,7 +55,8 @@ def test_experts_equal_the_twin(format, fused, plain, monkeypatch):
     assert_products(rig, [out], [1, 4, 100])
 
 
-@nightly
+@pytest.mark.slow
+@pytest.mark.nightly
 def test_every_row_takes_the_same_experts():
     rig = Rig()
     out = record_experts(rig, "F16", Axis("experts", 40), np.zeros((513, 40)), 6, 72, 24, True, "gelu_pytorch_tanh")
@@ -78,9 +80,9 @@ _GPT_OSS = {"activation": "offset_swiglu", "limit": 1.5, "interleaved": True}
     ("format", "fields"),
     [
         ("MXFP4-packed", _GPT_OSS),
-        pytest.param("BF16", _GPT_OSS, marks=nightly),
-        pytest.param("F32", {"activation": "silu", "weighs_input": True}, marks=nightly),
-        pytest.param("Q8_0", {"activation": "relu2", "gated": False}, marks=nightly),
+        pytest.param("BF16", _GPT_OSS, marks=NIGHTLY),
+        pytest.param("F32", {"activation": "silu", "weighs_input": True}, marks=NIGHTLY),
+        pytest.param("Q8_0", {"activation": "relu2", "gated": False}, marks=NIGHTLY),
     ],
 )
 def test_experts_with_biases(format, fields):

@@ -36,7 +36,7 @@ def every_matmul(rig, format, width):
     return [*projected, gated, residual]
 
 
-@pytest.mark.parametrize("rows", [1, pytest.param(17, marks=pytest.mark.nightly)])
+@pytest.mark.parametrize("rows", [1, pytest.param(17, marks=[pytest.mark.slow, pytest.mark.nightly])])
 @pytest.mark.sweep
 @pytest.mark.parametrize("format", slow_unless(lambda format: format == "Q6_K", FORMATS))
 def test_each_format_is_decoded(format, rows, monkeypatch):
@@ -52,6 +52,7 @@ def test_every_matmul():
     assert_products(rig, every_matmul(rig, "Q4_K", 256), [1, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.nightly
 @pytest.mark.parametrize("plain", ["", "1"])
 @pytest.mark.parametrize(
@@ -81,6 +82,7 @@ def test_a_rotated_gate_on_both_paths(plain, monkeypatch):
     assert_products(rig, [gated], [1, 40])
 
 
+@pytest.mark.slow
 @pytest.mark.nightly
 @pytest.mark.parametrize("place", range(len(matmul.WIDE_TILINGS)))
 def test_each_tiling_that_the_device_takes(place, monkeypatch):
@@ -93,6 +95,7 @@ def test_each_tiling_that_the_device_takes(place, monkeypatch):
     assert_products(rig, every_matmul(rig, "Q8_0", 160), [150])
 
 
+@pytest.mark.slow
 @pytest.mark.nightly
 def test_a_workgroup_makes_several_passes(monkeypatch):
     monkeypatch.setattr(matvec, "choose_shape", lambda *_, **__: matvec.Shape(64, lanes=16, rows=2, unroll=2, passes=3))
@@ -100,6 +103,7 @@ def test_a_workgroup_makes_several_passes(monkeypatch):
     assert_products(rig, rig.record.project(normed(rig, 1280), rig.linear(50, 1280, "Q4_K")), [1])
 
 
+@pytest.mark.slow
 @pytest.mark.nightly
 @pytest.mark.parametrize("formats", [("Q4_K", "Q6_K", "Q4_K"), ("BF16", "Q8_0", "F32")])
 def test_formats_mix_within_one_op(formats):
@@ -110,6 +114,7 @@ def test_formats_mix_within_one_op(formats):
     assert_products(rig, [*projected, gated], [1, 4, 17])
 
 
+@pytest.mark.slow
 @pytest.mark.nightly
 def test_the_head_takes_the_output_rows():
     rig = Rig()
@@ -117,6 +122,7 @@ def test_the_head_takes_the_output_rows():
     assert_products(rig, logits, [1, 5, 20])
 
 
+@pytest.mark.slow
 @pytest.mark.nightly
 def test_inputs_of_any_size_keep_their_precision_and_nan_spoils_its_own_row():
     rig = Rig()

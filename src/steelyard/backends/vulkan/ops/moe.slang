@@ -26,7 +26,8 @@ KERNEL void sort_pairs() {
         if (thread == 0) next_places[expert] = all_pairs;
         for (uint tile = thread; tile < tiles; tile += THREADS) {
             const uint before = tile * p.tile_tokens;
-            p.tiles[all_tiles + tile] = {int(expert), int(all_pairs + before), min(int(count - before), p.tile_tokens), 0};
+            const int tokens = min(int(count - before), p.tile_tokens);
+            p.tiles[all_tiles + tile] = {int(expert), int(all_pairs + before), tokens, 0};
         }
         all_tiles += tiles;
         all_pairs += count;

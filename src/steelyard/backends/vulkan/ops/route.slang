@@ -52,7 +52,9 @@ void drop_groups(uint thread) {
     for (uint expert = thread; expert < EXPERTS; expert += THREADS) {
         const uint own = expert / GROUP_SIZE;
         uint place = 0;
-        for (uint group = 0; group < EXPERT_GROUPS; group++) place += beats(group_keys[group], group, group_keys[own], own);
+        for (uint group = 0; group < EXPERT_GROUPS; group++) {
+            place += beats(group_keys[group], group, group_keys[own], own);
+        }
         if (place >= p.kept_groups) keys[expert] = 0;
     }
     barrier();

@@ -56,7 +56,9 @@ struct Fetched {
             const uint row = (thread + i * THREADS) / LINE_GROUPS;
             if (BLOCK_ROWS * LINE_GROUPS % THREADS != 0 && row >= BLOCK_ROWS) break;
             const uint first = stage + (TILE_TOKENS + row) * LINE + thread % LINE_GROUPS * (GROUP / 8);
-            [ForceUnroll] for (uint octet = 0; octet < GROUP / 8; octet++) lines[first + octet] = groups[i].halves(octet);
+            [ForceUnroll] for (uint octet = 0; octet < GROUP / 8; octet++) {
+                lines[first + octet] = groups[i].halves(octet);
+            }
         }
     }
 };
@@ -119,7 +121,7 @@ struct Sums {
             }
             [ForceUnroll] for (uint i = 0; i < DOWN; i++) {
                 const uint line = first_token + i * MATRIX_M;
-                const Inputs inputs = Inputs.Load<CoopMatMatrixLayout.RowMajor>(lines, stage + line * LINE + octet, LINE);
+                let inputs = Inputs.Load<CoopMatMatrixLayout.RowMajor>(lines, stage + line * LINE + octet, LINE);
                 [ForceUnroll] for (uint j = 0; j < ALONG; j++) {
                     matrices[i][j] = coopMatMulAdd<float, false>(inputs, weights[j], matrices[i][j]);
                 }

@@ -1,8 +1,8 @@
 // The product for one token or a few, which is bound by memory.
 //
 // `LANES` threads share a row, and take its groups in turn. Each holds `ROWS` rows, and loads `UNROLL` groups of each
-// at once. A workgroup makes `PASSES` over further rows. Quantized weights multiply 8-bit inputs. With `IN_SHARED`, each
-// workgroup brings one token's input into that form itself, norm included, while its first weights are on their way.
+// at once. A workgroup makes `PASSES` over further rows. Quantized weights multiply 8-bit inputs. With `IN_SHARED`,
+// each workgroup brings one token's input into that form itself, norm included, while its first weights are loading.
 #include "products/product.slang"
 
 // With `SUMMED_PAIRS`, the rows of a token's experts are taken as one long row.
@@ -170,8 +170,8 @@ KERNEL void matvec(uint3 workgroup: SV_GroupID) {
         const uint token = tile.token(n);
         const float previous = tile.previous(token, result);
         const float factor = inverse_rms() * input_weight(token);
-        const float2 values = float2(row_value(tile, n, row, factor), IS_GATE ? row_value(tile, n, row + 1, factor) : 0);
-        *tile.address(token, result) = finish(values, previous);
+        const float up = IS_GATE ? row_value(tile, n, row + 1, factor) : 0;
+        *tile.address(token, result) = finish(float2(row_value(tile, n, row, factor), up), previous);
     }
 
 #if NORMALIZES
