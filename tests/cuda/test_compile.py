@@ -24,10 +24,11 @@ from steelyard.backends.cuda import compiler
 KERNEL = re.compile(r"^(?:__global__ .*?void|SMALL_M_KERNEL) (\w+)\(([^)]*)\)", re.MULTILINE)
 ALIASES = {"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u64": "unsigned long long"}
 
-# They run alone: at load, among cuBLAS's kernels in a large step, or as experts arrive from host memory.
+# They run alone: at load, among cuBLAS's kernels in a large step, as experts arrive from host memory, or to change
+# the step table.
 WITHOUT_PDL = {
     *("repack", "repack_bands", "measure_magnitude", "fill_randomly", "read_through", "transpose", "sort_columns"),
-    *("dequantize", "add_bias", "activate_and_mul", "restore", "move_kept", "moe_find_slots"),
+    *("dequantize", "add_bias", "activate_and_mul", "restore", "move_kept", "moe_find_slots", "keep_output_rows"),
     *("attention_prefill", "delta_rule_prepare_chunks", "delta_rule_scan_chunks"),
 }
 

@@ -12,7 +12,7 @@ from steelyard.backends.cuda.common.structs import OperandForm
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch
-from steelyard.backends.cuda.ops import moe_act_order, moe_offload, moe_pairs, moe_product
+from steelyard.backends.cuda.ops import last_layer, moe_act_order, moe_offload, moe_pairs, moe_product
 from steelyard.backends.cuda.precision import Operand
 from steelyard.backends.cuda.restore import Restorer
 from steelyard.backends.layout import lay_out
@@ -175,7 +175,7 @@ def _for_host_experts(program):
 def launches_of(program, wide=(), hopper=False):
     """Every launch that running or loading a program makes, and those of the probe."""
     ctx = context_of(program, wide, hopper)
-    calls = list(bandwidth.launches(0))
+    calls = [*bandwidth.launches(0), last_layer.keep_output_rows(ctx, program.trace.ops[0].buffers[-1])]
     for op in program.trace.ops:
         for bucket_calls in REGISTRIES["cuda"].lower(ctx, op).values():
             calls += bucket_calls

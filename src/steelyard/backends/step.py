@@ -124,6 +124,8 @@ class Step:
     spans: Sequence[Span]
     outputs: Sequence[Output]
     pass_name: str = MODEL
+    # Its outputs have rising rows, and no later step or pass reads its residual. So other rows may stop early.
+    outputs_only: bool = False
 
     @property
     def rows(self) -> int:

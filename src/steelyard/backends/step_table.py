@@ -3,7 +3,7 @@
     header    one `StepHeader`, then one `SpanKinds`
     spans     a `SpanEntry` for each span          (room for limits.sequences)
     outputs   an `OutputEntry` for each output     (room for limits.outputs)
-    rows      a `RowEntry` for each live row
+    rows      a `RowEntry` for each live row, then one word: `Step.outputs_only`
     heap      block tables; penalties, then biases, as pairs of a token and a float to subtract; masks
 
 In a program with adapters, the word before each block table is the number of its span's adapter.
@@ -135,7 +135,7 @@ class StepTable:
 
         pairs = min(limits.context, vocabulary) + min(MAX_BIASES, vocabulary)
         heap = self._has_adapters + pages_for(limits.context) + 2 * pairs + -(-vocabulary // 32)
-        self.words = self.rows + _words(RowEntry, limits.rows) + limits.sequences * heap
+        self.words = self.rows + _words(RowEntry, limits.rows) + 1 + limits.sequences * heap
         self.words += sum(map(limits.window_pages, program.windows))
         if limits.draft:  # every row that is verified has its biases; penalties and masks go a row at a time
             self.words += limits.outputs * 2 * min(MAX_BIASES, vocabulary)
@@ -144,7 +144,9 @@ class StepTable:
         """Fill `table`, and return how many of its words are live."""
         header = StepHeader(rows=step.rows, outputs=len(step.outputs), spans=len(step.spans), number=step.number)
         _put(table, 0, bytes(header) + bytes(self.span_kinds(step)))
-        end = self._write_spans(step, table, heap=self.rows + _words(RowEntry, header.rows))
+        after_rows = self.rows + _words(RowEntry, header.rows)
+        table[after_rows] = step.outputs_only
+        end = self._write_spans(step, table, heap=after_rows + 1)
         return self._write_outputs(step, table, end)
 
     def span_kinds(self, step: Step) -> SpanKinds:

@@ -165,6 +165,8 @@ class StepLoop:
                 self.executor.launch(Step(batch.number, spans, [], pass_name))
                 return _Launched(batch, states, None)
             step = Step(batch.number, spans, self._outputs(batch, states), pass_name)
+            reads_rows = self.scheduler.may_draft or any(request.has_unread_rows for request in batch.entries)
+            step.outputs_only = not reads_rows
             return _Launched(batch, states, self.executor.launch(step))
         except Exception as error:
             return self._failed_launch(batch, error)

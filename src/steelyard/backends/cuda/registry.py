@@ -7,6 +7,7 @@ from steelyard.backends.cuda.buckets import SMALL_M_ROWS, buckets_up_to
 from steelyard.backends.cuda.common import act_order, hadamard
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call
+from steelyard.backends.cuda.ops import last_layer
 from steelyard.backends.gpu.fusion import fused_calls
 from steelyard.backends.gpu.graph_shapes import decode_shapes, joins_head, mixed_shapes
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
@@ -40,6 +41,7 @@ class CudaRegistry(KernelRegistry):
 
     def _lower(self, ctx: Context, op: Op, bucket: int) -> list[Call]:
         before, after = act_order.around(ctx, op, bucket)
+        before = [*last_layer.before(ctx, op, bucket), *before]
         return [*before, *self._own_calls(ctx, op, bucket), *hadamard.after(ctx, op, bucket), *after]
 
     def _own_calls(self, ctx: Context, op: Op, bucket: int) -> Iterable[Call]:
