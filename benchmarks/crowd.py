@@ -14,6 +14,7 @@ from steelyard.engine.sampling import GenerationConfig
 from steelyard.planner.options import Options
 
 PROMPT, REPLY, ROUNDS = 128, 48, 3
+RUNS = 3  # in an arm's turn. The quickest counts, since one stall of the host outweighs any difference between arms
 
 
 def loaded(model, device, batch, draft=None):
@@ -23,8 +24,8 @@ def loaded(model, device, batch, draft=None):
 
 def rate(core, batch):
     """Of whole requests, which start a few steps apart and so end a few steps apart."""
-    (seconds,) = Stopwatch(core, batch, GenerationConfig(), depth=0, repeats=1).mixed([PROMPT] * batch, REPLY)
-    return batch * REPLY / seconds
+    seconds = Stopwatch(core, batch, GenerationConfig(), depth=0, repeats=RUNS).mixed([PROMPT] * batch, REPLY)
+    return batch * REPLY / min(seconds)
 
 
 def main(model, device, batch, *drafts):
