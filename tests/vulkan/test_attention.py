@@ -43,7 +43,7 @@ def check(rig, results, window=None, cache_format=F16):
             (6, 2, 24, 24, F16, 37),
             (2, 1, 72, 40, CACHE_INT8, None),
             (9, 1, 16, 16, FP8, 1),
-            (1, 1, 32, 32, BF16, None),
+            (2, 1, 512, 512, BF16, None),
             (4, 1, 136, 136, F16, None),
         ],
     ),

@@ -52,6 +52,6 @@ class Tile:
         shape = {"GROUP": self._group, "TILE_ROWS": self.rows, "TILE_HEADS": self.heads}
         return kv_cache.defines(ctx, op.cache) | shape | {"SOFT_CAP": bool(op.soft_cap), "CHUNKED": op.chunked}
 
-    def prefill_grid(self, parts: int = 1) -> Callable[[Shape], tuple[int, int, int]]:
+    def prefill_grid(self, parts: int) -> Callable[[Shape], tuple[int, int, int]]:
         """As span_tiles.slang needs it. Each tile has several workgroups where they take `parts` of its values."""
         return lambda shape: (parts, self.across, shape.rows // self.rows + shape.spans if shape.prefill_spans else 0)

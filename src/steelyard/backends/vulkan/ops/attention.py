@@ -27,6 +27,7 @@ CONSTANTS = {"MOST_SPLITS": MOST_SPLITS, "TEAM": TEAM}
 
 _FEW_ROWS = 16  # up to which every row attends alone, as if it decoded
 _QUERIES = 8  # whose sums a thread holds
+_MOST_VALUES = 256  # channels of a workgroup, so that it has no more threads than that; several share a larger head
 _WORKGROUPS_A_UNIT = 6  # that keep memory busy
 _MOST_WORKGROUPS = 1024  # that splits are planned for, on any device
 
@@ -72,15 +73,19 @@ def paged_attention(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterat
 
 def _threads(ctx: Context, op: ops.PagedAttention, tile: Tile) -> int:
     """A team for each octet of a value and for each query, in whole pages and subgroups."""
-    teams = max(op.cache.value_size // OCTET, tile.rows * tile.heads)
+    teams = max(min(op.cache.value_size, _MOST_VALUES) // OCTET, tile.rows * tile.heads)
     step = max(PAGE, ctx.features.subgroup_size)
     return step * ceil_div(TEAM * teams, step)
+
+
+def _parts(op: ops.PagedAttention) -> int:
+    return ceil_div(op.cache.value_size, _MOST_VALUES)
 
 
 def _plain_prefill(ctx: Context, op: ops.PagedAttention) -> Launch:
     tile = Tile(op, _QUERIES)
     params = AttendParams(op=attention.view(ctx, op), partials=0, slots=0, every_row=False)
-    return Launch(params, tile.prefill_grid(), _threads(ctx, op, tile), tile.defines(ctx) | {"SPLITS": False})
+    return Launch(params, tile.prefill_grid(_parts(op)), _threads(ctx, op, tile), tile.defines(ctx) | {"SPLITS": False})
 
 
 def _decode(ctx: Context, op: ops.PagedAttention, bucket: int, every_row: bool) -> Iterator[Launch]:
@@ -96,15 +101,14 @@ def _decode(ctx: Context, op: ops.PagedAttention, bucket: int, every_row: bool) 
 
     yield Launch(
         AttendParams(**given),
-        grid=lambda shape: (1, tile.across, slots if rows(shape) else 0),
+        grid=lambda shape: (_parts(op), tile.across, slots if rows(shape) else 0),
         threads=_threads(ctx, op, tile),
         defines=defines,
         overlaps=not every_row,
     )
-    size = ctx.features.subgroup_size
     yield Launch(
         MergeSplitsParams(**given),
-        grid=lambda shape: (query_heads(op), rows(shape)),
-        threads=size * ceil_div(op.cache.value_size, size),
+        grid=lambda shape: (_parts(op), query_heads(op), rows(shape)),
+        threads=_threads(ctx, op, tile),
         defines=defines,
     )

@@ -1,4 +1,5 @@
-// Attention in float32, for decode and for prefill where there are no cooperative matrices.
+// Attention in float32, for decode and for prefill where there are no cooperative matrices. The grid is (part of the
+// values, tile of heads, tile of rows or slot).
 //
 // A workgroup takes its tile of queries through one page at a time, in three phases:
 //   scores    a thread has one key, and a part of its channels
@@ -41,14 +42,14 @@ struct Fetched {
     Held keys[OWN_OCTETS];
     Held values[4];
 
-    __init(Queries queries, int start, uint thread) {
+    __init(Queries queries, int start, uint value_octet, uint thread) {
         const Page page = queries.page_of(start);
         const uint place = queries.place_of(start + thread % PAGE);
         [ForceUnroll] for (uint i = 0; i < OWN_OCTETS; i++)
             keys[i] = page.key(min(thread / PAGE + i * PARTS, KEY_OCTETS - 1), place);
         [ForceUnroll] for (uint i = 0; i < 4; i++)
             values[i] =
-                page.value(min(thread / TEAM, VALUE_OCTETS - 1), queries.place_of(start + thread % TEAM + i * TEAM));
+                page.value(min(value_octet, VALUE_OCTETS - 1), queries.place_of(start + thread % TEAM + i * TEAM));
     }
 
     void score(uint thread) {
@@ -57,8 +58,10 @@ struct Fetched {
             const uint octet = thread / PAGE + i * PARTS;
             if (KEY_OCTETS % PARTS != 0 && octet >= KEY_OCTETS) break;
             const Octet key = keys[i].values();
-            [ForceUnroll] for (uint query = 0; query < QUERIES; query++)
-                sums[query] += dot(key.low, query_values[query][2 * octet]) + dot(key.high, query_values[query][2 * octet + 1]);
+            [ForceUnroll] for (uint query = 0; query < QUERIES; query++) {
+                sums[query] += dot(key.low, query_values[query][2 * octet]);
+                sums[query] += dot(key.high, query_values[query][2 * octet + 1]);
+            }
         }
         [ForceUnroll] for (uint query = 0; query < QUERIES; query++)
             score_parts[thread / PAGE][query][thread % PAGE] = sums[query];
@@ -110,6 +113,7 @@ KERNEL void attend(uint3 group: SV_GroupID) {
     const uint thread = ::thread();
     const uint team = thread / TEAM;
     const uint member = thread % TEAM;
+    const uint octet = group.x * THREADS / TEAM + team;  // of the values
 #if SPLITS
     const Splits splits = Splits();
     if (group.z / splits.slots_a_row >= splits.rows) return;
@@ -125,7 +129,7 @@ KERNEL void attend(uint3 group: SV_GroupID) {
     const int begin = queries.first / PAGE * PAGE;
     const int end = queries.last + 1;
 #endif
-    Fetched next = Fetched(queries, begin, thread);
+    Fetched next = Fetched(queries, begin, octet, thread);
     for (uint i = thread; i < QUERIES * KEY_SIZE / 4; i += THREADS)
         query_values[i / (KEY_SIZE / 4)][i % (KEY_SIZE / 4)] =
             queries.scaled(i / (KEY_SIZE / 4), i % (KEY_SIZE / 4) * 4);
@@ -136,7 +140,7 @@ KERNEL void attend(uint3 group: SV_GroupID) {
     [loop] for (int start = begin; start < end; start += PAGE) {
         const Fetched page = next;
         page.score(thread);
-        if (start + PAGE < end) next = Fetched(queries, start + PAGE, thread);
+        if (start + PAGE < end) next = Fetched(queries, start + PAGE, octet, thread);
         barrier();
         if (team < QUERIES) softmax.add_page(team, member, start, queries.position(team));
         barrier();
@@ -145,7 +149,7 @@ KERNEL void attend(uint3 group: SV_GroupID) {
 
     const float total = cluster_sum<TEAM>(softmax.sum);
 #if SPLITS
-    if (member == 0 && queries.has(team))
+    if (group.x == 0 && member == 0 && queries.has(team))
         store4(partial(group.z, queries.head(team)) + VALUE_SIZE, float4(total, softmax.peak, 0, 0));
 #else
     barrier();
@@ -155,11 +159,11 @@ KERNEL void attend(uint3 group: SV_GroupID) {
     [ForceUnroll] for (uint query = 0; query < QUERIES; query++) {
         const float4 low = team_sum(sums[query].low);
         const float4 high = team_sum(sums[query].high);
-        if (member < 2 && team < VALUE_OCTETS && queries.has(query)) {
+        if (member < 2 && octet < VALUE_OCTETS && queries.has(query)) {
 #if SPLITS
-            store4(partial(group.z, queries.head(query)) + 8 * team + 4 * member, member == 0 ? low : high);
+            store4(partial(group.z, queries.head(query)) + 8 * octet + 4 * member, member == 0 ? low : high);
 #else
-            store4(queries.result(query) + 8 * team + 4 * member, factors[query] * (member == 0 ? low : high));
+            store4(queries.result(query) + 8 * octet + 4 * member, factors[query] * (member == 0 ? low : high));
 #endif
         }
     }
@@ -167,12 +171,15 @@ KERNEL void attend(uint3 group: SV_GroupID) {
 #endif
 
 #ifdef KERNEL_merge_splits
-// The grid is (head, row), and a thread has one channel.
+// The grid is (part of the values, head, row), and a thread has one channel.
 KERNEL void merge_splits(uint3 group: SV_GroupID) {
     static const int AT_ONCE = 8;  // splits whose loads are under way together
+    const uint channel = group.x * THREADS + thread();
+    const uint head = group.y;
+    const int row = group.z;
     const Splits splits = Splits();
-    if (group.y >= splits.rows || thread() >= VALUE_SIZE) return;
-    const int used = splits.used(p.op.step.rows[group.y].position);
+    if (row >= splits.rows || channel >= VALUE_SIZE) return;
+    const int used = splits.used(p.op.step.rows[row].position);
     float peak = NO_SCORE;
     float2 sums = 0;  // of the weights, and of the weighted values
     [loop] for (int first = 0; first < used; first += AT_ONCE) {
@@ -180,9 +187,9 @@ KERNEL void merge_splits(uint3 group: SV_GroupID) {
         float2 parts[AT_ONCE];
         float highest = peak;
         [ForceUnroll] for (int i = 0; i < AT_ONCE; i++) {
-            float* from = partial(group.y * splits.slots_a_row + min(first + i, used - 1), group.x);
+            float* from = partial(row * splits.slots_a_row + min(first + i, used - 1), head);
             const float4 summary = load4(from + VALUE_SIZE);
-            parts[i] = float2(summary.x, from[thread()]);
+            parts[i] = float2(summary.x, from[channel]);
             peaks[i] = first + i < used ? summary.y : MASKED;
             highest = max(highest, peaks[i]);
         }
@@ -190,7 +197,7 @@ KERNEL void merge_splits(uint3 group: SV_GroupID) {
         peak = highest;
         [ForceUnroll] for (int i = 0; i < AT_ONCE; i++) sums += exp2(peaks[i] - peak) * parts[i];
     }
-    float* out = row_of(p.op.out, group.y * p.op.cache.heads * GROUP + group.x, VALUE_SIZE);
-    out[thread()] = sums.y * normalizer(group.x, sums.x, peak);
+    float* out = row_of(p.op.out, row * p.op.cache.heads * GROUP + head, VALUE_SIZE);
+    out[channel] = sums.y * normalizer(head, sums.x, peak);
 }
 #endif
