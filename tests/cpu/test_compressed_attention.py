@@ -18,7 +18,10 @@ STATE_LIMITS = Limits(context=320, sequences=2, rows=200, outputs=1)
 
 
 def forking_steps(rng):
-    """A sequence is saved at two pages, which another then shares. That one is saved and resumed inside a run."""
+    """A sequence is saved at two pages, which another then shares. That one is saved and resumed inside a run.
+
+    The first then has draft tokens rolled back, twice.
+    """
     first = range(10)
     second = [0, 1, *range(10, 18)]
     shapes = [
@@ -26,6 +29,9 @@ def forking_steps(rng):
         [(1, 130, first, Slots(0, 0, 2, 63))],
         [(131, 1, first, Slots(0, 0)), (64, 7, second, Slots(2, 1, 3, 6))],
         [(132, 150, first, Slots(0, 0)), (70, 30, second, Slots(3, 1))],
+        [(282, 4, first, Slots(0, 4, rollback=(0, 2, 3)))],
+        [(285, 4, first, Slots(3, 4, rollback=(3, 2, 0)))],
+        [(286, 7, first, Slots(3, 3))],
     ]
     steps = []
     for number, spans in enumerate(shapes):

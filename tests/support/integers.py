@@ -90,8 +90,8 @@ class Device:
                 self.window_cache[span.window_table[page]][position % PAGE] = token
                 pages = map(self.window_cache.get, span.window_table[: page + 1])
                 seen = tuple(chain.from_iterable(pages))[: page * PAGE + position % PAGE + 1][-WINDOW:]
-            if position + 1 - span.start == span.slots.snapshot_rows:
-                assert 0 <= span.slots.snapshot < self.limits.state_slots
-                self.states[span.slots.snapshot] = state
+            if (snapshot := span.slots.after_rows.get(position + 1 - span.start)) is not None:
+                assert 0 <= snapshot < self.limits.state_slots
+                self.states[snapshot] = state
             yield following(state if self.recurrent else whole, seen)
         self.states[span.slots.own] = state

@@ -14,6 +14,10 @@ _STEPS = [
     [(17, Slots(5, 0, 5, 17)), (33, Slots(-1, 1))],
     [(199, Slots(5, 2, 6, 2)), (96, Slots(1, 1, 3, 64)), (5, Slots(0, 0))],
     [(2, Slots(6, 0)), (9, Slots(2, 2)), (4, Slots(3, 1))],
+    # Draft tokens, and then a step from the state after each row.
+    [(4, Slots(0, 3, rollback=(0, 4, 5))), (3, Slots(1, 6, 2, 2, rollback=(1, 2)))],
+    [(1, Slots(0, 0)), (2, Slots(4, 4)), (1, Slots(5, 5))],
+    [(1, Slots(3, 3)), (1, Slots(1, 1)), (2, Slots(2, 2))],
 ]
 
 

@@ -63,6 +63,14 @@ class Slots(NamedTuple):
     own: int = 0  # gets the state after the last row
     snapshot: int = -1  # gets the state after `snapshot_rows` rows, if that is not 0
     snapshot_rows: int = 0
+    # With draft tokens: these get the state after each row but the last. A snapshot of such a row is one of them.
+    rollback: tuple[int, ...] = ()
+
+    @property
+    def after_rows(self) -> dict[int, int]:
+        """The slot other than `own` that gets the state after each number of rows, where there is one."""
+        kept = dict(enumerate(self.rollback, 1))
+        return kept | {self.snapshot_rows: self.snapshot} if self.snapshot_rows else kept
 
 
 _FRESH = Slots()

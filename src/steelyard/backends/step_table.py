@@ -4,6 +4,7 @@
     spans     a `SpanEntry` for each span          (room for limits.sequences)
     outputs   an `OutputEntry` for each output     (room for limits.outputs)
     rows      a `RowEntry` for each live row, then one word: `Step.outputs_only`
+    slots     for each live row, the slot of `Slots.after_rows` or -1; only in a program with recurrent state
     heap      block tables; penalties, then biases, as pairs of a token and a float to subtract; masks
 
 In a program with adapters, the word before each block table is the number of its span's adapter.
@@ -55,7 +56,7 @@ class SpanEntry(Struct):
     carried_step: I32  # the stamps that a carried token must bear
     carried_owner: I32
     window_table: I32  # the word at which its window's block table would begin, if that covered every position
-    source_slot: I32  # these four are its `Slots`
+    source_slot: I32  # these four are from its `Slots`
     own_slot: I32
     snapshot_slot: I32
     snapshot_rows: I32
@@ -131,11 +132,13 @@ class StepTable:
         self.rows = self.outputs + _words(OutputEntry, limits.outputs)
         self._most_decode_rows = limits.outputs
         self._rolls = bool(program.windows)
+        self._recurs = bool(program.trace.states)
         self._has_adapters = bool(program.trace.updates)
 
         pairs = min(limits.context, vocabulary) + min(MAX_BIASES, vocabulary)
         heap = self._has_adapters + pages_for(limits.context) + 2 * pairs + -(-vocabulary // 32)
-        self.words = self.rows + _words(RowEntry, limits.rows) + 1 + limits.sequences * heap
+        self.words = self.rows + _words(RowEntry, limits.rows) + 1 + self._recurs * limits.rows
+        self.words += limits.sequences * heap
         self.words += sum(map(limits.window_pages, program.windows))
         if limits.draft:  # every row that is verified has its biases; penalties and masks go a row at a time
             self.words += limits.outputs * 2 * min(MAX_BIASES, vocabulary)
@@ -146,7 +149,10 @@ class StepTable:
         _put(table, 0, bytes(header) + bytes(self.span_kinds(step)))
         after_rows = self.rows + _words(RowEntry, header.rows)
         table[after_rows] = step.outputs_only
-        end = self._write_spans(step, table, heap=after_rows + 1)
+        end = after_rows + 1
+        if self._recurs:
+            end = _put(table, end, _slots_after_rows(step, header.rows))
+        end = self._write_spans(step, table, heap=end)
         return self._write_outputs(step, table, end)
 
     def span_kinds(self, step: Step) -> SpanKinds:
@@ -178,7 +184,7 @@ class StepTable:
                     carry.step if carry else 0,
                     carry.owner if carry else 0,
                     block_table + len(span.block_table) - span.first_window_page,
-                    *span.slots,
+                    *span.slots[:4],
                     span.long_rope,
                     span.second_type_from,
                     0,
@@ -229,6 +235,17 @@ class StepTable:
             )
         _put(table, self.outputs, b"".join(entries))
         return end
+
+
+def _slots_after_rows(step: Step, rows: int) -> bytes:
+    slots = array("i", [-1]) * rows
+    first_row = 0
+    for span in step.spans:
+        if span.slots.snapshot_rows or span.slots.rollback:
+            for done, slot in span.slots.after_rows.items():
+                slots[first_row + done - 1] = slot
+        first_row += len(span.tokens)
+    return slots.tobytes()
 
 
 def _put(table: "NDArray[np.int32]", start: int, data: bytes) -> int:

@@ -166,7 +166,7 @@ class Deployment:
             cache_tokens=options.cache_tokens,
             stages_with_draft=drafted,
             vision=vision,
-            num_draft_tokens=self.draft.longest if self.draft else 0,
+            num_draft_tokens=self.draft.longest(any(stage.trace.states for stage in stages)) if self.draft else 0,
             offload=offload,
             host_memory=options.host_memory or device.host_memory,
             extra_host_bytes=0 if on_host else driver_bytes,

@@ -18,6 +18,7 @@ MTP = "mtp"
 AUTO = "auto"
 OFF = "off"
 LONGEST = 15  # tokens proposed at once, where a draft has no limit of its own
+LONGEST_RECURRENT = 7  # the same where each takes a slot of recurrent state
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,10 @@ class Draft:
     description: "DraftDescription | None" = None
     chosen: str | None = None  # why, where it was not named
 
-    @property
-    def longest(self) -> int:
-        """The most tokens that it proposes at once."""
+    def longest(self, recurrent: bool) -> int:
+        """The most tokens that it proposes at once, for a target that is `recurrent` or not."""
         limit = self.description.max_tokens if self.description else None
-        return limit or LONGEST
+        return limit or (LONGEST_RECURRENT if recurrent else LONGEST)
 
     def added_to(self, stage: Stage) -> Stage:
         """The stage with the draft's passes. As one program, they share an arena, a workspace and any weights.

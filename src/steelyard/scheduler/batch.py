@@ -26,7 +26,7 @@ class Schedule:
     """The requests that run in the next step, before draft tokens and prompts have been given their rows."""
 
     in_flight: "Batch | None"  # the steps before it that are launched and not yet committed, `merged`
-    decodes: list[tuple[Request, int, int]] = field(default_factory=list)  # each with its first position and its end
+    decodes: list[tuple[Request, int]] = field(default_factory=list)  # each with the position of its row
     prefills: list[Request] = field(default_factory=list)
     draft_rooms: list[DraftRoom] = field(default_factory=list)
     max_draft_tokens: int = 0  # for all requests together

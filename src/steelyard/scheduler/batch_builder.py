@@ -22,12 +22,12 @@ class BatchBuilder:
 
     def add_decodes(self, batch: Batch, schedule: Schedule, draft_tokens: Mapping[Request, Sequence[int]]) -> None:
         in_flight = schedule.in_flight
-        for request, start, end in schedule.decodes:
+        for request, start in schedule.decodes:
             earlier = in_flight.entry_of(request) if in_flight else None
             if earlier and earlier.carry:
                 self._add_carried(batch, request, start, earlier.carry)
             elif request.owner:  # unless its draft failed
-                self._add(batch, request, start, end, draft_tokens.get(request, ()))
+                self._add(batch, request, start, start + 1, draft_tokens.get(request, ()))
 
     def add_prefills(self, batch: Batch, schedule: Schedule, beside_replies: bool) -> None:
         """Add a chunk of each prompt in turn. With `beside_replies`, few enough rows that no reply is stalled."""

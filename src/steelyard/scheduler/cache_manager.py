@@ -30,9 +30,6 @@ class CacheManager(Protocol):
     def allocate(self, request: Request, span: Span) -> None:
         """Take the pages or slots that a span needs, and write them into it."""
 
-    def can_keep(self, span: Span, end: int) -> int:
-        """The position up to which a span can be committed, if its draft tokens from `end` on were rejected."""
-
     def commit(self, request: Request, span: Span, end: int) -> None:
         """Publish what a span wrote up to `end`, and give back what it has passed."""
 

@@ -104,17 +104,14 @@ class KVCache:
 
     def commit(self, request: Request, span: Span, end: int) -> None:
         """Advance a request over a span's rows before `end`, and publish the pages that they filled."""
-        kept = end
-        for manager in self.managers:
-            kept = min(kept, manager.can_keep(span, end))
         first = request.num_computed_tokens // PAGE
-        filled = kept // PAGE > first
+        filled = end // PAGE > first
         if filled:
-            for index, digest in enumerate(request.digests(first, kept // PAGE), first):
+            for index, digest in enumerate(request.digests(first, end // PAGE), first):
                 self.pool.publish(request.block_table[index], digest)
         for manager in self.managers:
-            manager.commit(request, span, kept)
-        request.num_computed_tokens = kept
+            manager.commit(request, span, end)
+        request.num_computed_tokens = end
         if filled:
             self._checkpoints.update(request)
 

@@ -151,17 +151,13 @@ class Scheduler:
         preemptions = self.counts.preemptions
         for request in self.running.copy():
             start = next_position(request, schedule.in_flight)
-            length = len(request.tokens)
-            end = length if length > start else start + 1
-            extra_rows = end - start - 1  # accepted draft tokens run again where recurrent state was rolled back
-            if start < request.prompt_length or (extra_rows and extra_rows > min(spare_rows, self.limits.draft)):
+            if start < request.prompt_length or start < len(request.tokens) - 1:
                 schedule.prefills.append(request)
-            elif request.room_from(end - 1):
-                if len(request.block_table) * PAGE < end:
-                    self._grow(request, end)
+            elif request.room_from(start):
+                if len(request.block_table) * PAGE <= start:
+                    self._grow(request, start + 1)
                 if request.owner:
-                    schedule.decodes.append((request, start, end))
-                    spare_rows -= extra_rows
+                    schedule.decodes.append((request, start))
         if self.counts.preemptions != preemptions:  # a reply that grows may pre-empt any other request
             schedule.decodes = [decode for decode in schedule.decodes if decode[0].owner]
             schedule.prefills = [request for request in schedule.prefills if request.owner]
@@ -181,7 +177,7 @@ class Scheduler:
         schedule.max_draft_tokens = min(spare_rows, self.limits.outputs - len(self.running))
         if schedule.max_draft_tokens <= 0:
             return
-        for request, _, _ in schedule.decodes:
+        for request, _ in schedule.decodes:
             length = len(request.tokens)
             if length < request.drafts_from:
                 continue

@@ -3,6 +3,8 @@
 All slots are one pool, so those that no sequence is using hold snapshots. Between steps a sequence holds at most its
 own slot, a spare where there is a draft, and the snapshot that it resumes from. The pool has one slot more than that,
 so a span that waits for a slot gets it once the steps in flight are committed.
+
+A span needs a slot for each draft token. Beyond its spare, it borrows those that no sequence has a claim to.
 """
 
 from dataclasses import dataclass, field
@@ -10,7 +12,7 @@ from dataclasses import dataclass, field
 from steelyard.backends.step import Slots, Span
 from steelyard.scheduler.pages import PagePool
 from steelyard.scheduler.request import Request
-from steelyard.spec.state import PAGE, Limits
+from steelyard.spec.state import LONGEST_ROLLBACK, PAGE, Limits
 
 
 @dataclass(slots=True)
@@ -18,6 +20,7 @@ class _Held:
     """The slots of one request."""
 
     own: list[int] = field(default_factory=list)  # from its first span on: its slot, and a spare for draft tokens
+    borrowed: list[int] = field(default_factory=list)  # for the other draft tokens of a scheduled step
     source: int = -1  # that its next span reads, as in `Slots`
     position: int | None = None  # that the source stands at, once every scheduled step has run
     snapshots: list[int] = field(default_factory=list)  # that scheduled steps read or write
@@ -33,6 +36,8 @@ class RecurrentStateManager:
     def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.state_slots)
         self._num_own = 2 if limits.draft else 1
+        self._unclaimed = limits.sequences + limits.spare_slots  # less the own slots of each sequence that runs
+        self._num_borrowed = 0
         self._held: dict[Request, _Held] = {}
 
     def _with_own_slots(self, request: Request) -> _Held:
@@ -82,23 +87,28 @@ class RecurrentStateManager:
             needed += 1
         if needed and needed > self.pool.free:
             return start
+        first_draft_token = max(len(request.tokens), start + 1)
+        if end > first_draft_token:
+            unclaimed = self._unclaimed - self._num_own * len(self._held) - self._num_borrowed
+            to_borrow = max(0, min(unclaimed, self.pool.free - needed, LONGEST_ROLLBACK - 1))
+            end = min(end, first_draft_token + 1 + to_borrow)
         return snapshots[0] * PAGE if len(snapshots) > 1 else end
 
     def allocate(self, request: Request, span: Span) -> None:
         held = self._with_own_slots(request)
-        slot = held.own[0]
         end = span.start + len(span.tokens)
-        # The state after draft tokens goes to the spare, so that there is an earlier one to roll back to.
-        target = held.own[1] if span.num_draft_tokens else slot
+        slots = Slots(held.source, held.own[0])
+        if span.num_draft_tokens:
+            assert not held.borrowed and len(span.tokens) == 1 + span.num_draft_tokens
+            held.borrowed = [self.pool.take() for _ in range(span.num_draft_tokens - 1)]
+            self._num_borrowed += len(held.borrowed)
+            slots = Slots(held.source, held.own[1], rollback=(held.own[0], *held.borrowed))
         snapshots = self._snapshot_pages(request, span.start, end)
         if snapshots and (self.pool.free if snapshots[0] <= request.prompt_pages else self.pool.can_spare()):
             held.snapshots.append(self.pool.take())
-            span.slots = Slots(held.source, target, held.snapshots[-1], snapshots[0] * PAGE - span.start)
-        elif span.num_draft_tokens:
-            span.slots = Slots(held.source, target, slot, len(span.tokens) - span.num_draft_tokens)
-        else:
-            span.slots = Slots(held.source, target)
-        held.source = slot
+            slots = _with_snapshot(slots, held.snapshots[-1], snapshots[0] * PAGE - span.start)
+        span.slots = slots
+        held.source = held.own[0]
         held.position = end
 
     def draft_slots(self, request: Request) -> Slots:
@@ -106,24 +116,14 @@ class RecurrentStateManager:
         held = self._with_own_slots(request)
         return Slots(held.source, held.own[1])
 
-    def can_keep(self, span: Span, end: int) -> int:
-        """A span with a rejected token goes back to its snapshot, or else its start. What follows that runs again."""
-        if end == span.start + len(span.tokens):
-            return end
-        snapshot_position = span.start + span.slots.snapshot_rows
-        return snapshot_position if snapshot_position <= end else span.start
-
     def commit(self, request: Request, span: Span, end: int) -> None:
         held = self._held[request]
         slots = span.slots
         rows = end - span.start
         if span.num_draft_tokens:
-            if rows == len(span.tokens):
-                held.own.reverse()
-                held.source = slots.own
-            else:
-                held.source = slots.snapshot if rows else slots.source
+            held.source = (*slots.rollback, slots.own)[rows - 1]
             held.position = end
+            self._return_borrowed(held)
         if not held.snapshots:
             return
         if slots.snapshot in held.snapshots and slots.snapshot_rows <= rows:
@@ -133,10 +133,25 @@ class RecurrentStateManager:
                 held.snapshots.remove(slot)
                 self.pool.give_back([slot])
 
+    def _return_borrowed(self, held: _Held) -> None:
+        """Give back as many slots as were borrowed. The source becomes the request's own, unless it is a snapshot."""
+        slots = sorted(held.own + held.borrowed, key=lambda slot: slot != held.source)
+        self._num_borrowed -= len(held.borrowed)
+        held.own = slots[: self._num_own]
+        held.borrowed = []
+        self.pool.give_back(slots[self._num_own :])
+
     def release(self, request: Request) -> None:
         if held := self._held.pop(request, None):
-            self.pool.give_back(held.own + held.snapshots)
+            self.pool.give_back(held.own + held.borrowed + held.snapshots)
+            self._num_borrowed -= len(held.borrowed)
 
     def reclaim(self) -> None:
         self._held.clear()
+        self._num_borrowed = 0
         self.pool.reclaim()
+
+
+def _with_snapshot(slots: Slots, snapshot: int, rows: int) -> Slots:
+    rollback = tuple(snapshot if done == rows else slot for done, slot in enumerate(slots.rollback, 1))
+    return Slots(slots.source, slots.own, snapshot, rows, rollback)

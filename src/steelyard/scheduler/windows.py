@@ -65,9 +65,6 @@ class SlidingWindowManager:
         span.first_window_page = self._first_seen(span.start)
         span.window_table = held.pages[span.first_window_page - held.first : needed]
 
-    def can_keep(self, span: Span, end: int) -> int:
-        return end
-
     def commit(self, request: Request, span: Span, end: int) -> None:
         held = self._held[request]
         for index in range(span.start // PAGE, end // PAGE):

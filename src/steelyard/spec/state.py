@@ -7,6 +7,7 @@ from steelyard.spec.formats import CACHE_INT8, F16, FP8, Format
 from steelyard.spec.weights import Axis
 
 PAGE = 32  # tokens
+LONGEST_ROLLBACK = 15  # draft tokens of one span, where there is fixed state
 
 
 def pages_for(tokens: int) -> int:
@@ -44,9 +45,14 @@ class Limits:
         return self.sequences + 1
 
     @property
+    def spare_slots(self) -> int:
+        """Number of slots of fixed state for draft tokens, each of which takes one: at least one a sequence."""
+        return min(self.sequences * self.draft, max(self.sequences, LONGEST_ROLLBACK))
+
+    @property
     def state_slots(self) -> int:
-        """Number of slots of fixed state: one a sequence, the snapshots, and with a draft a spare a sequence."""
-        return self.sequences * (2 if self.draft else 1) + self.snapshots
+        """Number of slots of fixed state: one a sequence, the snapshots and the spares."""
+        return self.sequences + self.snapshots + self.spare_slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +120,8 @@ class PagedCache:
 class FixedState:
     """What one layer keeps for each sequence, however long: a recurrence's matrix, or a convolution's last inputs.
 
-    It has a slot for each sequence, and one for each snapshot. A step changes a slot for good, so rolling back is
-    starting again from a snapshot, or from the slot that proposed tokens left alone by running in a spare.
+    It has a slot for each sequence, and one for each snapshot. A step changes a slot for good, so one that verifies
+    draft tokens leaves the state after each row in a slot of its own, and rolling back is choosing among those.
     """
 
     name: str

@@ -139,5 +139,5 @@ def _in_use(step: Step) -> dict[_Units, tuple[set[int], set[int]]]:
         read, written = found[_Units.SLOTS]
         slots = span.slots
         read.update([slots.source] if slots.source >= 0 else [])
-        written.update([slots.own, slots.snapshot] if slots.snapshot_rows else [slots.own])
+        written.update([slots.own, *slots.after_rows.values()])
     return found

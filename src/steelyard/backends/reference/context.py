@@ -141,11 +141,12 @@ class Context:
         shape = self.program.limits.state_slots, *(axis.size for axis in state.axes)
         slots = self.backend.bytes_of(state).view(DTYPES[state.format.name]).reshape(shape)
         for span, rows, _ in self.spans():
-            source, target, snapshot, snapshot_rows = span.slots
+            source, target, *_ = span.slots
+            snapshots = span.slots.after_rows
             slots[target] = slots[source] if source >= 0 else 0
             for done, row in enumerate(range(rows.start, rows.stop), 1):
                 values = slots[target].astype(np.float32, copy=False)
                 yield row, values
                 slots[target] = values
-                if done == snapshot_rows:
-                    slots[snapshot] = slots[target]
+                if done in snapshots:
+                    slots[snapshots[done]] = slots[target]

@@ -25,8 +25,7 @@ class NextTokenDraft:
     embedding_norm: RmsNorm
     hidden_norm: RmsNorm
     recent: PagedCache
-    # With recurrent state, a step may run a whole block again before the next, and must still find the state before it.
-    max_tokens = ops.RECENT // 2 - 1
+    max_tokens = 3  # fewer than `RECENT`, so that the state of every row that is verified is kept
     reads_target = True
 
     def recall(self, rec: Recorder, like: Buffer, states: Buffer | None = None) -> Buffer:

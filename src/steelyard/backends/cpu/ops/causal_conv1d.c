@@ -71,11 +71,10 @@ static void convolve_strip(const void* argument, int item) {
         activate_and_mul(op->activation, sums, NULL, sums, count);
         move_channels(op->outs, span->first_row + row, first, count, sums, true);
 
-        // The history is saved after the row that a snapshot ends at, and after the span's last.
-        const int ends[2] = {span->snapshot_rows, span->rows};
-        const int to[2] = {span->snapshot_slot, span->own_slot};
+        // The history is saved for a snapshot, and after the span's last row.
+        const int to[2] = {slot_after(job->ctx, span->first_row + row), row + 1 == span->rows ? span->own_slot : -1};
         for (int each = 0; each < 2; each++) {
-            for (int token = 0; row + 1 == ends[each] && token < earlier; token++) {
+            for (int token = 0; to[each] >= 0 && token < earlier; token++) {
                 float* kept = op->history + to[each] * slot + token * channels + first;
                 memcpy(kept, recent[(row + 1 + token) % window], bytes);
             }

@@ -119,7 +119,8 @@ static void pool_strip(const void* argument, int item) {
         append_token(&strip, span->own_slot, index, (length - 1) % ratio);
         if (length % ratio == 0)
             finish_run(&strip, span->own_slot, length == ratio, row_of(&op->pooled, index) + first);
-        if (row + 1 == span->snapshot_rows) copy_state(&strip, span->own_slot, span->snapshot_slot, length);
+        const int snapshot = slot_after(job->ctx, index);
+        if (snapshot >= 0) copy_state(&strip, span->own_slot, snapshot, length);
     }
 }
 

@@ -103,7 +103,7 @@ static void delta_strip(const void* argument, int item) {
                         out + at);
             }
         }
-        snapshot_state(span, row, strips, slot, bytes);
+        snapshot_state(job->ctx, row, strips, slot, bytes);
     }
 }
 

@@ -35,9 +35,8 @@ void op_hash_ngrams(const Context* ctx, const HashNgramsArgs* op) {
             hash_token(rule, token, earlier, (int32_t*)row_of(&op->ids, span->first_row + row));
             earlier[kept] = token;
             memmove(earlier, earlier + 1, kept * sizeof *earlier);
-            if (row + 1 == span->snapshot_rows) {
-                memcpy(rule->history + span->snapshot_slot * kept, earlier, kept * sizeof *earlier);
-            }
+            const int snapshot = slot_after(ctx, span->first_row + row);
+            if (snapshot >= 0) memcpy(rule->history + snapshot * kept, earlier, kept * sizeof *earlier);
         }
         memcpy(rule->history + span->own_slot * kept, earlier, kept * sizeof *earlier);
     }

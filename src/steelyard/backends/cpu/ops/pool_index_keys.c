@@ -45,7 +45,8 @@ static void pool_span(const void* argument, int item) {
             store_value(ctx, &op->cache, row, row->position, 0, sum);
             memset(sum, 0, bytes);
         }
-        if (done == span->snapshot_rows) memcpy(op->pending + span->snapshot_slot * size, sum, bytes);
+        const int snapshot = slot_after(ctx, index);
+        if (snapshot >= 0) memcpy(op->pending + snapshot * size, sum, bytes);
     }
     memcpy(op->pending + span->own_slot * size, sum, bytes);
 }

@@ -26,11 +26,11 @@ INLINE float* start_state(const SpanEntry* span, float* strips, size_t slot, siz
     return state;
 }
 
-// Saves the strip's state if the span's snapshot ends at `row`.
-INLINE void snapshot_state(const SpanEntry* span, int row, float* strips, size_t slot, size_t bytes) {
-    if (row + 1 - span->first_row == span->snapshot_rows) {
-        memmove(strips + span->snapshot_slot * slot, strips + span->own_slot * slot, bytes);
-    }
+// Saves the strip's state if there is a snapshot after `row`.
+INLINE void snapshot_state(const Context* ctx, int row, float* strips, size_t slot, size_t bytes) {
+    const int snapshot = slot_after(ctx, row);
+    if (snapshot >= 0)
+        memmove(strips + snapshot * slot, strips + ctx->spans[ctx->rows[row].span].own_slot * slot, bytes);
 }
 
 // The logarithm of a head's decay over one unit of time.

@@ -76,7 +76,7 @@ static void scan_strip(const void* argument, int item) {
                 advance(1, min_int(LANES, lanes - at), state_size, state + at * state_size, token, x + at, out + at);
             }
         }
-        snapshot_state(span, row, strips, slot, bytes);
+        snapshot_state(job->ctx, row, strips, slot, bytes);
     }
 }
 

@@ -47,22 +47,31 @@ void convolve_row(const Context* ctx, const Convolved* of, int index, int first,
     }
 }
 
-// The slot that a span started from may be one of those that it writes, so a strip is read whole first.
-void keep_history(const Context* ctx, const Convolved* of) {
+// Puts the inputs that follow a span's first `rows` in a slot. Within one slot, each moves to an earlier place.
+static void keep_after(const Convolved* of, const SpanEntry* span, int rows, int slot) {
     const int earlier = of->size - 1;
-    for (const SpanEntry* span = ctx->spans; span < ctx->spans + ctx->header->spans; span++) {
-        const int ends[2] = {span->rows, span->snapshot_rows};
-        const int slots[2] = {span->own_slot, span->snapshot_slot};
-        const int tokens = (span->snapshot_rows ? 2 : 1) * earlier;
+    for (int token = 0; token < earlier; token++) {
         for (int first = 0; first < of->x.width; first += STRIP) {
             const size_t bytes = min_int(STRIP, of->x.width - first) * sizeof(float);
-            float latest[2 * MAX_TAPS][STRIP];
-            for (int token = 0; token < tokens; token++) {
-                memcpy(latest[token], input(of, span, ends[token / earlier] - earlier + token % earlier, first), bytes);
-            }
-            for (int token = 0; token < tokens; token++) {
-                memcpy(kept(of, slots[token / earlier], token % earlier) + first, latest[token], bytes);
+            memcpy(kept(of, slot, token) + first, input(of, span, rows - earlier + token, first), bytes);
+        }
+    }
+}
+
+// The slot that a span started from may be one of those that it writes, so that one is written last.
+void keep_history(const Context* ctx, const Convolved* of) {
+    for (const SpanEntry* span = ctx->spans; span < ctx->spans + ctx->header->spans; span++) {
+        int source_rows = span->own_slot == span->source_slot ? span->rows : 0;
+        if (!source_rows) keep_after(of, span, span->rows, span->own_slot);
+        for (int rows = 1; rows <= span->rows; rows++) {
+            const int slot = slot_after(ctx, span->first_row + rows - 1);
+            if (slot < 0) continue;
+            if (slot == span->source_slot) {
+                source_rows = rows;
+            } else {
+                keep_after(of, span, rows, slot);
             }
         }
+        if (source_rows) keep_after(of, span, source_rows, span->source_slot);
     }
 }

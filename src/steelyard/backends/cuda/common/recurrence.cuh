@@ -1,6 +1,6 @@
 // What recurrences share: their decay, and the cutting of a step's long spans into chunks.
 #pragma once
-#include "common/primitives.cuh"
+#include "common/snapshots.cuh"
 
 // One head's rule for turning dt into a time step, and that into the logarithm of a decay.
 struct HeadDecay {

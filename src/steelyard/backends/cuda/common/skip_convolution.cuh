@@ -1,16 +1,18 @@
 // The convolution with a skip connection, for kernels that have a block for each row.
 #pragma once
 #include "common/runs.cuh"
+#include "common/snapshots.cuh"
 
 // The rows of a span that a block takes. The block of a span's first row takes all those that reach into the history,
 // and then writes the history anew, so that no block reads what another writes.
 template <int TAPS>
 struct BlockRows {
+    const StepView step;
     SpanEntry span;
     int first;  // among the span's
     int end;
 
-    DEVICE explicit BlockRows(const StepView& step) : span{}, first(0), end(0) {
+    DEVICE explicit BlockRows(const StepView& step) : step(step), span{}, first(0), end(0) {
         if (blockIdx.x >= num_rows(step)) return;
         span = step.spans[step.rows[blockIdx.x].span];
         first = blockIdx.x - span.first_row;
@@ -83,12 +85,9 @@ struct ChannelConvolution {
 
     DEVICE void keep_history() const {
         if (!rows.leads()) return;
-        const SpanEntry& span = rows.span;
+        each_kept_state(rows.step, rows.span, [&](int slot, int done) {
 #pragma unroll
-        for (int i = 0; i < EARLIER; i++) {
-            input(span.rows - EARLIER + i).store(of.history, kept_at(span.own_slot, i));
-            if (span.snapshot_rows)
-                input(span.snapshot_rows - EARLIER + i).store(of.history, kept_at(span.snapshot_slot, i));
-        }
+            for (int i = 0; i < EARLIER; i++) input(done - EARLIER + i).store(of.history, kept_at(slot, i));
+        });
     }
 };

@@ -1,6 +1,6 @@
 // The causal convolution before a recurrence.
 #pragma once
-#include "common/primitives.cuh"
+#include "common/snapshots.cuh"
 
 // The grid is (channels, task), and a thread has one channel. A slot of the history is [earlier token][channel].
 //
@@ -59,16 +59,17 @@ __global__ void causal_conv1d(StepView step, Pieces inputs, Vector all_taps, Vec
         for (int i = 0; i < EARLIER; i++) value = row == i - EARLIER ? recent[i] : value;
         return value;
     };
-    float latest[EARLIER];
 #pragma unroll
-    for (int i = 0; i < EARLIER; i++) {
-        recent[EARLIER + i] = input(i);
-        latest[i] = input(span.rows - EARLIER + i);
-    }
+    for (int i = 0; i < EARLIER; i++) recent[EARLIER + i] = input(i);
+    each_kept_state(step, span, [&](int slot, int rows) {
+        float latest[EARLIER];
+#pragma unroll
+        for (int i = 0; i < EARLIER; i++) latest[i] = input(rows - EARLIER + i);
+#pragma unroll
+        for (int i = 0; i < EARLIER; i++) kept(slot, i) = latest[i];
+    });
 #pragma unroll
     for (int i = 0; i < EARLIER; i++) {
         if (i < span.rows) y[span.first_row + i] = convolved(recent + i);
-        kept(span.own_slot, i) = latest[i];
-        if (span.snapshot_rows) kept(span.snapshot_slot, i) = input(span.snapshot_rows - EARLIER + i);
     }
 }

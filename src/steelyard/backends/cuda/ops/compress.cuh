@@ -4,6 +4,7 @@
 // the first halves of the last finished run. Only the tokens that exist are ever read.
 #pragma once
 #include "common/entry_writing.cuh"
+#include "common/snapshots.cuh"
 
 // A sequence's tokens as one span finds them: in the step's rows, or before those in its state.
 template <int WIDTH, int RATIO, bool OVERLAPS>
@@ -76,27 +77,18 @@ __global__ void keep_runs(StepView step, Runs runs) {
     if (blockIdx.x >= num_spans(step)) return;
     const RunTokens<WIDTH, RATIO, OVERLAPS> tokens(runs, step, blockIdx.x);
     const SpanEntry& span = tokens.span;
-    const int slots[2] = {span.own_slot, span.snapshot_slot};
-    const int counts[2] = {span.rows, span.snapshot_rows};
-    for (int offset = blockIdx.y; offset < RATIO; offset += gridDim.y) {
-        for (int channel = threadIdx.x; channel < tokens.WIDE; channel += blockDim.x) {
-            bool has_pending[2], has_overlap[2];
-            float2 pending[2], overlap[2];
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                const int end = tokens.start + counts[i];
-                const int position = end - end % RATIO + offset;
-                const bool is_kept = slots[i] == span.source_slot && position < tokens.start;
-                has_pending[i] = counts[i] && position < end && !is_kept;
-                has_overlap[i] = counts[i] && OVERLAPS && channel < WIDTH && position >= RATIO;
-                if (has_pending[i]) pending[i] = tokens.at(position, channel);
-                if (has_overlap[i]) overlap[i] = tokens.at(position - RATIO, channel);
-            }
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                if (has_pending[i]) tokens.pending(slots[i], offset, channel) = pending[i];
-                if (has_overlap[i]) tokens.overlap(slots[i], offset, channel) = overlap[i];
+    each_kept_state(step, span, [&](int slot, int rows) {
+        const int end = tokens.start + rows;
+        for (int offset = blockIdx.y; offset < RATIO; offset += gridDim.y) {
+            const int position = end - end % RATIO + offset;
+            const bool is_kept = slot == span.source_slot && position < tokens.start;
+            const bool has_pending = position < end && !is_kept;
+            for (int channel = threadIdx.x; channel < tokens.WIDE; channel += blockDim.x) {
+                const bool has_overlap = OVERLAPS && channel < WIDTH && position >= RATIO;
+                const float2 pending = has_pending ? tokens.at(position, channel) : float2{};
+                if (has_overlap) tokens.overlap(slot, offset, channel) = tokens.at(position - RATIO, channel);
+                if (has_pending) tokens.pending(slot, offset, channel) = pending;
             }
         }
-    }
+    });
 }

@@ -43,6 +43,7 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
     __shared__ float values[CHUNK][16];
     __shared__ __align__(16) float decays[CHUNK][BY_CHANNEL ? 32 * EACH : 1];
     __shared__ float betas[CHUNK];
+    __shared__ int snapshots[CHUNK];
     pdl_launch_dependents();
     const int head = blockIdx.y;
     const int part = threadIdx.x % 8;
@@ -103,6 +104,7 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
                 int value_channel = min(16 * (int)blockIdx.x + i, op.value_size - 1);
                 values[group][i] = op.v[(row * op.heads + head) * op.value_size + value_channel];
             }
+            snapshots[group] = slot_after(step, row);
             if (!BY_CHANNEL) decays[group][0] = expf(log_decay.at(row));
             betas[group] = apply_activation<SIGMOID>(op.beta[row * op.heads + head]);
         }
@@ -132,7 +134,7 @@ __global__ __launch_bounds__(DELTA_THREADS) void delta_rule_recurrent(StepView s
             result = warp_sum<8>(result);
             const u64 row = span.first_row + first + token;
             if (real && part == 0) op.out[(row * op.heads + head) * op.value_size + channel] = result;
-            if (first + token + 1 == span.snapshot_rows) keep(span.snapshot_slot);
+            if (snapshots[token] >= 0) keep(snapshots[token]);
         }
     }
     keep(span.own_slot);

@@ -1,5 +1,6 @@
 // The hash from a token's n-grams to rows of a table.
 #pragma once
+#include "common/snapshots.cuh"
 #include "common/tokens.cuh"
 
 // The grid is (span). A carried token that lacks its stamps gets negative ids.
@@ -35,12 +36,10 @@ __global__ void hash_ngrams(StepView step, const ResultEntry* last, NgramHash ru
         ids[(u64)span.first_row * rule.heads + i] = newest < 0 ? -1 : id;
     }
 
-    // The slot that the span started from may be one of those that it writes.
     const int place = min((int)threadIdx.x, earlier - 1);
-    const int own = token(span.rows - earlier + place);
-    const int snapshot = token(span.snapshot_rows - earlier + place);
-    __syncthreads();
-    if (threadIdx.x >= earlier) return;
-    rule.history[span.own_slot * earlier + place] = own;
-    if (span.snapshot_rows) rule.history[span.snapshot_slot * earlier + place] = snapshot;
+    each_kept_state(step, span, [&](int slot, int rows) {
+        const int kept = token(rows - earlier + place);
+        __syncthreads();  // the slot may be the one that the span started from
+        if (threadIdx.x < earlier) rule.history[slot * earlier + place] = kept;
+    });
 }

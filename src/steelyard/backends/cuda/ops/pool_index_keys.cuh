@@ -1,6 +1,7 @@
 // An indexer's queries, and its keys for runs of tokens, which are means. A thread has one channel of a head.
 #pragma once
 #include "common/entry_writing.cuh"
+#include "common/snapshots.cuh"
 
 // Writes rope(norm(x)) to `out`. The block may start before `pdl_wait`.
 template <int WIDTH>
@@ -58,6 +59,5 @@ __global__ void pool_index_keys(StepView step, Pieces projected, Norm q_norm, En
     if (pools) writer.write(sum_of(pooled, RUN) / RUN);
     if (!leads || threadIdx.x >= WIDTH) return;
     auto keep = [&](int slot, int rows) { pending[slot * WIDTH + channel] = sum_of(rows, (carried + rows) % RUN); };
-    keep(span.own_slot, span.rows);
-    if (span.snapshot_rows) keep(span.snapshot_slot, span.snapshot_rows);
+    each_kept_state(step, span, keep);
 }

@@ -48,6 +48,7 @@ __global__ __launch_bounds__(RECURRENT_THREADS) void selective_scan_recurrent(St
 
     for (int token = 0; token < span.rows; token++) {
         const u64 row = span.first_row + token;
+        const int snapshot = slot_after(step, row);
         Run<N> b[EACH];
         Run<N> c[EACH];
         load(op.b + group_start(op, row, head, STATE_SIZE), b, true);
@@ -64,7 +65,7 @@ __global__ __launch_bounds__(RECURRENT_THREADS) void selective_scan_recurrent(St
         }
         result = warp_sum<8>(result) + skip * x;
         if (real && part == 0) op.out[head_start(op, row, head) + channel] = result;
-        if (token + 1 == span.snapshot_rows) keep(span.snapshot_slot);
+        if (snapshot >= 0) keep(snapshot);
     }
     keep(span.own_slot);
 }

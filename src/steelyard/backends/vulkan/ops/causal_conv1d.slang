@@ -1,6 +1,7 @@
 // The causal convolution before a recurrence. The grid is (channels, tile of a span's rows), and a thread has one
 // channel. Only a span's first tile reads its history, so that one writes all the new ones.
 #include "common/activations.slang"
+#include "common/snapshots.slang"
 #include "common/span_tiles.slang"
 
 static const int EARLIER = TAPS - 1;
@@ -73,6 +74,9 @@ KERNEL void causal_conv1d(uint3 group: SV_GroupID) {
         if (row < tile.rows) *y.at(tile.first_row + row) = activation(ACTIVATION, sum);
     }
     if (tile.first > 0) return;
-    if (span.snapshot_rows != 0) channel.keep(span.snapshot_slot, span.snapshot_rows);
+    int rows = 1;
+    for (; rows < span.rows && slot_after(p.step, span.first_row + rows - 1) >= 0; rows++)
+        channel.keep(slot_after(p.step, span.first_row + rows - 1), rows);
+    if (span.snapshot_rows >= rows) channel.keep(span.snapshot_slot, span.snapshot_rows);
     channel.keep(span.own_slot, span.rows);
 }

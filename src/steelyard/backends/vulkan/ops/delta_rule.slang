@@ -4,7 +4,7 @@
 // Tokens come through shared memory, several at a time, and each team prepares one of them.
 #include "common/activations.slang"
 #include "common/clusters.slang"
-#include "common/primitives.slang"
+#include "common/snapshots.slang"
 
 static const uint TEAMS = THREADS / TEAM;
 static const uint RUNS = (KEY_SIZE / 4 + TEAM - 1) / TEAM;
@@ -98,7 +98,7 @@ KERNEL void delta_rule(uint3 group: SV_GroupID) {
         [loop] for (int token = 0; token < tokens; token++) {
             const float result = advance(state, token, values[token][team]);
             if (live && lane() % TEAM == 0) row_of(p.out, first_row + token, width)[own] = result;
-            const int slot = first + token + 1 == span.snapshot_rows ? span.snapshot_slot : -1;
+            const int slot = slot_after(p.step, first_row + token);
             if (live && slot >= 0) state.store(row_of(p.state, slot * width + own, KEY_SIZE));
         }
         barrier();
