@@ -32,7 +32,7 @@ def test_h100_has_the_figures_of_a_real_card():
 def test_every_maker_is_present():
     cards = builtin_cards().values()
     assert len(cards) >= 24
-    assert {card.product.split()[0] for card in cards} == {"NVIDIA", "AMD", "Apple", "Tenstorrent"}
+    assert {card.product.split()[0] for card in cards} == {"NVIDIA", "AMD", "Intel", "Apple", "Tenstorrent"}
 
 
 def test_builtin_cards_are_sourced_and_consistent():

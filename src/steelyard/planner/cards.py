@@ -15,7 +15,19 @@ from steelyard.units import parse_bytes
 
 MAX_FILE_BYTES = 1 << 20
 
-_KEYS = ("name", "aliases", "product", "memory", "bandwidth", "link", "peaks", "cuda_capability", "source", "note")
+_KEYS = (
+    "name",
+    "aliases",
+    "product",
+    "memory",
+    "bandwidth",
+    "link",
+    "peaks",
+    "cuda_capability",
+    "vulkan",
+    "source",
+    "note",
+)
 _DTYPES = {dtype: dtype for dtype in ("f32", "bf16", "fp8", "int8", "fp4")} | {
     "fp32": "f32",
     "float32": "f32",
@@ -41,6 +53,7 @@ class Card:
     source: str
     note: str
     aliases: tuple[str, ...] = ()
+    vulkan: bool = False  # it has a driver on Linux with what the vulkan back end needs
 
 
 @dataclass(frozen=True)
@@ -159,6 +172,7 @@ def _card(table: dict[str, Any], default_name: str, prefix: str) -> Card:
         source=text("source"),
         note=text("note"),
         aliases=_strings(fields.get("aliases", []), f"{prefix}aliases"),
+        vulkan=_flag(fields.get("vulkan", False), f"{prefix}vulkan"),
     )
 
 
@@ -181,6 +195,12 @@ def _strings(value: Any, key: str) -> tuple[str, ...]:
     if not all(isinstance(item, str) for item in items):
         raise BadUsage(f"{key} is {value!r}; give text in quotes")
     return tuple(items)
+
+
+def _flag(value: object, key: str) -> bool:
+    if not isinstance(value, bool):
+        raise BadUsage(f"{key} is {value!r}; give true or false, without quotes")
+    return value
 
 
 def _peaks(table: object, key: str) -> dict[str, float]:
