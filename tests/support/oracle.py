@@ -5,7 +5,7 @@ import numpy as np
 import steelyard
 from support import tiny
 
-BOUNDS = {"reference": 0.0001, "cpu": 0.005, "cuda": 0.005}
+BOUNDS = {"reference": 0.0001, "cpu": 0.005, "cuda": 0.005, "vulkan": 0.005}
 QUANTIZED_BOUND = 0.02
 
 

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from steelyard.backends.reference.functions import ACTIVATIONS
 from steelyard.spec import ops
+from steelyard.spec.formats import DTYPES
 from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.state import Limits
 from steelyard.spec.weights import Axis, LayerNorm
@@ -65,3 +67,16 @@ def test_norms():
     outputs = Buffer("outputs", residual.axis, Rows.OUTPUT, operand=True)
     record.add(ops.Normalize(residual, rig.norm(1048), outputs))
     check(rig, [residual, in_place, gated, centered, outputs])
+
+
+def test_the_logits_of_some_tokens_are_scattered():
+    rig = Rig()
+    offsets = np.sort(rig.rng.choice(520, 300, replace=False)) - np.arange(300) - 10  # some fall outside
+    table = rig.weight([300], "F32", offsets.view(np.uint8))
+    rig.formats[table] = DTYPES["I64"]
+    x = rig.record.normalize(rig.noise(300), rig.norm(300), Rows.OUTPUT)
+    listed, logits = (Buffer("logits", Axis("tokens", size), Rows.OUTPUT) for size in (300, 500))
+    rig.record.add(ops.LayerNormalize(x, LayerNorm(None, None, 1e-5), listed))
+    rig.record.add(ops.ScatterLogits(listed, table, logits))
+    rig.record.add(ops.SoftCap(9.0, logits))
+    check(rig, [logits])

@@ -250,7 +250,7 @@ def audit_engine(prepared: Prepared, announce: Callable[[str], None] = lambda wh
     deployment = prepared.deployment
     admission = prepared.admission
     if deployment.device.backend == "reference":
-        raise BadUsage("the reference back end allocates as it likes, so there is nothing to audit; use cpu or cuda")
+        raise BadUsage("the reference back end allocates as it likes, so there is nothing to audit; use another")
     if admission.plan.context == 1:
         raise BadUsage("an audit generates tokens, which needs a --context of at least 2")
     if len(admission.plan.ranks) > 1:

@@ -38,6 +38,8 @@ class Exercise:
         return [*self.core.local_backend.arenas, *([self.core.tower.backend] if self.core.tower else [])]
 
     def fill(self, holds: Holds, word: int) -> None:
+        if holds is Holds.EXPERT_CACHE and not self.core.local_backend.expert_cache:
+            return  # its experts never change, and are never copied again
         for backend in self.arenas:
             for region in backend.layout.spans(holds):
                 backend.fill(region, word)

@@ -4,11 +4,15 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from steelyard.errors import Refused
 from steelyard.planner.devices import Device
+
+if TYPE_CHECKING:
+    from steelyard.backends.vulkan.physical import PhysicalDevice
 
 _SAMPLE_S = 0.002
 
@@ -82,22 +86,56 @@ class GpuMeter(Meter):
         return self._peak
 
 
+class VulkanMeter(Meter):
+    """What a Vulkan driver says that this process has taken of the heaps that arenas are in."""
+
+    noise = 0
+    granule = 2 << 20
+
+    def __init__(self, device: "PhysicalDevice") -> None:
+        if not device.counts_memory:
+            raise Refused("this GPU's memory cannot be measured: its driver lacks VK_EXT_memory_budget")
+        self._device = device
+        self._peak = 0
+
+    def now(self) -> int:
+        used = self._device.used_bytes()
+        self._peak = max(self._peak, used)
+        return used
+
+    def peak(self) -> int:
+        self.now()
+        return self._peak
+
+
 def meter_for(device: Device) -> Meter:
-    return GpuMeter(device.uuid) if device.uuid else HostMeter()
+    if not device.uuid:
+        return HostMeter()
+    if device.backend != "vulkan":
+        return GpuMeter(device.uuid)
+    from steelyard.backends.vulkan.physical import physical_device
+
+    found = physical_device(device.uuid)
+    return HostMeter() if found.is_software else VulkanMeter(found)
+
+
+def _held_context(device: Device) -> AbstractContextManager[object]:
+    """CUDA's, or closing an engine would sweep a leak away."""
+    if device.backend != "cuda":
+        return nullcontext()
+    from steelyard.backends.cuda.driver import primary_context
+
+    assert device.uuid
+    return primary_context(device.uuid)
 
 
 @contextmanager
 def watching(device: Device) -> Iterator[Meter]:
-    """Yield a meter for the length of an audit.
-
-    A GPU keeps no peak, so it is sampled. Its context is held, or closing an engine would sweep a leak away.
-    """
+    """Yield a meter for the length of an audit. A GPU keeps no peak, so it is sampled."""
     meter = meter_for(device)
-    if not device.uuid:
+    if isinstance(meter, HostMeter):
         yield meter
         return
-    from steelyard.backends.cuda.driver import primary_context
-
     stop = threading.Event()
 
     def sample() -> None:
@@ -107,7 +145,7 @@ def watching(device: Device) -> Iterator[Meter]:
     sampler = threading.Thread(target=sample, name="steelyard meter")
     sampler.start()
     try:
-        with primary_context(device.uuid):
+        with _held_context(device):
             yield meter
     finally:
         stop.set()

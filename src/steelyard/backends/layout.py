@@ -106,13 +106,14 @@ def _aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def _permanent(program: Program) -> Iterator[tuple[Key, Holds, int]]:
+def _permanent(program: Program, registry: KernelRegistry) -> Iterator[tuple[Key, Holds, int]]:
     cached = experts.cache_bytes(program)
     for weight in program.trace.weights:
         if weight not in cached:
             yield weight, Holds.WEIGHTS, program.weight_bytes(weight)
     for key, nbytes in cached.items():
-        yield key, Holds.EXPERT_CACHE, nbytes
+        if registry.moves_experts or isinstance(key, Weight):
+            yield key, Holds.EXPERT_CACHE, nbytes
     for cache in program.trace.caches:
         yield cache, Holds.CACHE, cache.nbytes(program.cache_format, program.limits)
     for state in program.trace.states:
@@ -149,7 +150,7 @@ def _lay_out(program: Program, registry: KernelRegistry) -> Layout:
 
     elsewhere = () if program.offload.tables is Space.DEVICE else program.trace.tables
     streamed = streaming.places(program)
-    for key, holds, nbytes in _permanent(program):
+    for key, holds, nbytes in _permanent(program, registry):
         if key not in streamed:
             append(key, holds, nbytes, program.offload.tables if key in elsewhere else registry.space)
     for scratch in registry.scratch(program):

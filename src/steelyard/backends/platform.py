@@ -39,6 +39,9 @@ class LocalDevice:
     uuid: str | None = None  # of a GPU
     local_gpus: tuple[str, ...] = ()  # the UUIDs of all the GPUs that this machine's ranks use
     bandwidth: float | None = None  # bytes a second, as the driver reports it
+    is_integrated: bool = False  # a Vulkan GPU whose memory is the host's
+    largest_allocation: int | None = None  # where the driver has a limit
+    software_versions: str = ""  # of a Vulkan driver and of the shaders, for which a self-test holds
     obstacles: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -49,11 +52,15 @@ class CardSpec(Protocol):
     @property
     def cuda_capability(self) -> tuple[int, int] | None: ...
 
+    @property
+    def vulkan(self) -> bool: ...
+
 
 class Platform(ABC):
     kernels: KernelRegistry
     label: str  # its device in a sentence, as in "using the CPU"
     absent = ""  # what to tell a user who names it where `discover` finds nothing
+    needs_self_test = False  # `auto` takes its device only for a model whose kernels have matched their twins there
 
     @abstractmethod
     def discover(self, query: DeviceQuery) -> LocalDevice | None:

@@ -27,7 +27,7 @@ PHASES = ("prefill", "decode", "mixed")
 _SKIPPED = {"tok_s": None, "ceiling_tok_s": None}  # how a summary shows a phase that was not run
 _LARGEST = 1e30
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = (".py", ".c", ".h", ".cuh")
+_SOURCES = (".py", ".c", ".h", ".cuh", ".slang")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Every family and format that a checkpoint may have."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from steelyard.errors import Refused
 from steelyard.models import describe, families
 from steelyard.models.config import Config
 from steelyard.spec.formats import FLOATS, Format, gguf, packings
@@ -19,10 +20,16 @@ class Specimen:
     trace: Trace
 
 
-def specimens() -> Iterator[Specimen]:
+def specimens(changes: Mapping[str, int] | None = None) -> Iterator[Specimen]:
+    """`changes` are made to each config. A family that refuses them is left out."""
     for family in families():
-        values = {"model_type": family.model_type, **family.example}
-        decoder, _ = describe(Config(values, family.model_type))
+        values = {"model_type": family.model_type, **family.example, **(changes or {})}
+        try:
+            decoder, _ = describe(Config(values, family.model_type))
+        except Refused:
+            if changes:
+                continue
+            raise
         yield Specimen(family.model_type, bool(family.gguf or family.gguf_as), decoder.trace)
 
 

@@ -25,7 +25,7 @@ def print_record(record: Record) -> None:
     machine = record.machine
     model = record.model
     setting = [machine.product, *([record.layout] if record.layout else [])]
-    if machine.device != "cuda" or record.host:
+    if machine.device not in ("cuda", "vulkan") or record.host:
         setting.append(f"{machine.threads} threads{' a rank' if record.layout else ''}")
     name = f"{model.name} with random weights" if model.random_weights else model.name
     print(f"{name} on {', '.join(setting)}: batch {record.batch}, depth {record.depth:,}\n")

@@ -100,7 +100,7 @@ def _weigh(download: "Download", options: "Options", device: "Device") -> _Fit:
     if not download.complete:
         return _Fit()
     try:
-        deployment = deployment_for(download.path, options, device)
+        deployment = deployment_for(download.path, options, device, only_planning=True)
         if obstacles := obstacles_to_planning(deployment, options.topology):
             return _cannot_run(download, obstacles[0])
         assert deployment.model

@@ -20,6 +20,7 @@ from steelyard.cli.pull import pull
 from steelyard.cli.quantize import quantize
 from steelyard.cli.rm import rm
 from steelyard.cli.run import run
+from steelyard.cli.selftest import selftest
 from steelyard.cli.serve import serve
 from steelyard.cli.terminal import print_json
 from steelyard.errors import BadUsage, Refused, Unreadable
@@ -57,7 +58,10 @@ def show_help(command: str | None) -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[run, serve, plan, check, pull, list_models, rm, models, bench, audit, quantize, compare, show_help],
+    commands=[
+        *(run, serve, plan, check, pull, list_models, rm, models),
+        *(bench, audit, selftest, quantize, compare, show_help),
+    ],
     epilog=_FIRST_STEPS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from steelyard.backends.layout import Holds, Layout
 from steelyard.backends.registry import REGISTRIES
 from steelyard.errors import Refused
 from steelyard.planner.deployment import Deployment
@@ -14,6 +15,7 @@ from steelyard.planner.estimator import MemoryEstimator, StagePlan
 from steelyard.planner.options import Options
 from steelyard.planner.reasons import Obstacle, Reason, Shortfall
 from steelyard.planner.topology import Topology
+from steelyard.units import show_bytes
 
 ONE_RANK_OFFLOADS = "several ranks cannot offload to host memory; one can, without --tp, --pp, --ep and --dp"
 
@@ -78,6 +80,8 @@ def _unsupported(deployment: Deployment, estimator: MemoryEstimator, stages: Seq
     if topology.sharing_experts > 1:
         message = "experts that replicas share are planned and not run; with --dp, keep --ep at most --tp"
         yield Obstacle("layout", message)
+    elif topology.ranks > 1 and not device.kernels.runs_ranks:
+        yield Obstacle("layout", f"the {device.backend} back end runs on one device; leave out --tp, --pp, --ep, --dp")
     elif topology.has_exchanges and device.present and not find_spec("torch"):
         message = "several ranks need torch; install Steelyard with its extra, as `pip install '.[ranks]'`"
         yield Obstacle("layout", message)
@@ -87,8 +91,19 @@ def _unsupported(deployment: Deployment, estimator: MemoryEstimator, stages: Seq
         yield Obstacle("layout", ONE_RANK_OFFLOADS)
     if deployment.text_refused:
         yield Obstacle("text", deployment.text_refused)
+    if device.largest_allocation:
+        yield from _too_large(stages[0].layout, device.largest_allocation)
     missing = estimator.missing_kernels(stages)
     for message in missing:
         yield Obstacle("kernel", message)
     if missing and device.present and not any(REGISTRIES["cpu"].missing(stage.program) for stage in stages):
         yield Obstacle("kernel", "the cpu back end has every kernel that this needs; use --device cpu")
+
+
+def _too_large(layout: Layout, limit: int) -> Iterator[Obstacle]:
+    """An arena may be in several allocations, but each region must be within one."""
+    key, region = max(layout.regions.items(), key=lambda item: item[1].nbytes)
+    if region.nbytes > limit:
+        size = f"{getattr(key, 'name', key)} takes {show_bytes(region.nbytes)}"
+        remedy = "use a smaller format" if region.holds is Holds.WEIGHTS else "lower --context or --batch"
+        yield Obstacle("device", f"{size}, and the driver allocates at most {show_bytes(limit)} at once; {remedy}")

@@ -118,7 +118,8 @@ class Roofline:
             work.sent += on_cpu.read
             on_cpu = Work()
         layers_read = on_cpu.read
-        streams = layout.host_experts is not None and load.rows > layout.host_experts.program.limits.rows
+        moves_experts = self.estimator.kernels.moves_experts
+        streams = moves_experts and layout.host_experts and load.rows > layout.host_experts.program.limits.rows
         if streams:  # the card computes every expert, while the link brings those that are not cached
             work.sent += misses.read
         else:
@@ -129,6 +130,7 @@ class Roofline:
         # For one row the link carries some of the misses. That adds to what the CPU's threads were measured to read,
         # but not to the bandwidth of the memory itself, which is what a given or assumed figure is.
         is_shared = load.rows == 1 and host.bandwidth_basis == "measured" and not self.estimator.kernels.on_host
+        is_shared &= moves_experts
         misses_s = 0 if streams else misses.read / (host.bandwidth + is_shared * host.link)
         cpu_s = max(layers_read / host.bandwidth + misses_s, cpu_compute_s or 0)
         if misses.read and not streams:  # the card reads the hits meanwhile

@@ -181,7 +181,15 @@ def deployment_for(
 
     `device` is one that was found earlier, with the memory that it had free then.
     """
-    device = device or find_device(options, only_planning=only_planning)
+    deployment = _read(name, options, device or find_device(options, only_planning=only_planning))
+    if not (deployment.device.untried and deployment.model):
+        return deployment
+    from steelyard.planner.vetting import with_best_device  # which plans, and so imports this module
+
+    return with_best_device(deployment, options, os.fspath(name), only_planning)
+
+
+def _read(name: str | os.PathLike[str], options: Options, device: Device) -> Deployment:
     checkpoint = locate(name, options.revision)
     if options.yarn:
         checkpoint = with_yarn(checkpoint, options.yarn, options.yarn_context)
@@ -226,7 +234,7 @@ def _join_adapters(deployment: Deployment, names: tuple[str, ...]) -> Deployment
 def _device_for_pooling(device: Device, options: Options) -> Device:
     """What `--device auto` means for a model that embeds or reranks: the CPU, where it displaces no chat model."""
     if not device.present or device.kernels.on_host:
-        return device
+        return replace(device, untried=None)
     note = f"using the CPU, as models that embed or rerank do by default; --device {device.backend} uses the GPU"
     cpu = find_device(replace(options, device="cpu"))
     return replace(cpu, notes=(note, *cpu.notes))

@@ -42,6 +42,10 @@ class Device:
     notes: tuple[str, ...] = ()
     ranks_per_device: int = 1  # `memory` and the default `threads` are one rank's share
     host_memory: int = 0  # available now for what is offloaded; a named card has only what the options give it
+    is_integrated: bool = False  # a Vulkan GPU whose memory is the host's
+    largest_allocation: int | None = None  # where the driver has a limit
+    software_versions: str = ""  # for which a self-test holds
+    untried: "Device | None" = None  # a faster one, which `auto` takes for a model that passes its self-test there
 
     @property
     def platform(self) -> Platform:
@@ -109,14 +113,20 @@ def every_card(options: Options) -> list[Device]:
 def _fastest_usable(query: DeviceQuery) -> Device:
     """The choice of `--device auto`, with a note on each faster device that was passed over."""
     obstacles: list[str] = []
+    untried = None
     for name, platform in reversed(PLATFORMS.items()):
         found = platform.discover(query)
         if found is None:
             continue
-        if not found.obstacles:
+        if found.obstacles:
+            obstacles += found.obstacles
+        elif platform.needs_self_test:
+            notes = [f"passing over a GPU: {obstacle}" for obstacle in obstacles]
+            untried = _local_device(name, replace(found, notes=(*notes, *found.notes)), query.threads)
+        else:
             notes = [f"using {platform.label}: {obstacle}" for obstacle in obstacles]
-            return _local_device(name, replace(found, notes=(*notes, *found.notes)), query.threads)
-        obstacles += found.obstacles
+            device = _local_device(name, replace(found, notes=(*notes, *found.notes)), query.threads)
+            return replace(device, untried=untried)
     raise AssertionError("the CPU can always be used")
 
 
@@ -134,13 +144,17 @@ def _local_device(backend: str, found: LocalDevice, threads: int) -> Device:
         notes=found.notes,
         ranks_per_device=found.ranks_per_device,
         host_memory=found.host_memory,
+        is_integrated=found.is_integrated,
+        largest_allocation=found.largest_allocation,
+        software_versions=found.software_versions,
     )
 
 
 def _rated_peaks_of_gpu(gpu: LocalDevice) -> Peaks:
     """The peaks of the built-in card of that product. One product may come in several sizes, and with faster memory."""
+    named = find_card(gpu.product, builtin_cards())
     for card in builtin_cards().values():
-        if _SIZE.sub("", card.product) == _SIZE.sub("", gpu.product):
+        if card is named or _SIZE.sub("", card.product) == _SIZE.sub("", gpu.product):
             peaks = _rated_peaks(card)
             faster = gpu.bandwidth and card.bandwidth and gpu.bandwidth > _ANOTHER_MEMORY * card.bandwidth
             return replace(peaks, bandwidth=gpu.bandwidth, basis="derived") if faster else peaks

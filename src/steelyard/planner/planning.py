@@ -74,7 +74,7 @@ class Admission:
         stage = self.stages[0]
         experts = stage.layout.host_experts
         uncached = experts.layout.held(Holds.WEIGHTS) - stage.rank.expert_cache if experts else 0
-        return uncached / DEFAULT_LINK
+        return uncached / DEFAULT_LINK if self.device.kernels.moves_experts else 0
 
     def of_rank(self, rank: int) -> StagePlan:
         """A rank's stage, with a program that knows which shard of each axis the rank holds."""

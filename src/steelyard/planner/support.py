@@ -39,7 +39,7 @@ def support() -> Iterator[Support]:
 
 
 def _runs_on(trace: Trace, format: Format, backends: list[str]) -> list[str]:
-    stored = {weight: _format_of(weight, format) for weight in trace.weights}
+    stored = {weight: format_of(weight, format) for weight in trace.weights}
     program = Program(trace, stored, F16, _LIMITS)
     return [name for name in backends if not REGISTRIES[name].missing(program)]
 
@@ -55,7 +55,7 @@ def distinct_ops(trace: Trace) -> list[Op]:
     return list(distinct.values())
 
 
-def _format_of(weight: Weight, format: Format) -> Format:
+def format_of(weight: Weight, format: Format) -> Format:
     """How a weight is stored in a checkpoint of this format, as the usual quantizers choose."""
     if weight.role is Role.OTHER:
         return weight.usual_format or F32

@@ -290,6 +290,6 @@ def must_leave(newcomer: ListedModel, loaded: Sequence[ListedModel]) -> list[Lis
 
 
 def _bytes_held(model: ListedModel) -> dict[Space, int]:
-    if model.source.device.kernels.on_host:
+    if model.source.device.kernels.on_host or model.source.device.is_integrated:
         return {Space.HOST: model.planned_bytes + model.host_bytes}
     return {Space.DEVICE: model.planned_bytes} | ({Space.HOST: model.host_bytes} if model.host_bytes else {})

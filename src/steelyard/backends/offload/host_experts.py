@@ -37,6 +37,23 @@ class HostExperts(CpuBackend):
         self._lowered.run(index, index + 1)
         return time.perf_counter() - start
 
+    def compute(
+        self, op: FusedMoe, x: NDArray[np.float32], routes: NDArray[np.float32], sums: NDArray[np.float32]
+    ) -> None:
+        """Write the sums of any number of rows, without the worker. Expert -1 adds nothing."""
+        op = experts.layers_of(self.program.trace)[op.down.matrix]
+        index = self.program.trace.ops.index(op)
+        most = self.program.limits.rows
+        for start in range(0, len(x), most):
+            rows = slice(start, start + most)
+            count = len(x[rows])
+            StepHeader.from_address(self.context.address(STEP)).rows = count
+            self.rows_of(op.x, count)[:] = x[rows]
+            self.rows_of(op.routes, count)[:] = routes[rows]
+            self.rows_of(op.out, count)[:] = 0
+            self._lowered.run(index, index + 1)
+            sums[rows] = self.rows_of(op.out, count)
+
     @contextmanager
     def serve(self, address: Callable[[str], int], rotated: bool) -> Iterator[Callable[[], None]]:
         """Answer the mailbox, and give the function that says that requests are about to come.

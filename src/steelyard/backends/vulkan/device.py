@@ -9,7 +9,7 @@ import numpy as np
 import vulkan as vk
 from numpy.typing import NDArray
 
-from steelyard.backends.vulkan.physical import instance, physical_devices
+from steelyard.backends.vulkan.physical import physical_device
 from steelyard.errors import Refused
 
 _USAGE = (
@@ -78,11 +78,7 @@ class Device:
     def __init__(self, cleanup: ExitStack, uuid: str | None) -> None:
         assert uuid, "a Vulkan back end is made by `Device.new_backend`, which names its GPU"
         self.cleanup = cleanup
-        listed = physical_devices(cleanup.enter_context(instance()))
-        found = [each for each in listed if not each.obstacle and each.uuid == uuid]
-        if not found:
-            raise Refused(f"the Vulkan device that was planned for, {uuid}, is no longer listed")
-        self.physical = found[0]
+        self.physical = physical_device(uuid)
         self.features = self.physical.features
         self.handle = self.physical.create_device()
         cleanup.callback(vk.vkDestroyDevice, self.handle, None)

@@ -1,8 +1,9 @@
 """The devices that the Vulkan loader lists, and what each says of itself. Nothing is allocated on them here."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -42,34 +43,43 @@ def _text(characters: Any) -> str:
     return vk.ffi.string(characters).decode(errors="replace")
 
 
-@contextmanager
-def instance() -> Iterator[Any]:
-    """The drivers are loaded for as long as this lasts."""
-    application = vk.VkApplicationInfo(pApplicationName="steelyard", apiVersion=_API)
-    try:
-        handle = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
-    except vk.VkError as error:
-        raise Refused(
-            f"the Vulkan loader finds no driver that works ({type(error).__name__}); "
-            "install your GPU's, such as the package mesa-vulkan-drivers"
-        ) from error
-    try:
-        yield handle
-    finally:
-        vk.vkDestroyInstance(handle, None)
+class _Instance:
+    """The drivers are loaded for as long as this lives. Some count memory by instance, so a process has only one."""
+
+    living: "Callable[[], _Instance | None]" = staticmethod(lambda: None)
+
+    def __init__(self) -> None:
+        application = vk.VkApplicationInfo(pApplicationName="steelyard", apiVersion=_API)
+        try:
+            self.handle = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
+        except vk.VkError as error:
+            raise Refused(
+                f"the Vulkan loader finds no driver that works ({type(error).__name__}); "
+                "install your GPU's, such as the package mesa-vulkan-drivers"
+            ) from error
+        weakref.finalize(self, vk.vkDestroyInstance, self.handle, None).atexit = False  # a device may still be open
+        _Instance.living = weakref.ref(self)
 
 
-def physical_devices(instance: Any) -> "list[PhysicalDevice]":
+def physical_devices() -> "list[PhysicalDevice]":
+    instance = _Instance.living() or _Instance()
     try:
-        return [PhysicalDevice(instance, handle) for handle in vk.vkEnumeratePhysicalDevices(instance)]
+        return [PhysicalDevice(instance, handle) for handle in vk.vkEnumeratePhysicalDevices(instance.handle)]
     except vk.VkErrorInitializationFailed:  # how drivers answer when none has a device
         return []
+
+
+def physical_device(uuid: str) -> "PhysicalDevice":
+    for device in physical_devices():
+        if not device.obstacle and device.uuid == uuid:
+            return device
+    raise Refused(f"the Vulkan device that was planned for, {uuid}, is no longer listed")
 
 
 class PhysicalDevice:
     """Only its name, kind and obstacle may be asked of one that has an obstacle."""
 
-    def __init__(self, instance: Any, handle: Any) -> None:
+    def __init__(self, instance: _Instance, handle: Any) -> None:
         self._instance = instance
         self.handle = handle
         self._whole = vk.VkPhysicalDeviceProperties2()  # which owns the memory of its parts
@@ -79,6 +89,7 @@ class PhysicalDevice:
         self.is_discrete = self._core.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
         self.is_software = self._core.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         self.extensions = {each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(handle, None)}
+        self.counts_memory = _BUDGET in self.extensions
 
     def _properties(self, name: str) -> Any:
         found = _struct(name)
@@ -106,6 +117,11 @@ class PhysicalDevice:
         if not self._properties("Vulkan13Properties").requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
             lacks.append("a fixed size of subgroup")
         return f"its driver ({self.driver}) lacks {', '.join(lacks)}; update the driver" if lacks else None
+
+    @property
+    def product(self) -> str:
+        """Its name as the maker gives it: "Intel(R) Arc(tm) B580 Graphics (BMG G21)" is an Intel Arc B580."""
+        return re.sub(r" ?\(.*?\)|(?<=\d) Graphics|(?<=\dS) Graphics", "", self.name)
 
     @cached_property
     def uuid(self) -> str:
@@ -139,7 +155,7 @@ class PhysicalDevice:
 
     def heaps(self) -> list[tuple[int, int]]:
         """The bytes that this process may still take of each heap, and those that it has taken."""
-        budget = _struct("MemoryBudgetPropertiesEXT") if _BUDGET in self.extensions else None
+        budget = _struct("MemoryBudgetPropertiesEXT") if self.counts_memory else None
         whole = vk.VkPhysicalDeviceMemoryProperties2(pNext=budget)
         vk.vkGetPhysicalDeviceMemoryProperties2(self.handle, whole)
         memory = whole.memoryProperties
@@ -160,6 +176,10 @@ class PhysicalDevice:
     def free_bytes(self) -> int:
         heaps = self.heaps()
         return sum(heaps[heap][0] for heap in self.arena_heaps())
+
+    def used_bytes(self) -> int:
+        heaps = self.heaps()
+        return sum(heaps[heap][1] for heap in self.arena_heaps())
 
     def queue_family(self) -> int:
         """One for compute alone if there is one, since work there does not hold up the desktop."""
@@ -214,7 +234,7 @@ class PhysicalDevice:
         if not self._has_matrices:
             return frozenset()
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
-        query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(self._instance, name.encode()))
+        query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(self._instance.handle, name.encode()))
         count = vk.ffi.new("uint32_t*")
         query(self.handle, count, vk.ffi.NULL)
         empty = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
@@ -226,6 +246,23 @@ class PhysicalDevice:
             for each in shapes
             if (each.AType, each.BType, each.CType, each.ResultType, each.scope, each.saturatingAccumulation) == wanted
         )
+
+    def describe(self) -> dict[str, str]:
+        """All that decides which shaders run on it, and how its driver builds them."""
+        features = self.features
+
+        def listed(shapes: frozenset[MatrixShape]) -> str:
+            return ", ".join(f"{m}x{n}x{k}" for m, n, k in sorted(shapes)) or "none"
+
+        return {
+            "device": self.name,
+            "driver": self.driver,
+            "subgroup size": f"{features.subgroup_size}, of {', '.join(map(str, self.subgroup_sizes))}",
+            "shared memory": f"{features.shared_bytes:,} bytes",
+            "integer dot products": "yes" if features.integer_dot else "no",
+            "16-bit matrices": listed(features.cooperative_matrices),
+            "8-bit matrices": listed(features.int8_matrices),
+        }
 
     def create_device(self) -> Any:
         """A logical device with one queue, and every feature that shaders use."""

@@ -5,9 +5,12 @@ from collections.abc import Iterable
 from steelyard.backends.gpu.buckets import buckets_up_to
 from steelyard.backends.gpu.fusion import fused_calls
 from steelyard.backends.kernel import MIB, KernelRegistry, Scratch
+from steelyard.backends.offload import experts
 from steelyard.backends.vulkan.context import Context
 from steelyard.backends.vulkan.formats.repack import staging_scratch
+from steelyard.backends.vulkan.kept_experts import KeptExperts
 from steelyard.backends.vulkan.launch import Launch
+from steelyard.backends.vulkan.ops.offload import host_scratch
 from steelyard.spec.formats import Format
 from steelyard.spec.ops import Op
 from steelyard.spec.program import Program, Space
@@ -21,6 +24,9 @@ class VulkanRegistry(KernelRegistry):
     sparse_chunk = 2048
     shared_chunk = 128
     shared_seconds = 0.032
+    offloads = frozenset({"layers", "expert_slots", "tables"})
+    moves_experts = False
+    runs_ranks = False
     operand_bytes = 4
 
     def lower(self, ctx: Context, op: Op) -> dict[int, list[Launch]]:
@@ -34,6 +40,11 @@ class VulkanRegistry(KernelRegistry):
 
     def common_scratch(self, program: Program) -> Iterable[Scratch]:
         yield staging_scratch(program)
+
+    def scratch(self, program: Program) -> list[Scratch]:
+        if not experts.are_offloaded(program):
+            return super().scratch(program)
+        return [*super().scratch(KeptExperts(program).program), *host_scratch(program)]
 
     def runtime_bytes(self, program: Program) -> int:
         return 256 * MIB

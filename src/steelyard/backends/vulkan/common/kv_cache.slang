@@ -45,8 +45,6 @@ struct Held {
 #endif
 };
 
-// Rounds to nearest even.
-uint to_bf16(float x) { return is_nan(x) ? 0x7fc0 : asuint(x) + 0x7fff + (asuint(x) >> 16 & 1) >> 16; }
 uint2 to_bf16(float4 x) { return uint2(to_bf16(x.x) | to_bf16(x.y) << 16, to_bf16(x.z) | to_bf16(x.w) << 16); }
 
 void store_octet(uint8_t* plane, uint size, uint octet, uint place, Octet values, float peak) {

@@ -78,6 +78,9 @@ void store4(float* at, float4 values) { storeAligned<16>((float4*)at, values); }
 
 float from_bf16(uint bits) { return asfloat(bits << 16); }
 
+// Rounds to nearest even.
+uint to_bf16(float x) { return is_nan(x) ? 0x7fc0 : asuint(x) + 0x7fff + (asuint(x) >> 16 & 1) >> 16; }
+
 extension Vector {
     property bool present {
         get { return uint64_t(data) != 0; }

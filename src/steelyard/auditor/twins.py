@@ -1,0 +1,160 @@
+"""Holds each Vulkan kernel of a program against its twin, on this machine's device.
+
+The two back ends run the same steps. Before each launch the device is given the twin's inputs, so an error belongs to
+one op, or to the few that one launch fuses, and none is carried on.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.backends.layout import RESULTS, lay_out
+from steelyard.backends.reference.backend import ReferenceBackend
+from steelyard.backends.reference.registry import ReferenceRegistry
+from steelyard.backends.step import Output, SamplingParams, Slots, Span, Step
+from steelyard.backends.step_table import read_results
+from steelyard.backends.vulkan.backend import VulkanBackend
+from steelyard.engine.opening import StandIn
+from steelyard.planner.devices import Device
+from steelyard.planner.excerpt import VOCABULARY, Excerpt
+from steelyard.spec.formats import Format
+from steelyard.spec.ops import Buffer, Embed, Route, Sample
+from steelyard.spec.program import Program
+from steelyard.spec.state import PAGE, Limits, pages_for
+
+TOLERANCE = 0.04  # of what an op changes in a row; 8-bit activations cost up to half of it, a wrong code far more
+
+_SEQUENCES = 2
+_OUTPUTS = 16
+_RMS = 1.5  # to which each buffer is scaled, so that attention is sharp and no residual drowns what is added to it
+_LEAST_CHANGE = 0.05  # of a row's norm
+_DISTINCT_ROUTES = 2  # the twin decodes every expert that some row takes, which is most of its time
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Match:
+    """How near one launch, or one op's several, came to its twins."""
+
+    ops: str
+    stored: str  # the formats of its matrices and cache
+    shaders: tuple[str, ...]
+    rows: int
+    error: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error < TOLERANCE
+
+    def __str__(self) -> str:
+        return f"{self.ops}{f' in {self.stored}' * bool(self.stored)} is off by {self.error:.2g} at {self.rows} rows"
+
+
+def program_of(excerpt: Excerpt, cache_format: Format, rows: int) -> Program:
+    """With room for a step in each bucket up to so many rows."""
+    return Program(excerpt.trace, excerpt.formats, cache_format, Limits(2 * rows, _SEQUENCES, rows, _OUTPUTS))
+
+
+def steps_of(program: Program, sizes: Sequence[int]) -> Iterator[Step]:
+    """Steps of so many rows, which continue one long sequence and one short."""
+    rng = np.random.default_rng(0)
+    pages = pages_for(program.limits.context)
+    ends = [0] * _SEQUENCES
+
+    def span(sequence: int, rows: int) -> Span:
+        start = ends[sequence]
+        ends[sequence] += rows
+        used = range(pages_for(start + rows))
+        tokens = rng.integers(0, VOCABULARY, rows).tolist()
+        slots = Slots(source=sequence if start else -1, own=sequence)
+        span = Span(tokens, start, [_SEQUENCES * (pages - 1 - page) + sequence for page in used], slots=slots)
+        for window in program.windows:  # the short sequence has the first pages, and the long one a ring of the rest
+            short = pages_for(len(sizes))
+            ring = program.limits.window_pages(window) - short
+            span.first_window_page = max(0, start - window + 1) // PAGE
+            span.window_table = [short + page % ring if sequence else page for page in used[span.first_window_page :]]
+        return span
+
+    for number, rows in enumerate(sizes, 1):
+        spans = [span(0, 1), span(1, rows - 1)] if rows > 1 else [span(1, 1)]
+        params = [SamplingParams(row % 2, top_k=40, top_p=0.9, key=number * _OUTPUTS + row) for row in range(_OUTPUTS)]
+        yield Step(number, spans, [Output(rows - 1 - row, row, params[row]) for row in range(min(rows, _OUTPUTS))])
+
+
+def match_twins(device: Device, program: Program, stand_in: StandIn) -> Iterator[Match]:
+    """Run a long step, and then a shorter one in each bucket that has shaders of its own."""
+    backend = device.new_backend(program, lay_out(program, device.kernels))
+    assert isinstance(backend, VulkanBackend)
+    twin = ReferenceBackend(program, lay_out(program, ReferenceRegistry()), device.threads)
+    with closing(backend), closing(twin), np.errstate(all="ignore"):
+        for each in (backend, twin):
+            each.open(stand_in(program))
+        sizes = {*backend.telling_row_counts(), program.limits.rows // 2 + 1}
+        for step in steps_of(program, sorted(sizes, reverse=True)):
+            for indices, shaders in backend.launches(step):
+                ops = [program.trace.ops[index] for index in indices]
+                formats = [program.formats[op.table] for op in ops if isinstance(op, Embed)]
+                formats += [program.formats[matrix] for op in ops for matrix in op.matrices]
+                formats += [program.cache_format for op in ops if set(op.nodes) & set(program.trace.caches)]
+                yield Match(
+                    ops=" + ".join(type(op).__name__ for op in ops),
+                    stored=", ".join(dict.fromkeys(format.name for format in formats)),
+                    shaders=shaders,
+                    rows=step.rows,
+                    error=_error_of_ops(backend, twin, step, indices),
+                )
+
+
+def _error_of_ops(backend: VulkanBackend, twin: ReferenceBackend, step: Step, indices: range) -> float:
+    trace = twin.program.trace
+    ops = trace.ops[indices.start : indices.stop]
+    buffers = dict.fromkeys(buffer for op in ops for buffer in op.buffers)
+    before = {each: twin.live(each, step).copy() for each in buffers if trace.lifetimes[each].start < indices.start}
+    for buffer, values in before.items():
+        backend.copy_in(buffer, values)
+    backend.run_ops(indices, step)
+    for index in indices:
+        twin.run_op(index, step)
+
+    errors = [0.0]
+    if isinstance(ops[-1], Sample):
+        sampled = read_results(step, backend.raw(backend.layout.regions[RESULTS]))
+        errors.append(float(sampled != twin.sample(ops[-1].logits, step)))
+    routes = {op.routes for op in trace.ops if isinstance(op, Route)}
+    for buffer in (each for each in buffers if trace.lifetimes[each].stop > indices.stop):
+        expected = twin.live(buffer, step)
+        found = backend.read(buffer, len(expected))
+        errors.append(
+            _route_error(found, expected) if buffer in routes else _error(found, expected, before.get(buffer))
+        )
+        _make_ordinary(buffer, expected, routes)
+    return float(np.max(np.nan_to_num(errors, nan=np.inf, posinf=np.inf)))
+
+
+def _make_ordinary(buffer: Buffer, values: Floats, routes: set[Buffer]) -> None:
+    if buffer in routes:
+        values[:] = values[np.arange(len(values)) % _DISTINCT_ROUTES]
+    elif values.any():
+        values *= _RMS / np.sqrt(np.mean(np.square(values)))
+
+
+def _error(found: Floats, expected: Floats, before: Floats | None = None) -> float:
+    """The worst row's, relative to what the twin changed in it."""
+    size = np.linalg.norm(expected, axis=1)
+    if before is not None:
+        size = np.maximum(np.linalg.norm(expected - before, axis=1), _LEAST_CHANGE * size)
+    return float(np.max(np.linalg.norm(found - expected, axis=1) / size.clip(1e-30)))
+
+
+def _route_error(found: Floats, expected: Floats) -> float:
+    """Rounding may swap a row's last expert for the next best, whose weight is then nearly the same."""
+    experts, twin_experts = (each.view(np.int32)[:, 0::2] for each in (found, expected))
+    others = (experts[:, :, None] != twin_experts[:, None, :]).all(2).sum(1)
+    if others.max() > 2 or others.sum() > 1 + len(others) // 2:
+        return 1.0
+    same = others == 0
+    return _error(np.sort(found[same, 1::2]), np.sort(expected[same, 1::2])) if same.any() else 0.0
