@@ -32,7 +32,7 @@ class RepackFieldParams(Params):
 
 
 class TransposeParams(Params):
-    function = "transpose"
+    function = "transpose_piece"
     stored: Annotated[int, Pointer("uint16_t")]
     result: Annotated[int, Pointer("uint16_t")]
     matrices: U32

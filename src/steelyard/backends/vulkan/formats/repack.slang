@@ -32,9 +32,9 @@ KERNEL void repack_field(uint3 thread: SV_DispatchThreadID) {
 }
 #endif
 
-#ifdef KERNEL_transpose
+#ifdef KERNEL_transpose_piece
 // The piece is [matrix][line][row], where a line is a column. Elements are of one 16-bit part, or of two.
-KERNEL void transpose(uint3 thread: SV_DispatchThreadID) {
+KERNEL void transpose_piece(uint3 thread: SV_DispatchThreadID) {
     for (uint index = thread.x; index < p.matrices * p.rows * p.lines; index += p.threads) {
         const uint line = index % p.lines;
         const uint row = index / p.lines; // through all the matrices
