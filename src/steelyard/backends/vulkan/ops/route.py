@@ -83,7 +83,7 @@ def _top_k(ctx: Context, op: ops.Route) -> Launch:
         kept_groups=kept_groups,
         group_top_k=router.group_top_k,
     )
-    defines = {
+    defines: dict[str, str | int] = {
         "EXPERTS": op.scores.width,
         "EXPERT_GROUPS": groups if kept_groups < groups else 1,
         "TOP_K": router.top_k,

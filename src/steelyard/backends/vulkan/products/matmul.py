@@ -66,7 +66,7 @@ def tilings_for(features: Features) -> list[Tiling]:
 def choose_tiling(ctx: Context, whole: Product, rows: int) -> Tiling:
     """The largest that the tokens fill, and that leaves work for the whole device."""
     experts = whole.experts
-    tokens = rows * experts.top_k // experts.count if experts else rows
+    tokens = rows * experts.top_k // experts.number if experts else rows
     tilings = tilings_for(ctx.features)
     for tiling in tilings:
         blocks, tiles = whole.grid(tiling.rows, tiling.tokens, rows)

@@ -75,7 +75,7 @@ class Experts(NamedTuple):
 
     routing: Routing
     routes: Buffer
-    count: int
+    number: int  # of experts
     top_k: int
     input_per_pair: bool = False  # and not per row
     weighs_input: bool = False
@@ -84,7 +84,7 @@ class Experts(NamedTuple):
     def most_tiles(self, rows: int, tile_tokens: int) -> int:
         """Of sorted pairs, whatever the routing."""
         pairs = rows * self.top_k
-        return min(pairs, (pairs + self.count * (tile_tokens - 1)) // tile_tokens)
+        return min(pairs, (pairs + self.number * (tile_tokens - 1)) // tile_tokens)
 
 
 @dataclass(frozen=True)
