@@ -150,9 +150,11 @@ def test_a_config_alone_is_timed_only_with_random_weights(fast_device, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_pipeline_is_timed_with_the_random_weights_of_one_rank(tiny_folder):
+def test_a_pipeline_is_timed_with_the_random_weights_of_one_rank(folder):
+    edit_config(folder, tie_word_embeddings=True)
+    (folder / "model.safetensors").unlink()
     asked = *QUICK, "--device", "cpu", "--threads", 1, "--random-weights", "--batch", 2, "--json"
-    one, two = (steelyard("bench", tiny_folder, *asked, "--pp", stages).json for stages in (1, 2))
+    one, two = (steelyard("bench", folder, *asked, "--pp", stages).json for stages in (1, 2))
     assert two["layout"] == "PP 2" and two["greedy_token_ids"] == one["greedy_token_ids"]
 
 

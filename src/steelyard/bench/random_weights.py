@@ -13,7 +13,7 @@ from steelyard.spec.formats import F16, Format, Packing, Part, PartRole
 from steelyard.spec.formats.gguf import BlockFormat
 from steelyard.spec.formats.packed import INPUTS
 from steelyard.spec.formats.rotated import BITS, group_bytes
-from steelyard.spec.ops import GatedDeltaRule, HashNgrams, Route, SelectiveScan
+from steelyard.spec.ops import Embed, GatedDeltaRule, HashNgrams, Route, SelectiveScan
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
@@ -108,11 +108,13 @@ def _repeat(pool: Bytes, start: int, into: Bytes) -> None:
         start = 0
 
 
-def random_reader(program: Program) -> Callable[[Weight], Read]:
+def random_reader(program: Program, tied: bool = False) -> Callable[[Weight], Read]:
     """Readers that stand in for a checkpoint's. A weight's bytes are the same in whatever pieces they are read."""
     trace = program.trace
     pool_of = cache(_pool)
     embeddings = set(trace.matrices) - {matrix for op in trace.ops for matrix in op.matrices}
+    if tied:  # the head may be in another stage of a pipeline
+        embeddings.discard(next((op.table for op in trace.ops if isinstance(op, Embed)), None))
     decay_rates = {op.decay.rate for op in trace.ops if isinstance(op, GatedDeltaRule | SelectiveScan)}
     multipliers = {op.rule.stored_multipliers for op in trace.ops if isinstance(op, HashNgrams)}
     experts_of = {op.router.by_token: op.scores.width for op in trace.ops if isinstance(op, Route)}

@@ -15,7 +15,8 @@ from steelyard.planner.topology import Topology
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
-StandIn = Callable[[Program], Callable[[Weight], Read]]  # makes up weights, which are then never fetched
+# Makes up a program's weights, which are then never fetched. It is told whether the model's embedding is its head.
+StandIn = Callable[[Program, bool], Callable[[Weight], Read]]
 
 
 def with_tower(
@@ -29,7 +30,7 @@ def with_tower(
         tower = admission.device.new_backend(vision.program, admission.estimator.tower_layout)
         undo.callback(tower.close)
         with weights_of(vision.model, Topology(), 0, progress) as reader:
-            tower.open(stand_in(vision.program) if stand_in else reader)
+            tower.open(stand_in(vision.program, False) if stand_in else reader)
         executor = SeeingExecutor(vision, text, tower)
         undo.pop_all()
     return executor
@@ -56,7 +57,7 @@ def open_backend(
     try:
         connect(backend)
         if stand_in:
-            backend.open(stand_in(stage.program))
+            backend.open(stand_in(stage.program, deployment.model.decoder.tied))
         else:
             backend.open_table = lambda table: table_of(*source_of(table), table)
             with ExitStack() as files:
