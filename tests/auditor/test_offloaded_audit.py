@@ -22,6 +22,7 @@ Options.read = lambda **arguments: read(**arguments, offload=Offload({split}))
 {fault}
 main()
 """
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}  # streamed from 33 rows on
 COPIES_A_WEIGHT = """
 run = CpuBackend.run
 def planted(self, step):
@@ -42,7 +43,7 @@ def report_of(*arguments, split="layers=1, expert_slots=2, tables=Space.HOST", f
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.save(tiny.build("qwen3_moe", tie_word_embeddings=False), tmp_path_factory.mktemp("experts"))
+    return tiny.save(tiny.build("qwen3_moe", tie_word_embeddings=False, **EXPERTS), tmp_path_factory.mktemp("experts"))
 
 
 @pytest.mark.slow
@@ -56,6 +57,20 @@ def test_both_sides_are_measured_and_only_a_planted_copy_on_the_host_is_found(fa
         for name in ("weights", "kv_cache", "workspace"):
             assert lines[name]["planned_bytes"] > 0
             assert lines[name]["measured_bytes"] == pytest.approx(lines[name]["planned_bytes"], abs=16384)
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("family", "options", "split"), [("qwen3_moe", EXPERTS, "expert_slots=2"), ("qwen3", {}, "layers=1")]
+)
+def test_streamed_experts_and_layers_are_clean_on_a_card(family, options, split, tmp_path):
+    folder = tiny.save(tiny.build(family, head_dim=64, **options), tmp_path)
+    report = report_of("audit", folder, "--device=cuda", "--context=128", "--batch=2", split=split)
+    assert report["findings"] == []
+    assert all(line["measured_bytes"] for line in report["host_lines"] if line["name"] in ("weights", "workspace"))
+    assert any(line["name"] == "expert_cache" for line in report["lines"]) == (family == "qwen3_moe")
 
 
 @pytest.mark.slow
