@@ -3,9 +3,9 @@
 // GROUP is the number of query heads for each KV head, and a tile has TILE_ROWS rows by TILE_HEADS of those.
 #pragma once
 #include "common/activations.slang"
-#include "common/clusters.slang"
 #include "common/kv_cache.slang"
 #include "common/span_tiles.slang"
+#include "common/team.slang"
 
 static const float LOG2_E = 1.44269504089;
 // Both are finite, so that no difference of them is NaN, and a masked score weighs nothing beside either.

@@ -21,10 +21,10 @@ from steelyard.spec.state import PAGE
 PARTIALS = "attention's splits"
 
 MOST_SPLITS = 64  # of one row's context
-TEAM = 8  # lanes
 
-CONSTANTS = {"MOST_SPLITS": MOST_SPLITS, "TEAM": TEAM}
+CONSTANTS = {"MOST_SPLITS": MOST_SPLITS}
 
+_TEAM = 8  # lanes, as in team.slang
 _FEW_ROWS = 16  # up to which every row attends alone, as if it decoded
 _QUERIES = 8  # whose sums a thread holds
 _MOST_VALUES = 256  # channels of a workgroup, so that it has no more threads than that; several share a larger head
@@ -75,7 +75,7 @@ def _threads(ctx: Context, op: ops.PagedAttention, tile: Tile) -> int:
     """A team for each octet of a value and for each query, in whole pages and subgroups."""
     teams = max(min(op.cache.value_size, _MOST_VALUES) // OCTET, tile.rows * tile.heads)
     step = max(PAGE, ctx.features.subgroup_size)
-    return step * ceil_div(TEAM * teams, step)
+    return step * ceil_div(_TEAM * teams, step)
 
 
 def _parts(op: ops.PagedAttention) -> int:

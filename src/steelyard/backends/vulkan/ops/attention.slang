@@ -95,7 +95,7 @@ struct Softmax {
             const bool seen = start + place >= first_seen(position) && start + place <= position;
             scores[i] = seen ? capped(scores[i]) : MASKED;
         }
-        const float highest = max(peak, cluster_max<TEAM>(max(max(scores.x, scores.y), max(scores.z, scores.w))));
+        const float highest = max(peak, team_max<TEAM>(max(max(scores.x, scores.y), max(scores.z, scores.w))));
         const float factor = exp2(peak - highest);
         const float4 own = exp2(scores - highest);
         peak = highest;
@@ -105,8 +105,8 @@ struct Softmax {
     }
 };
 
-float4 team_sum(float4 x) {
-    return float4(cluster_sum<TEAM>(x.x), cluster_sum<TEAM>(x.y), cluster_sum<TEAM>(x.z), cluster_sum<TEAM>(x.w));
+float4 summed_over_team(float4 x) {
+    return float4(team_sum<TEAM>(x.x), team_sum<TEAM>(x.y), team_sum<TEAM>(x.z), team_sum<TEAM>(x.w));
 }
 
 KERNEL void attend(uint3 group: SV_GroupID) {
@@ -147,7 +147,7 @@ KERNEL void attend(uint3 group: SV_GroupID) {
         page.add_values(sums, thread);
     }
 
-    const float total = cluster_sum<TEAM>(softmax.sum);
+    const float total = team_sum<TEAM>(softmax.sum);
 #if SPLITS
     if (group.x == 0 && member == 0 && queries.has(team))
         store4(partial(group.z, queries.head(team)) + VALUE_SIZE, float4(total, softmax.peak, 0, 0));
@@ -157,8 +157,8 @@ KERNEL void attend(uint3 group: SV_GroupID) {
     barrier();
 #endif
     [ForceUnroll] for (uint query = 0; query < QUERIES; query++) {
-        const float4 low = team_sum(sums[query].low);
-        const float4 high = team_sum(sums[query].high);
+        const float4 low = summed_over_team(sums[query].low);
+        const float4 high = summed_over_team(sums[query].high);
         if (member < 2 && octet < VALUE_OCTETS && queries.has(query)) {
 #if SPLITS
             store4(partial(group.z, queries.head(query)) + 8 * octet + 4 * member, member == 0 ? low : high);

@@ -160,7 +160,7 @@ struct Attending {
             score_lines[own_query() * SCORE_LINE + cell] = asuint(seen);
             highest = max(highest, max(max(seen.x, seen.y), max(seen.z, seen.w)));
         }
-        highest = cluster_max<LANES>(highest);
+        highest = team_max<LANES>(highest);
         if (member() == 0) factors[own_query()] = exp2(peak - highest);
         if (member() == 0) peaks[own_query()] = highest;
         peak = highest;

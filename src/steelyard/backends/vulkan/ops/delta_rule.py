@@ -11,10 +11,7 @@ from steelyard.backends.vulkan.context import Context
 from steelyard.backends.vulkan.launch import Launch, Params, ceil_div
 from steelyard.spec import ops
 
-TEAM = 8  # lanes
-
-CONSTANTS = {"TEAM": TEAM}
-
+_TEAM = 8  # lanes, as in team.slang
 _THREADS = 128
 _MAX_KEY_SIZE = 256  # a channel's state stays in registers
 
@@ -75,5 +72,5 @@ def gated_delta_rule(ctx: Context, op: ops.GatedDeltaRule, bucket: int) -> Itera
         value_size=value_size,
         tiled=op.tiled,
     )
-    across = ceil_div(value_size, _THREADS // TEAM)
+    across = ceil_div(value_size, _THREADS // _TEAM)
     yield Launch(params, lambda shape: (across, heads, shape.spans), _THREADS, defines={"KEY_SIZE": key_size})

@@ -3,8 +3,8 @@
 // A team of lanes holds one of a value's channels of the state in its registers, and takes the span's tokens in turn.
 // Tokens come through shared memory, several at a time, and each team prepares one of them.
 #include "common/activations.slang"
-#include "common/clusters.slang"
 #include "common/snapshots.slang"
+#include "common/team.slang"
 
 static const uint TEAMS = THREADS / TEAM;
 static const uint RUNS = (KEY_SIZE / 4 + TEAM - 1) / TEAM;
@@ -31,7 +31,7 @@ struct Share {
     float product(Share other) {
         float4 sums = 0;
         [ForceUnroll] for (uint i = 0; i < RUNS; i++) sums += runs[i] * other.runs[i];
-        return cluster_sum<TEAM>(sums.x + sums.y + (sums.z + sums.w));
+        return team_sum<TEAM>(sums.x + sums.y + (sums.z + sums.w));
     }
     float inverse_length() { return rsqrt(product(this) + 1e-6); }
 };

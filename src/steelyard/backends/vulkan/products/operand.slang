@@ -4,7 +4,7 @@
 // Hadamard rotation are applied first.
 #pragma once
 #include "formats/matrix.slang"
-#include "products/team.slang"
+#include "common/team.slang"
 
 // A team takes a span of columns, and each of its lanes a quad from every 32 of them.
 static const uint SPAN_QUADS = ROTATION > 32 ? ROTATION / 32 : 1;

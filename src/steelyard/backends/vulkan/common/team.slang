@@ -10,6 +10,13 @@ float team_sum<let SIZE : uint>(float value) {
     };
 }
 
+float team_max<let SIZE : uint>(float value) {
+    return spirv_asm {
+        OpCapability GroupNonUniformClustered;
+        result : $$float = OpGroupNonUniformFMax Subgroup ClusteredReduce $value $SIZE
+    };
+}
+
 uint team_max<let SIZE : uint>(uint value) {
     return spirv_asm {
         OpCapability GroupNonUniformClustered;
