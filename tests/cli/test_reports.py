@@ -25,5 +25,6 @@ def test_the_docs_table_of_models_is_the_generated_one():
 def test_models_says_what_the_planner_does():
     rows = {(r["family"], r["container"], r["format"]): r for r in steelyard("models", "--json").json["models"]}
     for key in (("qwen3", "GGUF", "IQ2_S"), ("gpt_oss", "GGUF", "Q8_0"), ("qwen3", "safetensors", "NVFP4")):
-        assert (rows[key]["planned"], rows[key]["runs_on"]) == (True, ["reference", "cpu", "cuda"])
+        assert rows[key]["planned"]
+        assert rows[key]["runs_on"] == ["reference", "cpu", *["vulkan"] * (key[2] == "Q8_0"), "cuda"]
     assert rows["qwen3", "GGUF", "Q8_K"]["runs_on"] == []

@@ -9,8 +9,9 @@ import hashlib
 import importlib
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from steelyard.backends.gpu.launch import Params
 from steelyard.backends.vulkan.common import structs
 from steelyard.backends.vulkan.features import PARAMETER_BYTES
 from steelyard.backends.vulkan.launch import Shader
-from steelyard.disk_cache import remembered
+from steelyard.disk_cache import keep, recall
 
 SOURCES = Path(__file__).parent  # shaders include one another by their paths from here
 
@@ -27,6 +28,12 @@ SOURCES = Path(__file__).parent  # shaders include one another by their paths fr
 _OPTIONS = ("-target", "spirv", "-O0", "-fvk-use-c-layout", "-capability", "spirv_1_6+vk_mem_model")
 _SLANG_LANGUAGE = 1
 _COMPUTE_STAGE = 6
+_FOLDER = "shaders"
+
+# A session of the compiler serves one thread, and starting it takes as long as a few shaders do.
+_MOST_SESSIONS = 4
+_SHADERS_A_SESSION = 6
+_SESSION_BYTES = 512 << 20
 
 _SLANG_TYPES = {
     "unsigned": "uint",
@@ -97,7 +104,6 @@ def _preamble(shader: Shader, subgroup_size: int) -> str:
 
 @contextmanager
 def _session() -> Iterator[ctypes.c_void_p]:
-    """It takes a third of a second to start, and 200 MiB while it lasts."""
     session = ctypes.c_void_p(_library().spCreateSession(None))
     try:
         yield session
@@ -127,16 +133,24 @@ def _compile(session: ctypes.c_void_p, shader: Shader, preamble: str) -> bytes:
 
 
 def binaries(shaders: Iterable[Shader], subgroup_size: int) -> dict[Shader, bytes]:
-    """Each distinct shader's SPIR-V. The compiler is started only if one is not in the cache."""
-    with ExitStack() as cleanup:
-        session = cache(lambda: cleanup.enter_context(_session()))
+    """Each distinct shader's SPIR-V, from the cache or compiled in parallel."""
+    preambles = {shader: _preamble(shader, subgroup_size) for shader in dict.fromkeys(shaders)}
+    keys = {
+        shader: repr((_library_path().name, _OPTIONS, _source_digest(_source_path(shader.params)), preamble))
+        for shader, preamble in preambles.items()
+    }
+    found = {shader: code for shader, key in keys.items() if (code := recall(_FOLDER, key))}
+    missing = [shader for shader in keys if shader not in found]
 
-        def compiled(shader: Shader, preamble: str) -> bytes:
-            return _compile(session(), shader, preamble)
+    def compile_share(share: list[Shader]) -> None:
+        with _session() as session:
+            for shader in share:
+                found[shader] = _compile(session, shader, preambles[shader])
+                keep(_FOLDER, keys[shader], found[shader])
 
-        def cached(shader: Shader) -> bytes:
-            preamble = _preamble(shader, subgroup_size)
-            key = repr((_library_path().name, _OPTIONS, _source_digest(_source_path(shader.params)), preamble))
-            return remembered("shaders", key, partial(compiled, shader, preamble))
-
-        return {shader: cached(shader) for shader in dict.fromkeys(shaders)}
+    if missing:
+        wanted = min(_MOST_SESSIONS, -(-len(missing) // _SHADERS_A_SESSION), host_resources.available_threads())
+        sessions = max(1, min(wanted, host_resources.available_memory() // _SESSION_BYTES))
+        with ThreadPoolExecutor(sessions) as pool:
+            list(pool.map(compile_share, (missing[first::sessions] for first in range(sessions))))
+    return found
