@@ -31,3 +31,7 @@ class TooLong(Refused):
 
 class RankLost(Refused):
     """One rank died or failed, which ended them all."""
+
+
+class DeviceLost(RankLost):
+    """A driver has given up on its device, and everything that was loaded there is gone."""

@@ -5,6 +5,7 @@ import transformers
 
 import steelyard
 from support import tiny, zoo
+from support.command import steelyard as command
 from support.oracle import BOUNDS, assert_engine_matches, assert_matches, assert_replies
 from support.tiers import slow_unless
 
@@ -57,3 +58,14 @@ def test_smollm2(smollm):
     with steelyard.load(smollm, device="vulkan", context=64) as engine:
         prompt = engine.tokenizer.encode("A steelyard is a balance with arms of unequal length. To weigh a load, you")
         assert_engine_matches(engine, lambda ids: tiny.logits(model, ids), BOUND, prompt, generate=4)
+
+
+@pytest.mark.slow
+@pytest.mark.nightly
+def test_an_audit_is_clean_and_ops_are_timed(tiny_folder):
+    report = command("audit", tiny_folder, "--device", "vulkan", "--context", "16", "--json").json
+    assert report["findings"] == []
+    assert report["measured_bytes"] >= sum(line["planned_bytes"] for line in report["lines"][:4])
+    sizes = ("--prompt", "8", "--generate", "2", "--repeats", "1")
+    timed = command("bench", tiny_folder, "--device", "vulkan", *sizes, "--ops", "--json").json
+    assert all(op["seconds"] > 0 for op in timed["ops"]["decode"])

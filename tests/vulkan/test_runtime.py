@@ -84,9 +84,12 @@ def test_a_lost_device_is_named_and_can_be_closed(monkeypatch):
     rig = Rig()
     with rig.open("vulkan", record_norms(rig), LIMITS) as backend:
         monkeypatch.setattr(session, "lib", LosingDriver())
+        told = []
+        backend.when_lost(told.append)
         for _ in range(3):
-            with pytest.raises(RuntimeError, match=r"the Vulkan device was lost.*--device cpu"):
+            with pytest.raises(Refused, match=r"the Vulkan device was lost.*--device cpu") as lost:
                 backend.run(step_of(1))
+            assert told.pop() is lost.value
 
 
 def test_a_load_that_runs_out_of_memory_frees_what_it_took(monkeypatch):

@@ -55,11 +55,28 @@ class HostMeter(Meter):
         return self._status("VmHWM")
 
 
-class GpuMeter(Meter):
-    """NVML's figure for this process; in a container that hides it, how much the whole card's has grown."""
+class SampledMeter(Meter):
+    """A device's. It keeps no peak, so that is the most that it has been seen to hold."""
 
     noise = 0
     granule = 2 << 20
+    _peak = 0
+
+    @abstractmethod
+    def _used(self) -> int: ...
+
+    def now(self) -> int:
+        used = self._used()
+        self._peak = max(self._peak, used)
+        return used
+
+    def peak(self) -> int:
+        self.now()
+        return self._peak
+
+
+class GpuMeter(SampledMeter):
+    """NVML's figure for this process; in a container that hides it, how much the whole card's has grown."""
 
     def __init__(self, uuid: str) -> None:
         import pynvml
@@ -70,42 +87,34 @@ class GpuMeter(Meter):
             self._others = pynvml.nvmlDeviceGetMemoryInfo(self._card).used - (self._process_bytes() or 0)
         except pynvml.NVMLError as error:  # as where the GPU shares the host's memory
             raise Refused(f"this GPU's memory cannot be measured: NVML says {error}") from error
-        self._peak = 0
 
     def _process_bytes(self) -> int | None:
         processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._card)
         return next((process.usedGpuMemory for process in processes if process.pid == os.getpid()), None)
 
-    def now(self) -> int:
-        used = self._process_bytes() or self._nvml.nvmlDeviceGetMemoryInfo(self._card).used - self._others
-        self._peak = max(self._peak, used)
-        return used
-
-    def peak(self) -> int:
-        self.now()
-        return self._peak
+    def _used(self) -> int:
+        return self._process_bytes() or self._nvml.nvmlDeviceGetMemoryInfo(self._card).used - self._others
 
 
-class VulkanMeter(Meter):
+class VulkanMeter(SampledMeter):
     """What a Vulkan driver says that this process has taken of the heaps that arenas are in."""
-
-    noise = 0
-    granule = 2 << 20
 
     def __init__(self, device: "PhysicalDevice") -> None:
         if not device.counts_memory:
             raise Refused("this GPU's memory cannot be measured: its driver lacks VK_EXT_memory_budget")
         self._device = device
-        self._peak = 0
 
-    def now(self) -> int:
-        used = self._device.used_bytes()
-        self._peak = max(self._peak, used)
-        return used
+    def _used(self) -> int:
+        return self._device.used_bytes()
 
-    def peak(self) -> int:
-        self.now()
-        return self._peak
+
+class SoftwareMeter(SampledMeter):
+    """The mappings that are lavapipe's allocations. Its own count is of the whole machine's memory."""
+
+    def _used(self) -> int:
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        spans = (line.partition(" ")[0].split("-") for line in lines if "allocation fd" in line)
+        return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
 def meter_for(device: Device) -> Meter:
@@ -116,7 +125,7 @@ def meter_for(device: Device) -> Meter:
     from steelyard.backends.vulkan.physical import physical_device
 
     found = physical_device(device.uuid)
-    return HostMeter() if found.is_software else VulkanMeter(found)
+    return SoftwareMeter() if found.is_software else VulkanMeter(found)
 
 
 def _held_context(device: Device) -> AbstractContextManager[object]:
@@ -131,7 +140,7 @@ def _held_context(device: Device) -> AbstractContextManager[object]:
 
 @contextmanager
 def watching(device: Device) -> Iterator[Meter]:
-    """Yield a meter for the length of an audit. A GPU keeps no peak, so it is sampled."""
+    """Yield a meter for the length of an audit. A device's is sampled meanwhile."""
     meter = meter_for(device)
     if isinstance(meter, HostMeter):
         yield meter

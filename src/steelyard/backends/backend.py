@@ -71,7 +71,7 @@ class Executor(ABC):
     def make_resident(self) -> None:
         """Touch every page of memory, before any request. A host lends a page only when it is first written."""
 
-    def when_lost(self, tell: Callable[[Exception], object]) -> None:  # noqa: B027 (only other processes can be lost)
+    def when_lost(self, tell: Callable[[Exception], object]) -> None:  # noqa: B027 (most cannot be lost)
         """Have `tell` called, from any thread, if it can never run a step again."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from click import option
 
 from steelyard.cli import flags
 from steelyard.cli.terminal import print_json, print_notes, print_table, progress
-from steelyard.errors import BadUsage, Refused
+from steelyard.errors import BadUsage, DeviceLost, Refused
 
 if TYPE_CHECKING:
     from steelyard.auditor.selftest import Case
@@ -85,7 +85,7 @@ def _match(device: "Device", cases: "list[Case]", what: str) -> "tuple[list[Matc
 
         try:
             matches = worst_matches(device, cases, random_reader, begin)
-        except RuntimeError as error:
+        except (RuntimeError, DeviceLost) as error:
             return [], [f"with {begun[-1]}, {error}"]
     return matches, [str(match) for match in matches if not match.ok]
 

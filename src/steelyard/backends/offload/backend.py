@@ -123,6 +123,9 @@ class OffloadingBackend(Backend):
         for backend in self._backends:
             backend.make_resident()
 
+    def when_lost(self, tell: Callable[[Exception], object]) -> None:
+        self._device.when_lost(tell)
+
     def close(self) -> None:
         with ExitStack() as closing:
             for backend in self._backends:

@@ -152,6 +152,9 @@ class VulkanBackend(Backend):
     def run(self, step: Step) -> list[SampledToken]:
         return self.launch(step)()
 
+    def when_lost(self, tell: Callable[[Exception], object]) -> None:
+        self._session.tell_when_lost = tell
+
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         values = np.empty((rows, buffer.width), np.float32)
         self.copy_out(buffer, values)

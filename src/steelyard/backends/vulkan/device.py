@@ -10,7 +10,7 @@ import vulkan as vk
 from numpy.typing import NDArray
 
 from steelyard.backends.vulkan.physical import physical_device
-from steelyard.errors import Refused
+from steelyard.errors import DeviceLost, Refused
 
 _USAGE = (
     vk.lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
@@ -22,10 +22,6 @@ _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 _ORDINARY = _LOCAL | _MAPPED | _CACHED  # a type with any other flag is for a special purpose
-
-
-class DeviceLost(RuntimeError):
-    """The driver has given up on the device, and everything on it is gone."""
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from steelyard.backends.vulkan.device import Device, Place, explained
 from steelyard.backends.vulkan.features import MAX_GRID
 from steelyard.backends.vulkan.launch import Launch, Shape
 from steelyard.backends.vulkan.pipelines import Pipelines
+from steelyard.errors import DeviceLost
 
 # Drivers reset a GPU whose submission runs for seconds, as a long prompt would on a small one. So a recording is cut
 # into submissions, each time that its launches have covered so many rows.
@@ -24,12 +25,6 @@ _WAIT_NS = 100_000_000  # after which a wait returns to Python, so that a signal
 
 _COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 _ALL = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
-
-
-def _check(status: int) -> None:
-    if status < 0:
-        with explained():
-            raise vk.exception_codes.get(status, vk.VkError)
 
 
 def _barrier(after: int, before: int) -> Any:
@@ -47,6 +42,7 @@ class Session:
     def __init__(self, cleanup: ExitStack, uuid: str | None) -> None:
         self.device = device = Device(cleanup, uuid)
         self.features = device.features
+        self.tell_when_lost: Callable[[Exception], object] = lambda lost: None
         self._pipelines = Pipelines(device)
         family = device.physical.queue_family()
         self._queue = vk.vkGetDeviceQueue(device.handle, family, 0)
@@ -67,6 +63,16 @@ class Session:
             signalSemaphoreValueCount=1, pSignalSemaphoreValues=self._ticket
         )
         self._submission = vk.VkSubmitInfo(pNext=self._signal, signalSemaphoreCount=1, pSignalSemaphores=self._timeline)
+
+    def _check(self, status: int) -> None:
+        if status >= 0:
+            return
+        try:
+            with explained():
+                raise vk.exception_codes.get(status, vk.VkError)
+        except DeviceLost as lost:
+            self.tell_when_lost(lost)
+            raise
 
     # Recording.
 
@@ -125,7 +131,7 @@ class Session:
         vk.vkBeginCommandBuffer(commands, vk.VkCommandBufferBeginInfo(flags=usage))
 
     def _end(self) -> None:
-        _check(lib.vkEndCommandBuffer(self._recorded[-1]))
+        self._check(lib.vkEndCommandBuffer(self._recorded[-1]))
 
     def _record(self, enqueue: Callable[[], object]) -> list[Any]:
         self._recorded = []
@@ -156,7 +162,7 @@ class Session:
             info.commandBufferCount = len(submission)
             info.pCommandBuffers = buffers
             self._ticket[0] += 1
-            _check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(info), ffi.NULL))
+            self._check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(info), ffi.NULL))
         return self._ticket[0]
 
     def wait(self, ticket: int) -> None:
@@ -165,7 +171,7 @@ class Session:
         info = ffi.new("VkSemaphoreWaitInfo*", fields)
         while (status := lib.vkWaitSemaphores(self.device.handle, info, _WAIT_NS)) == vk.VK_TIMEOUT:
             pass
-        _check(status)
+        self._check(status)
 
     def run(self, enqueue: Callable[[], object]) -> None:
         """Record something, run it once after whatever is queued, and wait for it."""
