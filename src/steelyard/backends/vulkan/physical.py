@@ -19,6 +19,7 @@ SUBGROUP_VARIABLE = "STEELYARD_VULKAN_SUBGROUP"  # a size to use, of those that 
 
 _API = vk.VK_MAKE_VERSION(1, 3, 0)
 _USUAL_SUBGROUP = 32
+_SUBGROUP_BY_VENDOR = {0x8086: 16}  # Intel's lanes share a fixed number of registers, so at 32 kernels would spill
 _MATRICES = "VK_KHR_cooperative_matrix"
 _BUDGET = "VK_EXT_memory_budget"
 
@@ -190,7 +191,8 @@ class PhysicalDevice:
     @cached_property
     def features(self) -> Features:
         sizes = self._properties("Vulkan13Properties")
-        size = min(max(_USUAL_SUBGROUP, sizes.minSubgroupSize), sizes.maxSubgroupSize)
+        usual = _SUBGROUP_BY_VENDOR.get(self._core.vendorID, _USUAL_SUBGROUP)
+        size = min(max(usual, sizes.minSubgroupSize), sizes.maxSubgroupSize)
         if wanted := os.environ.get(SUBGROUP_VARIABLE):
             offered = [str(each) for each in self.subgroup_sizes]
             if wanted not in offered:

@@ -20,7 +20,7 @@ from steelyard.errors import DeviceLost
 
 # Drivers reset a GPU whose submission runs for seconds, as a long prompt would on a small one. So a recording is cut
 # into submissions, each time that its launches have covered so many rows.
-_ROWS_A_SUBMISSION = 1 << 15
+_ROWS_A_SUBMISSION = 1 << 13
 _WAIT_NS = 100_000_000  # after which a wait returns to Python, so that a signal is handled
 
 _COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
