@@ -66,6 +66,7 @@ def examples():
     recorded += [ops.KeepRecent(recent, x), ops.RecallPrevious(recent, None, x)]
     recorded.append(ops.ScatterLogits(x, Weight("offsets", (x.axis,)), captured))
     recorded += [ops.PlaceImageRows(x, x, 0, x), ops.AddTableRows(x, factor, x)]
+    recorded.append(ops.Calibrate(x=x, bias=factor, scale=factor, limits=(factor, factor), out=x))
     found = defaultdict(dict)
     for op in recorded:
         found[type(op)].setdefault(tuple(path for path, _ in parts(op)), op)

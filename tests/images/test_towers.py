@@ -10,15 +10,10 @@ from steelyard.api.options import read_request
 from support import command, tiny
 from support.headers import edit_tensors
 from support.oracle import BOUNDS
-from support.seeing import FAMILIES, picture
+from support.seeing import FAMILIES, asking, picture
 
 WIDE = picture(97, 41)
 TALL = picture(30, 120, seed=1)
-
-
-def asking(*parts):
-    content = [{"type": "text", "text": it} if isinstance(it, str) else {"type": "image", "image": it} for it in parts]
-    return [{"role": "user", "content": content}]
 
 
 def reply(engine, messages):
@@ -28,17 +23,16 @@ def reply(engine, messages):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_prompts_and_logits_match_transformers(seeing, family):
+def test_prompts_and_logits_match_transformers(seeing, family, device):
     subject = seeing(family)
     messages = asking("Is ", WIDE, " more like this one, do you think? ", TALL, "Tell me.")
     inputs = subject.inputs(messages, [WIDE, TALL])
-    expected = subject.model(**inputs).logits[0].numpy()
-    for device in ("reference", "cpu"):
-        with steelyard.load(subject.folder, device=device, context=512, batch=2) as engine:
-            ids = engine._layer.prompt_ids(read_request(messages, {}))
-            assert ids == inputs["input_ids"][0].tolist()
-            assert tiny.mean_kl(expected, engine.logits(messages)) < BOUNDS[device]
-            assert tiny.mean_kl(expected, engine.logits(ids)) > 10 * BOUNDS["cpu"]
+    expected = subject.logits(inputs)
+    with steelyard.load(subject.folder, device=device, context=512, batch=2) as engine:
+        ids = engine._layer.prompt_ids(read_request(messages, {}))
+        assert ids == inputs["input_ids"][0].tolist()
+        assert tiny.mean_kl(expected, engine.logits(messages)) < BOUNDS[device]
+        assert tiny.mean_kl(expected, engine.logits(ids)) > 10 * BOUNDS["cpu"]
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
@@ -63,11 +57,11 @@ def test_the_prefix_cache_knows_the_pixels_and_a_batch_changes_nothing(seeing, f
         assert engine.core.tower.runs == runs
 
 
-def test_a_reply_goes_on_from_the_positions_of_its_image(seeing):
+def test_a_reply_goes_on_from_the_positions_of_its_image(seeing, fast_device):
     subject = seeing("qwen3_vl")
     messages = asking(WIDE, "Well?")
     expected = subject.model.generate(**subject.inputs(messages, [WIDE]), max_new_tokens=8, do_sample=False)
-    with steelyard.load(subject.folder, device="cpu", context=256, draft="ngram") as engine:
+    with steelyard.load(subject.folder, device=fast_device, context=256, draft="ngram") as engine:
         assert engine.generate(messages, max_tokens=8, temperature=0).token_ids == expected[0, -8:].tolist()
 
 
@@ -108,7 +102,7 @@ def test_the_tower_is_a_line_of_the_plan_and_gives_way(seeing):
     assert rank.vision > tower and rank.weights == alone.weights
     tight = plan(memory=rank.total - 1)
     assert tight.admitted and tight.ranks == [alone] and "images are off" in tight.notes[-1]
-    assert "--device cpu" in plan(device="h100").images_refused
+    assert plan(device="h100").images_refused is None
     assert "one rank" in plan(pp=2).images_refused
 
 
@@ -119,18 +113,28 @@ def test_a_tower_that_is_not_whole_leaves_the_text_model(seeing, tmp_path):
     assert plan.admitted and "1 missing tensor: vision_tower.ln_pre.weight" in plan.images_refused
 
 
+def test_check_lists_a_tower_as_unused_only_if_it_cannot_run(seeing, tmp_path):
+    for family in FAMILIES:
+        assert [name for name in steelyard.check(seeing(family).folder).unused if "ngram" not in name] == []
+    folder = shutil.copytree(seeing("gemma3").folder, tmp_path / "model")
+    (folder / "preprocessor_config.json").unlink()
+    check = steelyard.check(folder)
+    assert check.ok and check.unused_bytes and "preprocessor_config.json is missing" in check.notes[-1]
+
+
 @pytest.mark.slow
-def test_run_takes_an_image_and_the_audit_is_clean(seeing, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.alone])])
+def test_run_takes_an_image_and_the_audit_is_clean(seeing, tmp_path, device):
     folder = seeing("qwen3_vl").folder
     WIDE.save(tmp_path / "wide.png")
-    flags = "--device=cpu", "--context=128", "--json"
+    flags = f"--device={device}", "--context=128", "--json"
     ran = command.steelyard("run", folder, "Well?", "--image", tmp_path / "wide.png", "--max-tokens=1", *flags).json
     assert np.count_nonzero(np.equal(ran["prompt_token_ids"], seeing("qwen3_vl").token_id)) == 5 * 12
     lines = {line["name"]: line for line in command.steelyard("audit", folder, *flags).json["lines"]}
     assert lines["vision"]["measured_bytes"] == pytest.approx(lines["vision"]["planned_bytes"], abs=65536)
 
 
-def test_a_prediction_layer_drafts_beside_the_tower_and_changes_no_token(seeing, tmp_path):
+def test_a_prediction_layer_drafts_beside_the_tower_and_changes_no_token(seeing, tmp_path, fast_device):
     def add_layer(tensors):
         last = {name.partition("layers.2.")[2]: each for name, each in tensors.items() if "layers.2." in name}
         tensors |= {f"mtp.layers.0.{name}": each.clone() for name, each in last.items()}
@@ -142,6 +146,6 @@ def test_a_prediction_layer_drafts_beside_the_tower_and_changes_no_token(seeing,
     edit_tensors(folder, add_layer)
     replies = []
     for draft in ("off", "mtp"):
-        with steelyard.load(folder, device="cpu", context=256, draft=draft) as engine:
+        with steelyard.load(folder, device=fast_device, context=256, draft=draft) as engine:
             replies.append(engine.generate(asking(WIDE, "Well?"), max_tokens=12, temperature=0))
     assert replies[0].token_ids == replies[1].token_ids and replies[1].draft

@@ -35,6 +35,23 @@ for folder in sys.argv[1:]:
         converter.main()
 """
 
+# With their own tokenizers, whose splitting the converter would otherwise have to know by its hash.
+_CONVERT_SEEING = """
+import sys, transformers, convert_hf_to_gguf as converter, conversion.base
+transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
+conversion.base.AutoConfig = None  # so config.json is taken as it is
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+find = converter.get_model_class
+def with_plain_vocabulary(*arguments, **options):
+    kind = find(*arguments, **options)
+    getattr(kind, "Ministral3Model", kind).set_vocab = conversion.base.TextModel._set_vocab_gpt2
+    return kind
+converter.get_model_class = with_plain_vocabulary
+for folder, out, *flags in map(str.split, sys.argv[1:]):
+    sys.argv[1:] = [folder, "--outfile", out, *flags]
+    converter.main()
+"""
+
 
 def _download(folder):
     """Unpacks what is needed somewhere under `folder`, and returns where."""
@@ -67,6 +84,14 @@ def source():
 def convert(folders):
     """Each folder gets a float32 GGUF beside it."""
     if folders:
-        command = [sys.executable, "-c", _CONVERT_EACH, *folders]
-        result = subprocess.run(command, cwd=source(), capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-3000:]
+        _run(_CONVERT_EACH, folders)
+
+
+def convert_seeing(jobs):
+    """Each job is a folder, the file to write, and any flags."""
+    _run(_CONVERT_SEEING, [" ".join(map(str, job)) for job in jobs])
+
+
+def _run(script, arguments):
+    result = subprocess.run([sys.executable, "-c", script, *arguments], cwd=source(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from steelyard.checkpoint.join import Check, join
 from steelyard.checkpoint.locate import locate
+from steelyard.checkpoint.vision import with_tower_checked
 from steelyard.errors import BadUsage
 from steelyard.planner.options import LoadArguments, Options, PlanArguments
 from steelyard.planner.plan import Plan
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 def check(model: str | os.PathLike[str], *, revision: str | None = None) -> Check:
     """Join a checkpoint's stored tensors with its architecture's, from headers alone."""
-    return join(locate(model, revision))[0]
+    result, joined = join(locate(model, revision))
+    return with_tower_checked(result, joined) if joined else result
 
 
 def plan(model: str | os.PathLike[str], *, search: bool = False, **arguments: Unpack[PlanArguments]) -> Plan:

@@ -292,7 +292,8 @@ def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit
             resident = _resident_lines([engine.core.local_backend], ledger)
             if tower := engine.core.tower:
                 spans = (span for holds in Holds for span in tower.backend.layout.spans(holds))
-                resident["vision"] = sum(map(tower.backend.backed_bytes, spans)) + tower.kept.nbytes
+                resident["vision"] = sum(map(tower.backend.backed_bytes, spans))
+                resident["vision"] += 0 if device.uuid else tower.kept.nbytes
             on_host = _resident_lines(engine.core.local_backend.host_parts, host) if host else {}
         del engine
         log.begin(f"{RELOADS} unloads and reloads")

@@ -82,6 +82,7 @@ class Executor(ABC):
 class Backend(Executor):
     """Runs one program in one zeroed arena. Construction allocates nothing, so `close` is always the way out."""
 
+    skips_text_inputs = False  # for a span without images, its kernels read none of the buffers that images add
     gpu: str | None = None  # the UUID of the planned GPU; set before `open`, for a back end that runs on one
     host_parts: "Sequence[Backend]" = ()  # once open, what holds the arena of each of `layout.parts`, in that order
     expert_cache: ExpertCache | None = None  # once open, where the experts are in host memory

@@ -126,6 +126,8 @@ class ActivationBounds:
                 bound[op.out] = self._normed(op.norm, op.group_width * op.ranks)
             case ops.Elementwise():
                 self._follow_elementwise(op)
+            case ops.Calibrate():
+                bound[op.out] = float(np.max([self._peak(limit) for limit in op.limits] or math.inf))
             case ops.SoftCap():
                 bound[op.x] = op.cap
             case ops.Project():

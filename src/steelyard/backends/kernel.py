@@ -132,6 +132,10 @@ class KernelRegistry(ABC):
     def runtime_bytes(self, program: Program) -> int:
         """The measured allowance for what the process holds on the device outside the arena."""
 
+    def runtime_bytes_beside(self, program: Program, first: Program) -> int:
+        """What a program adds to `runtime_bytes`, in a process that runs another already."""
+        return 0
+
     def host_runtime_bytes(self, program: Program) -> int:
         """The same allowance on the host of a device that has its own memory. The planner adds the tokenizer."""
         return 0

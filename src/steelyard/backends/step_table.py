@@ -7,7 +7,8 @@
     slots     for each live row, the slot of `Slots.after_rows` or -1; only in a program with recurrent state
     heap      block tables; penalties, then biases, as pairs of a token and a float to subtract; masks
 
-In a program with adapters, the word before each block table is the number of its span's adapter.
+In a program with adapters or images, two words come before each block table: whether its span has images, and the
+number of its adapter.
 Only the live part is written or uploaded. Whatever lies beyond the header's counts is garbage.
 """
 
@@ -133,10 +134,10 @@ class StepTable:
         self._most_decode_rows = limits.outputs
         self._rolls = bool(program.windows)
         self._recurs = bool(program.trace.states)
-        self._has_adapters = bool(program.trace.updates)
+        self._labelled = bool(program.trace.updates or program.trace.image_inputs)
 
         pairs = min(limits.context, vocabulary) + min(MAX_BIASES, vocabulary)
-        heap = self._has_adapters + pages_for(limits.context) + 2 * pairs + -(-vocabulary // 32)
+        heap = 2 * self._labelled + pages_for(limits.context) + 2 * pairs + -(-vocabulary // 32)
         self.words = self.rows + _words(RowEntry, limits.rows) + 1 + self._recurs * limits.rows
         self.words += limits.sequences * heap
         self.words += sum(map(limits.window_pages, program.windows))
@@ -173,8 +174,8 @@ class StepTable:
         rows: list[bytes] = []
         pages: list[int] = []
         for index, span in enumerate(step.spans):
-            if self._has_adapters:
-                pages.append(span.adapter)
+            if self._labelled:
+                pages += (bool(span.images), span.adapter)
             block_table = heap + len(pages)
             carry = span.carry
             entries.append(

@@ -61,7 +61,7 @@ class ImageProcessor:
                 hasher = hashlib.blake2b(repr(pixels.shape).encode(), digest_size=16)
                 hasher.update(pixels.data)
                 own = tuple(islice(waiting, math.prod(frame.tile) // token_pixels))
-                tiles.append(ImageTile(own, hasher.digest(), self._sight.looks_ahead, pixels))
+                tiles.append(ImageTile(own, hasher.digest(), bool(self._sight.looks_ahead), pixels))
         return tiles
 
     def _cut(self, image: Image, frame: Frame) -> list[NDArray[np.uint8]]:

@@ -28,13 +28,25 @@ def quantizations(files: Files) -> list[Quantization]:
     stored, models = _stored_and_models(files)
     found = []
     for name in models:
-        base = _base(name)
-        *_, last = None, *_TYPE_IN_NAME.finditer(base)
+        last = _type_in(name)
         format = last[0].upper() if last else None
         tag = format if format and _tagged(models, format) == [name] else name.removesuffix(".gguf")
-        stem = base[: last.start()].lower() if last else base
-        found.append(Quantization(tag, format, stem, split_parts(stored[name])))
+        found.append(Quantization(tag, format, stem_of(name), split_parts(stored[name])))
     return found
+
+
+def _type_in(name: str) -> re.Match[str] | None:
+    *_, last = None, *_TYPE_IN_NAME.finditer(_base(name))
+    return last
+
+
+def stem_of(name: str) -> str:
+    last = _type_in(name)
+    return _base(name)[: last.start()].lower() if last else _base(name)
+
+
+def is_mmproj(name: str) -> bool:
+    return name.endswith(".gguf") and "mmproj" in _base(name)
 
 
 def smaller_quantizations(files: Files, used: Collection[str]) -> list[tuple[Quantization, int]]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from huggingface_hub import DeleteCacheStrategy
 
 from steelyard.checkpoint.files import reading
-from steelyard.checkpoint.gguf_choice import files_meant
+from steelyard.checkpoint.gguf_choice import files_meant, is_mmproj
 from steelyard.checkpoint.gguf_header import SPLIT
 from steelyard.checkpoint.hub_cache import Snapshot, cache_folder, cached_repositories, closest_repository, snapshots
 from steelyard.checkpoint.locate import split_hub_id
@@ -22,7 +22,7 @@ from steelyard.errors import BadUsage, Refused
 
 _CACHE_OWN = ("blobs", "refs", "snapshots", "trees", ".no_exist")
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
-_FETCHED_WITH_ANY = {"config.json", ".gitattributes"}  # which are no reason to keep a repository
+_FETCHED_WITH_ANY = {"config.json", ".gitattributes"}  # which are no reason to keep a repository; nor is an mmproj
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ def _holds_a_download(folder: Path, left: set[Path]) -> bool:
     """Whether the entries that a removal leaves are a reason to keep their repository."""
     files = {entry for entry in left if entry.is_relative_to(folder / "snapshots")}
     blobs = {entry for entry in left if entry.is_relative_to(folder / "blobs")}
-    return any(file.name not in _FETCHED_WITH_ANY for file in files) or bool(blobs - set(map(_first_hop, files)))
+    kept = (file for file in files if file.name not in _FETCHED_WITH_ANY and not is_mmproj(file.name))
+    return any(kept) or bool(blobs - set(map(_first_hop, files)))
 
 
 def _entries(path: Path) -> Iterator[Path]:

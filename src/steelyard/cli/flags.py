@@ -62,6 +62,7 @@ plan = _together(
     ),
     option("--no-images", is_flag=True, help="Load the text model alone, without its vision tower."),
     option("--image-tokens", metavar="N", help="The most tokens that an image is scaled to. Default: 1,024."),
+    option("--mmproj", metavar="FILE", help="A GGUF's vision tower. Default: the one that lies beside it."),
     option("--tp", type=int, metavar="N", help="Ranks that share out each layer (tensor parallelism)."),
     option("--pp", type=int, metavar="N", help="Stages that share out the layers (pipeline parallelism)."),
     option("--ep", type=int, metavar="N", help="Ranks that share out the experts (expert parallelism)."),

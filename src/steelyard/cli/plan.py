@@ -39,7 +39,7 @@ def plan(model: str, search: bool, html: Path | None, json: bool, **arguments: A
         options = question.options
         draft = deployment.draft.name if deployment.draft else options.draft
         refuse_unwritable(html)
-        refuse_input(html, [model, draft, *options.adapter, options.device, options.devices], is_page)
+        refuse_input(html, [model, draft, *options.adapter, options.mmproj, options.device, options.devices], is_page)
     admission = question.answer()
     print_notes(admission.plan.notes)
     if html:

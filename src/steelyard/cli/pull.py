@@ -41,7 +41,9 @@ def pull(model: str, json: bool, **arguments: Any) -> None:
     print_notes(admission.plan.notes)
 
     files = described.checkpoint.files
-    was_here = all(map(files.is_here, described.files))
+    tower = admission.vision.model if admission.vision else None
+    stored = described.files | (tower.files if tower and not options.mmproj else set())
+    was_here = all(map(files.is_here, stored))
     if not deployment.text_refused:  # which still leaves a plan for a card that is not here
         TextProcessor.read(described, None)  # downloads the tokenizer's files, just as a load would
     fetch(described)
@@ -49,12 +51,11 @@ def pull(model: str, json: bool, **arguments: Any) -> None:
         fetch(admission.draft.model)
     for adapter in deployment.adapters:
         fetch(adapter.model)
-
-    if admission.vision:
-        fetch(admission.vision.model)
+    if tower:
+        fetch(tower)
 
     format = deployment.format
-    size = sum(map(files.size, described.files))
+    size = sum(map(files.size, stored))
     if json:
         print_json({"ok": True, "model": model, "commit": files.commit, "format": format, "size": size})
         return

@@ -7,6 +7,7 @@ from steelyard.backends.backend import Backend, Executor, Read
 from steelyard.checkpoint.join import Model
 from steelyard.engine.adapter_reader import beside_adapters
 from steelyard.engine.table_reader import table_of
+from steelyard.engine.tower_weights import tower_weights
 from steelyard.engine.vision import SeeingExecutor
 from steelyard.engine.weight_loader import weights_of
 from steelyard.planner.deployment import Deployment
@@ -29,7 +30,7 @@ def with_tower(
         undo.callback(text.close)
         tower = admission.device.new_backend(vision.program, admission.estimator.tower_layout)
         undo.callback(tower.close)
-        with weights_of(vision.model, Topology(), 0, progress) as reader:
+        with tower_weights(vision, progress) as reader:
             tower.open(stand_in(vision.program, False) if stand_in else reader)
         executor = SeeingExecutor(vision, text, tower)
         undo.pop_all()

@@ -1,8 +1,9 @@
 """Runs the vision tower on each tile as a step reaches it, and gives the text model's pass its rows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,7 @@ class TowerRunner:
     def features(self, tile: ImageTile) -> Floats:
         if tile.digest != self._kept_digest:
             self._kept_digest = b""
-            self._project(self._encode(tile.pixels))
+            self._project(self._encode(tile))
             self._kept_digest = tile.digest
             self.runs += 1
         return self.kept[: len(tile.positions)]
@@ -46,27 +47,31 @@ class TowerRunner:
         rows = next(rows for rows in range(math.isqrt(sight.tile_tokens), 0, -1) if sight.tile_tokens % rows == 0)
         side = self._tower.patch * self._tower.merge
         pixels = np.zeros((rows * side, sight.tile_tokens // rows * side, COLOURS), np.uint8)
-        return ImageTile(range(sight.tile_tokens), b"blank", sight.looks_ahead, pixels)
+        return ImageTile(range(sight.tile_tokens), b"blank", bool(sight.looks_ahead), pixels)
 
-    def _encode(self, pixels: NDArray[np.uint8]) -> int:
+    def _encode(self, tile: ImageTile) -> int:
         """Run the transformer, and return the number of patches."""
         tower = self._tower
-        height, width = (edge // tower.patch for edge in pixels.shape[:2])
+        height, width = (edge // tower.patch for edge in tile.pixels.shape[:2])
         places = np.indices((height // tower.merge, width // tower.merge, tower.merge, tower.merge)).reshape(4, -1)
         rows, columns = places[:2] * tower.merge + places[2:]
         count = len(rows)
 
-        patches = pixels.reshape(height, tower.patch, width, tower.patch, COLOURS)[rows, :, columns]
+        patches = tile.pixels.reshape(height, tower.patch, width, tower.patch, COLOURS)[rows, :, columns]
         mean, deviation = np.array([self._vision.mean, self._vision.deviation], np.float32)
         normalized = (patches - mean) / deviation
-        self._write("pixels", normalized.transpose(0, 3, 1, 2)[:, :, None].repeat(tower.frames, 2).reshape(count, -1))
-        if tower.positions:
+        values = normalized.transpose(0, 3, 1, 2)[:, :, None].repeat(tower.frames, 2).reshape(count, -1)
+        self._write("pixels", np.pad(values, ((0, 0), (0, tower.embedding.inputs.size - values.shape[1]))))
+        if tower.positions and tower.by_axis:
+            ones = np.ones(count)
+            self._write("taps", np.stack([columns, ones, tower.positions.axes[0].width + rows, ones], 1))
+        elif tower.positions:
             side = math.isqrt(tower.positions.shape[0])
             self._write("taps", _bilinear_taps(_stretched(rows, height, side), _stretched(columns, width, side), side))
         if tower.rope:
-            shifts = np.stack([rows, columns], 1) - np.arange(count)[:, None]
+            shifts = np.stack([columns, rows] if tower.by_axis else [rows, columns], 1) - np.arange(count)[:, None]
             self._write("shifts", shifts.repeat(len(tower.rope.frequencies) // 2, 1))
-        self.backend.run(Step(0, [Span([0] * count, 0, range(pages_for(count)))], []))
+        self.backend.run(Step(0, [Span([0] * count, 0, range(pages_for(count)), images=[tile])], []))
         return count
 
     def _project(self, patches: int) -> None:
@@ -115,17 +120,27 @@ class SeeingExecutor(Executor):
         self._text = text
         self._sight = vision.sight
         self._inputs = vision.inputs
+        self._indexed_run = vision.indexed_run
         self._rope_axes = np.zeros(self._inputs["shifts"].width if "shifts" in self._inputs else 0, np.intp)
         for axis, section in list(enumerate(self._sight.rope_sections))[1:]:
             self._rope_axes[axis : 3 * section : 3] = axis
 
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
-        if step.spans and step.pass_name != DRAFT:
+        reading = [span for span in step.spans if span.images or not self._text.skips_text_inputs]
+        if reading and step.pass_name != DRAFT:
             self._write_inputs(step)
+            if self._sight.embedded_as is not None:
+                step = replace(step, spans=list(map(self._embedded, step.spans)))
         return self._text.launch(step)
 
     def run(self, step: Step) -> list[SampledToken]:
         return self.launch(step)()
+
+    def _embedded(self, span: Span) -> Span:
+        if not any(tile.overlaps(span) for tile in span.images):
+            return span
+        swapped = {self._sight.token_id: self._sight.embedded_as or 0}
+        return replace(span, tokens=[swapped.get(token, token) for token in span.tokens])
 
     def _write_inputs(self, step: Step) -> None:
         has_images = any(tile.overlaps(span) for span in step.spans for tile in span.images)
@@ -142,12 +157,7 @@ class SeeingExecutor(Executor):
 
     def _fill(self, span: Span, inputs: dict[str, Floats]) -> None:
         """Write one span's rows of each input."""
-        shifts = np.zeros((len(span.tokens), 3), np.float32)  # of time, row and column, from a row's own position
-        side = self._sight.tower.patch * self._sight.tower.merge
         for tile in span.images:
-            height, width = (edge // side for edge in tile.pixels.shape[:2])
-            # With M-RoPE, a tile takes only as many positions as its longer edge.
-            shifts[max(0, tile.end - span.start) :] += max(height, width) - height * width
             if not tile.overlaps(span):
                 continue
             rows = np.array(tile.positions) - span.start
@@ -155,12 +165,27 @@ class SeeingExecutor(Executor):
             rows = rows[tokens]
             inputs["is_image"][rows] = 1
             inputs["features"][rows] = self.tower.features(tile)[tokens]
-            shifts[rows] += np.stack([0 * tokens, *divmod(tokens, width)], 1) - tokens[:, None]
             if tile.indivisible:
                 assert tile.end <= span.start + len(span.tokens), "the scheduler ends no span within such a tile"
                 inputs["ahead"][rows, 0] = tile.end - 1 - span.start - rows
+        positions = span.start + np.arange(len(span.tokens))
         if "shifts" in inputs:
-            inputs["shifts"][:] = shifts[:, self._rope_axes]
+            inputs["shifts"][:] = self._shifts(span.images, positions)
+        if "run_shifts" in inputs:
+            inputs["run_shifts"][:] = self._shifts(span.images, positions - positions % self._indexed_run)
+
+    def _shifts(self, images: Sequence[ImageTile], positions: NDArray[np.int64]) -> Floats:
+        """M-RoPE's position for each pair, less the token's own. A tile takes only as many as its longer edge has."""
+        shifts = np.zeros((len(positions), 3), np.float32)  # of time, row and column
+        side = self._sight.tower.patch * self._sight.tower.merge
+        for tile in images:
+            height, width = (edge // side for edge in tile.pixels.shape[:2])
+            shifts[positions >= tile.end] += max(height, width) - height * width
+            if positions[0] < tile.end and positions[-1] >= tile.start:
+                within = (positions >= tile.start) & (positions < tile.end)
+                tokens = positions[within] - tile.start
+                shifts[within] += np.stack([0 * tokens, *divmod(tokens, width)], 1) - tokens[:, None]
+        return shifts[:, self._rope_axes]
 
     def read(self, buffer: Buffer, rows: int) -> Floats:
         return self._text.read(buffer, rows)

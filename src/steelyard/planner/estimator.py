@@ -141,10 +141,12 @@ class MemoryEstimator:
 
     def _with_tower(self, plan: StagePlan) -> StagePlan:
         assert self.vision
-        nbytes = self.tower_layout.nbytes + F32.nbytes(
-            self.vision.sight.tile_tokens * self.vision.inputs["features"].width
-        )
-        return replace(plan, rank=replace(plan.rank, vision=nbytes, total=plan.rank.total + nbytes))
+        kept = F32.nbytes(self.vision.sight.tile_tokens * self.vision.inputs["features"].width)  # in host memory
+        nbytes = self.tower_layout.nbytes + (kept if self.kernels.on_host else 0)
+        more_runtime = self.kernels.runtime_bytes_beside(self.vision.program, plan.program)
+        rank = plan.rank
+        total = rank.total + nbytes + more_runtime
+        return replace(plan, rank=replace(rank, vision=nbytes, runtime=rank.runtime + more_runtime, total=total))
 
     def _with_draft(self, plain: StagePlan, stage: Stage) -> StagePlan:
         limits = plain.program.limits

@@ -61,6 +61,7 @@ class LoadArguments(TypedDict, total=False):
     dp: int | None
     images: bool | None
     image_tokens: int | str | None
+    mmproj: str | os.PathLike[str] | None
     offload: bool | None
     host_memory: int | str | None
     host_bandwidth: float | str | None
@@ -130,6 +131,7 @@ _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "kv_dtype": _cache_name,
     "images": _switch,
     "image_tokens": lambda value, name: parse_tokens(value, "image-tokens"),
+    "mmproj": lambda value, name: str(value),
     "offload": _offload,
     "host_memory": lambda value, name: parse_bytes(value, "host-memory"),
     "host_bandwidth": lambda value, name: read_bandwidth(value, "host-bandwidth"),
@@ -166,6 +168,7 @@ class Options:
     dp: int = 1
     images: bool = True  # whether to load a vision tower, if there is one and it fits
     image_tokens: int = 1024  # the most that one image becomes, in a family that takes it in its own size
+    mmproj: str | None = None  # the file of a GGUF's vision tower; default: one that lies beside it
     offload: bool | Offload = True  # whether host memory may take what does not fit; or exactly what it takes
     host_memory: int | None = None  # the budget there; default: what is available now, or for a named card none
     host_bandwidth: float | None = None  # bytes a second, for the ceilings
@@ -179,6 +182,8 @@ class Options:
         given |= {name: False for name in _SWITCHES if given.pop(f"no_{name}", False)}  # their flags
         given |= {key: parse(given[key], key) for key, parse in _PARSERS.items() if key in given}
         options = cls(**given)
+        if options.mmproj and not options.images:
+            raise BadUsage("--mmproj does not go with --no-images")
         for name in sorted(given.keys() & {"host_memory", "host_bandwidth", "link_bandwidth"}):
             flag = f"--{name.replace('_', '-')}"
             if not options.offload:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from steelyard.checkpoint.vision import join_vision
+from steelyard.checkpoint.vision import has_tower, join_vision
 from steelyard.errors import Refused
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.options import Options
@@ -22,9 +22,12 @@ def with_vision(deployment: Deployment, text: Admission, options: Options) -> tu
     if not options.images:
         return without("the model was loaded with --no-images")
     try:
-        vision = join_vision(deployment.model, options.image_tokens)
+        vision = join_vision(deployment.model, options.image_tokens, options.mmproj)
     except Refused as refusal:
-        return without(str(refusal))
+        if options.mmproj:
+            raise
+        is_passed_over = deployment.model.checkpoint.gguf and has_tower(deployment.model)
+        return without(str(refusal), *[f"images are off: {refusal}"] * is_passed_over)
 
     if options.topology.ranks > 1 or text.plan.offload:
         why = "the vision tower runs only on one rank that holds the whole model"
@@ -35,9 +38,11 @@ def with_vision(deployment: Deployment, text: Admission, options: Options) -> tu
         admission = make_plan(seeing, options)
         plan = admission.plan
         if missing := [each for each in plan.missing_kernels if each not in text.plan.missing_kernels]:
-            why = missing[0] + ("" if deployment.device.kernels.on_host else "; --device cpu runs the vision tower")
+            why = missing[0]
         elif not plan.admitted or (plan.context or 0) < min(text.plan.context, LEAST_CONTEXT):
             why = "the vision tower does not fit; see --context, --image-tokens and --memory"
         else:
-            return seeing, admission
+            found = vision.model.checkpoint
+            notes = [f"the vision tower is {found.name}"] if found.gguf and not options.mmproj else []
+            return seeing, replace(admission, plan=replace(plan, notes=[*plan.notes, *notes]))
     return without(why, f"images are off: {why}")

@@ -48,7 +48,7 @@ def of_named(
     adapter_names = tuple(other_names[len(every) - 1 :])
     first = Source(every[0], options, device, len(models) > 1, chooses_batch, adapter_names)
     sources = {first_names: first}
-    of_the_others = replace(options, revision=None, chat_template=None, adapter=())
+    of_the_others = replace(options, revision=None, chat_template=None, adapter=(), mmproj=None)
     for names, model in zip(other_names, every[1:], strict=False):
         sources[names] = replace(first, model=model, options=of_the_others, adapter_names=())
     served = list(sources)[: len(models)]

@@ -23,6 +23,7 @@ from steelyard.spec.ops import (
     PoolRows,
     Rows,
     Sample,
+    image_inputs,
 )
 from steelyard.spec.rope import Rope
 from steelyard.spec.state import FixedState, Limits, PagedCache
@@ -198,6 +199,11 @@ class Trace:
     def pooled(self) -> Buffer | None:
         """The output of a model that embeds or reranks."""
         return self.model.outputs.get(POOLED)
+
+    @cached_property
+    def image_inputs(self) -> tuple[Buffer, ...]:
+        """The buffers that the host writes for the spans that have images."""
+        return tuple(dict.fromkeys(buffer for op in self.ops for buffer in image_inputs(op) if buffer))
 
     @cached_property
     def needs_whole_texts(self) -> bool:

@@ -53,6 +53,7 @@ class _Lane:
 
 class CudaBackend(Backend):
     widens_f16_cache = True
+    skips_text_inputs = True
     expert_cache: CudaExpertCache | None = None
     _layer_stream: LayerStream | None = None
 
@@ -221,6 +222,7 @@ class CudaBackend(Backend):
 
     def copy_in(self, buffer: Buffer, rows: NDArray[np.float32]) -> None:
         """The rows are not pinned, so the driver has taken them when it returns."""
+        self._session.enter()
         self._session.upload(self._base + self.layout.regions[buffer].offset, rows.ctypes.data, rows.nbytes)
 
     def raw(self, region: Region) -> NDArray[np.uint8]:

@@ -16,6 +16,8 @@ from steelyard.spec.formats import F32, Format
 from steelyard.spec.ops import GatedLinear, LinearAdd, Op, Project
 from steelyard.spec.program import Program, Space
 
+_CUBLAS_BYTES = 48 * MIB
+_SECOND_PROGRAM_BYTES = 16 * MIB
 _FEW_GRAPHS = 10
 _GRAPH_BYTES_AN_OP = 6 << 10
 
@@ -60,8 +62,13 @@ class CudaRegistry(KernelRegistry):
         graphs = len(decode_shapes(program.limits)) + len(mixed_shapes(program.limits))
         if joins_head(program):
             graphs += len(decode_shapes(program.limits))
-        fixed = (660 if _needs_cublas_on_every_card(program) else 612) * MIB
+        fixed = 612 * MIB + _needs_cublas_on_every_card(program) * _CUBLAS_BYTES
         return fixed + max(0, graphs - _FEW_GRAPHS) * len(program.trace.ops) * _GRAPH_BYTES_AN_OP
+
+    def runtime_bytes_beside(self, program: Program, first: Program) -> int:
+        """A second program has modules and graphs of its own, and may be the only one to need cuBLAS."""
+        starts_cublas = _needs_cublas_on_every_card(program) and not _needs_cublas_on_every_card(first)
+        return _SECOND_PROGRAM_BYTES + starts_cublas * _CUBLAS_BYTES
 
     def host_runtime_bytes(self, program: Program) -> int:
         """The interpreter, the driver and its libraries, and a load's pieces. With an H100 they take 450 MiB."""

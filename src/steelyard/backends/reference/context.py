@@ -107,6 +107,10 @@ class Context:
         angles = positions.astype(np.float32).reshape(len(x), 1, -1) * frequencies
         return functions.rope(x, angles, rope.magnitude, rope.interleaved)
 
+    def shifted(self, positions: Indices, shifts: Buffer | None, rows: slice) -> Indices:
+        """The positions of some rows for `rope`: as they are, or one for each pair."""
+        return positions[:, None] + self.rows(shifts)[rows].astype(np.intp) if shifts else positions
+
     def write_cache(self, cache: PagedCache, span: Span, positions: Indices, *planes: Floats) -> None:
         """Store entries in the pages of a span's sequence. Each plane is [position, head, channel]."""
         slots = self._slot_mapping(cache, span, positions)

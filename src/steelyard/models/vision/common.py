@@ -1,9 +1,9 @@
 """What a family that sees declares, and the parts that such families share."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from steelyard.blocks.mlp import FeedForward
 from steelyard.blocks.vision import Projector, Tower, TowerLayer
@@ -38,6 +38,19 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class StoredAs:
+    """How a weight is stored, where that is not as the tower takes it.
+
+    Its values are seen as an array that begins with `axes`, and those are put in `order`. Zeros then pad each row.
+    """
+
+    shape: tuple[int, ...]  # of each of its tensors
+    axes: tuple[int, ...] = ()
+    order: tuple[int, ...] = ()
+    suffixes: tuple[str, ...] = ("",)  # of the names of its tensors, which follow one another
+
+
+@dataclass(frozen=True)
 class Sight:
     """How a family turns an image into rows of its text model."""
 
@@ -49,8 +62,11 @@ class Sight:
     token_id: int
     tile_tokens: int  # at most
     gap_tokens: int = 0  # the most other tokens that lie among those of one tile
-    looks_ahead: bool = False  # in the text model, a tile's rows all see one another
+    # The text model's layers in which a tile's rows all see one another: each, or those with a sliding window.
+    looks_ahead: Literal["everywhere", "windows"] | None = None
     rope_sections: tuple[int, ...] = ()  # M-RoPE: how many pairs turn by time, by row and by column; they take turns
+    embedded_as: int | None = None  # the token that the text model's tables look up for an image's rows, if another
+    stored: Mapping[Weight, StoredAs] = field(default_factory=dict)  # the patches' embedding is else a convolution's
 
 
 def tower_axes(config: Config, heads_key: str = "num_attention_heads") -> tuple[Axis, Axis]:
@@ -63,9 +79,11 @@ def tower_axes(config: Config, heads_key: str = "num_attention_heads") -> tuple[
 
 
 def patch_axis(config: Config, frames: int = 1) -> Axis:
+    """The values of a patch, and then zeros up to a width that every back end multiplies."""
     for key in ("num_channels", "in_channels"):
         config.require(key, COLOURS, "images are read in RGB")
-    return Axis("patch", COLOURS * frames * config.count("patch_size") ** 2)
+    values = COLOURS * frames * config.count("patch_size") ** 2
+    return Axis("patch", values + -values % 8)
 
 
 def siglip(config: Config, name: str, merge: int, projector: Callable[[int, LayerNorm], Projector]) -> Tower:
@@ -80,6 +98,7 @@ def siglip(config: Config, name: str, merge: int, projector: Callable[[int, Laye
 
     def layer(prefix: str) -> TowerLayer:
         return TowerLayer(
+            heads,
             LayerNorm.named(f"{prefix}.layer_norm1", hidden, eps),
             tuple(Linear.named(f"{prefix}.self_attn.{each}_proj", heads, hidden, bias=True) for each in "qkv"),
             Linear.named(f"{prefix}.self_attn.out_proj", hidden, heads, bias=True),
@@ -92,7 +111,6 @@ def siglip(config: Config, name: str, merge: int, projector: Callable[[int, Laye
         patch,
         merge,
         Linear.named(f"{name}.embeddings.patch_embedding", hidden, patch_axis(config), bias=True),
-        heads,
         tuple(layer(f"{name}.encoder.layers.{index}") for index in range(config.layers)),
         (projector(config.layers - 1, LayerNorm.named(f"{name}.post_layernorm", hidden, eps)),),
         positions=Weight(f"{name}.embeddings.position_embedding.weight", (squares, hidden)),

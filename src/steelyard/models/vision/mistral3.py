@@ -5,8 +5,10 @@ from functools import partial
 from steelyard.blocks.mlp import FeedForward
 from steelyard.blocks.vision import Projector, Tower, TowerLayer
 from steelyard.models.config import Config
+from steelyard.models.gguf import RMS_EPSILON
 from steelyard.models.parts.dense import activation
 from steelyard.models.vision.common import BICUBIC, CLIP, Frame, Sight, Size, patch_axis, tower_axes
+from steelyard.models.vision.mmproj import Mmproj, Translated, colour_keys, plain_keys, token_id
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.weights import Axis, Linear, RmsNorm
 
@@ -33,10 +35,9 @@ def describe(config: Config, processor: Config, text: Axis, most_tokens: int) ->
         vision.count("patch_size"),
         merge,
         Linear.named("vision_tower.patch_conv", hidden, patch_axis(vision)),
-        heads,
         tuple(_layer(vision, f"vision_tower.transformer.layers.{index}") for index in range(vision.layers)),
         (_projector(config, vision.layers - 1, hidden, Axis("merged", hidden.size * merge**2), text),),
-        rope=Rope(frequencies[0::2] + frequencies[1::2]),
+        rope=Rope(frequencies[0::2] + frequencies[1::2], interleaved=config.from_gguf),  # as Llama's GGUFs are
         first_norm=RmsNorm.named("vision_tower.ln_pre", hidden, _EPS),
     )
 
@@ -45,9 +46,9 @@ def describe(config: Config, processor: Config, text: Axis, most_tokens: int) ->
     side = tower.patch * merge
     lines = -(-longest // side)
     tokens = min(most_tokens, lines**2)
-    token_id = config.count(config.first("image_token_index", "image_token_id"), 10, least=0)
+    number = config.count(config.first("image_token_index", "image_token_id"), 10, least=0)
     frame = partial(_frame, longest, side, tokens)
-    return Sight(tower, processor, frame, TOKEN, TOKEN, token_id, tokens, gap_tokens=lines)
+    return Sight(tower, processor, frame, TOKEN, TOKEN, number, tokens, gap_tokens=lines)
 
 
 def _theta(vision: Config) -> float:
@@ -60,6 +61,7 @@ def _layer(vision: Config, name: str) -> TowerLayer:
     hidden, heads = tower_axes(vision)
     inner = Axis("inner", vision.count("intermediate_size"))
     return TowerLayer(
+        heads,
         RmsNorm.named(f"{name}.attention_norm", hidden, _EPS),
         tuple(Linear.named(f"{name}.attention.{each}_proj", heads, hidden) for each in "qkv"),
         Linear.named(f"{name}.attention.o_proj", hidden, heads),
@@ -90,3 +92,20 @@ def _frame(longest: int, side: int, most_tokens: int, size: Size) -> Frame:
         rows, columns = (max(1, -(-int(edge / ratio) // side)) for edge in size)
     tile = Size(rows * side, columns * side)
     return Frame((tile,), tile, "[IMG_BREAK]".join([TOKEN * columns] * rows) + "[IMG_END]")
+
+
+def _read(keys: Config, text: Config) -> Translated:
+    vision = plain_keys(keys) | {"hidden_act": "silu" if keys.flag("clip.use_silu") else "gelu"}
+    eps = text.number(f"{text.values['general.architecture']}.{RMS_EPSILON}")
+    config = {
+        "vision_config": vision,
+        "text_config": {"rms_norm_eps": eps},
+        "spatial_merge_size": keys.count("spatial_merge_size"),
+        "multimodal_projector_bias": "mm.1.bias" in keys.names,
+        "image_token_id": token_id(text, TOKEN),
+    }
+    longest = keys.count("preproc_image_size", keys.count("image_size"))
+    return Translated("mistral3", config, colour_keys(keys) | {"size": {"longest_edge": longest}})
+
+
+MMPROJ = Mmproj("pixtral", ("llama", "mistral3"), _read)

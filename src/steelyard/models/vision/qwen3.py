@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: one tower over the image in its own proportions, whose tokens take M-RoPE's positions."""
+"""Qwen3-VL and later: one tower over the image in its own proportions, whose tokens take M-RoPE's positions."""
 
 import math
 from functools import partial
@@ -8,13 +8,15 @@ from steelyard.blocks.vision import Projector, Tower, TowerLayer
 from steelyard.errors import BadUsage
 from steelyard.models.config import MAX_LAYERS, Config
 from steelyard.models.parts.dense import activation
-from steelyard.models.vision.common import BICUBIC, CLIP, Frame, Sight, Size, patch_axis, tower_axes
+from steelyard.models.vision.common import BICUBIC, CLIP, COLOURS, Frame, Sight, Size, StoredAs, patch_axis, tower_axes
+from steelyard.models.vision.mmproj import Mmproj, Translated, colour_keys, plain_keys, token_id
 from steelyard.spec.rope import Rope, plain_frequencies
 from steelyard.spec.weights import Axis, LayerNorm, Linear, Weight
 
 TOKEN = "<|image_pad|>"
 _EPS = 1e-6
 _MOST_ASPECT = 200
+_PIXELS = {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}  # of the released models; a GGUF need not say
 _TOWER = {
     "depth": 27,
     "hidden_size": 1152,
@@ -63,7 +65,6 @@ def _tower(vision: Config, text: Axis, tapped: list[int]) -> Tower:
         vision.count("patch_size"),
         merge,
         Linear.named("visual.patch_embed.proj", hidden, patch_axis(vision, frames), bias=True),
-        heads,
         tuple(_layer(vision, f"visual.blocks.{index}") for index in range(depth)),
         tuple(projectors),
         Weight("visual.pos_embed.weight", (Axis("positions", vision.count("num_position_embeddings")), hidden)),
@@ -78,6 +79,7 @@ def _layer(vision: Config, name: str) -> TowerLayer:
     act = activation(vision, otherwise="gelu_pytorch_tanh")
     modules = ("linear_fc1", "linear_fc2")
     return TowerLayer(
+        heads,
         LayerNorm.named(f"{name}.norm1", hidden, _EPS),
         (Linear.named(f"{name}.attn.qkv", Axis.fused("qkv", heads, heads, heads), hidden, bias=True),),
         Linear.named(f"{name}.attn.proj", hidden, heads, bias=True),
@@ -100,8 +102,12 @@ def _sight(config: Config, processor: Config, tower: Tower, most_tokens: int, us
     least = min(processor.count("min_pixels", size.count("shortest_edge", 56 * 56)), most)
     tokens = min(most_tokens, max(most // side**2, _MOST_ASPECT))  # a sliver keeps a whole row of tokens
     frame = partial(_frame, side, least, most, tokens)
-    token_id = config.count("image_token_id", least=0)
-    return Sight(tower, processor, frame, TOKEN, TOKEN, token_id, tokens, rope_sections=tuple(sections))
+    number = config.count("image_token_id", least=0)
+    stored = {}
+    if config.from_gguf:  # which has a convolution for each of the two frames
+        shape = (tower.embedding.outputs.size, COLOURS, tower.patch, tower.patch)
+        stored[tower.embedding.matrix] = StoredAs(shape, (2, *shape[:2]), (1, 2, 0), suffixes=("", ".1"))
+    return Sight(tower, processor, frame, TOKEN, TOKEN, number, tokens, rope_sections=tuple(sections), stored=stored)
 
 
 def _frame(side: int, least: int, most: int, most_tokens: int, size: Size) -> Frame:
@@ -118,3 +124,34 @@ def _frame(side: int, least: int, most: int, most_tokens: int, size: Size) -> Fr
         rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
     tile = Size(rows * side, columns * side)
     return Frame((tile,), tile, TOKEN * (rows * columns))
+
+
+def _read(keys: Config, text: Config) -> Translated:
+    vision = plain_keys(keys)
+    tapped = [layer for layer, is_tapped in enumerate(keys.counts("is_deepstack_layers")) if is_tapped]
+    vision |= {
+        "depth": vision["num_hidden_layers"],
+        "num_heads": vision["num_attention_heads"],
+        "spatial_merge_size": keys.count("spatial_merge_size", 2),
+        "num_position_embeddings": (vision["image_size"] // vision["patch_size"]) ** 2,
+        "deepstack_visual_indexes": tapped,
+    }
+    architecture = text.values["general.architecture"]
+    text.require(f"{architecture}.n_deepstack_layers", len(tapped), f"so many has the tower in {keys.origin}")
+    sections = text.counts(f"{architecture}.rope.dimension_sections")[:3]
+    config = {
+        "vision_config": vision,
+        "text_config": {"rope_parameters": {"mrope_section": sections}},
+        "image_token_id": token_id(text, TOKEN),
+    }
+    processor = colour_keys(keys) | {"patch_size": vision["patch_size"], "size": _PIXELS}
+    processor |= {key: keys.values.get(f"image_{key}") for key in ("min_pixels", "max_pixels")}
+    modules = {
+        f"deepstack_merger_list.{number}.{module}": f"v.deepstack.{layer}.{module.removeprefix('linear_')}"
+        for number, layer in enumerate(tapped)
+        for module in ("norm", "linear_fc1", "linear_fc2")
+    }
+    return Translated("qwen3_vl", config, processor, modules)
+
+
+MMPROJ = Mmproj("qwen3vl_merger", ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp"), _read)

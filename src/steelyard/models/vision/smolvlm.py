@@ -5,6 +5,7 @@ from functools import partial
 from steelyard.blocks.vision import Projector
 from steelyard.models.config import Config
 from steelyard.models.vision.common import HALVES, LANCZOS, Frame, Sight, Size, siglip
+from steelyard.models.vision.mmproj import Mmproj, Translated, colour_keys, plain_keys, siglip_modules, token_id
 from steelyard.spec.weights import Axis, Linear
 
 TOKEN = "<image>"
@@ -56,3 +57,16 @@ def _with_longest_edge(size: Size, longest: int, step: int) -> Size:
     other = int(longest / aspect if aspect >= 1 else longest * aspect)
     other = -(-other // step) * step or (1 if step == 2 else step)  # a sliver still has a row of pixels, or of tiles
     return Size(other, longest) if aspect >= 1 else Size(longest, other)
+
+
+def _read(keys: Config, text: Config) -> Translated:
+    vision = plain_keys(keys)
+    side = vision["image_size"]
+    merge = keys.count("projector.scale_factor", 2)
+    config = {"vision_config": vision, "scale_factor": merge, "image_token_id": token_id(text, TOKEN)}
+    longest = keys.count("preproc_image_size", min(4 * side, _LONGEST_EDGE))
+    processor = colour_keys(keys) | {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": side}}
+    return Translated("idefics3", config, processor, siglip_modules(keys))
+
+
+MMPROJ = Mmproj("idefics3", ("llama",), _read)

@@ -3,7 +3,7 @@
 A run is `run` consecutive tokens, starting at a multiple of that length.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from steelyard.spec.ops.base import Buffer, Op
@@ -24,6 +24,8 @@ class PoolIndexKeys(Op):
     head, and a key by the position of its run's first token. All heads count alike, so `head_weights` = 1.
     """
 
+    shifts: Buffer | None = field(default=None, kw_only=True)  # as in `RopeAndCache`
+    run_shifts: Buffer | None = field(default=None, kw_only=True)  # those of the first token of each row's run
     projected: tuple[Buffer, ...]
     q_norm: RmsNorm
     k_norm: RmsNorm

@@ -14,7 +14,7 @@ static void turn_queries(const Context* ctx, const void* argument, int index) {
     const PoolIndexKeysArgs* op = argument;
     const RowEntry* row = &ctx->rows[index];
     CosSin table;
-    compute_cos_sin(&op->rope, &ctx->spans[row->span], row->position, &table);
+    shifted_cos_sin(&op->rope, &ctx->spans[row->span], row->position, &op->shifts, index, &table);
     float* q = row_of(&op->q, index);
     memcpy(q, row_of(&op->queries, index), op->q.width * sizeof *q);
     for (int head = 0; head < op->head_weights.width; head++) {
@@ -39,7 +39,7 @@ static void pool_span(const void* argument, int item) {
         add_scaled(sum, 1, row_of(&op->keys, index) + op->keys.width - size, size);
         if ((row->position + 1) % run == 0) {
             CosSin table;
-            compute_cos_sin(&op->rope, span, row->position + 1 - run, &table);
+            shifted_cos_sin(&op->rope, span, row->position + 1 - run, &op->run_shifts, index, &table);
             for (int channel = 0; channel < size; channel++) sum[channel] /= run;
             norm_and_rope(&op->k_norm, &table, sum);
             store_value(ctx, &op->cache, row, row->position, 0, sum);

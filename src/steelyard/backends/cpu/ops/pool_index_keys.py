@@ -6,7 +6,7 @@ from steelyard.backends.cpu.ops.rope import ROPE, Rope, lower_rope
 from steelyard.backends.cpu.structs import FloatPointer, OpArgs
 from steelyard.backends.cpu.supports import COMPRESSED_CACHE, F32_STATE, NORM, TOKEN_ROWS
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import Each, Fields, OneOf
+from steelyard.backends.supports import Each, Fields, Maybe, OneOf
 from steelyard.spec import ops
 
 
@@ -17,6 +17,8 @@ class PoolIndexKeysArgs(OpArgs):
     q_norm: structs.RmsNorm
     k_norm: structs.RmsNorm
     rope: Rope
+    shifts: structs.Buffer
+    run_shifts: structs.Buffer
     pending: FloatPointer  # [slot][channel]
     cache: structs.Cache
     head_weights: structs.Buffer
@@ -26,6 +28,8 @@ class PoolIndexKeysArgs(OpArgs):
 @kernel(
     ops.PoolIndexKeys,
     Fields(
+        shifts=Maybe(TOKEN_ROWS),
+        run_shifts=Maybe(TOKEN_ROWS),
         projected=Each(TOKEN_ROWS, count=OneOf(1, 2)),
         q_norm=NORM,
         k_norm=NORM,
@@ -43,6 +47,8 @@ def pool_index_keys(ctx: LoweringContext, op: ops.PoolIndexKeys) -> PoolIndexKey
         q_norm=ctx.norm(op.q_norm),
         k_norm=ctx.norm(op.k_norm),
         rope=lower_rope(ctx, op.rope),
+        shifts=ctx.buffer(op.shifts),
+        run_shifts=ctx.buffer(op.run_shifts),
         pending=ctx.address(op.pending),
         cache=ctx.cache(op.cache),
         head_weights=ctx.buffer(op.head_weights),

@@ -14,22 +14,23 @@ typedef struct {
     const RopeAndCacheArgs* op;
 } Job;
 
-// `shifts` may be null.
-INLINE void shifted_cos_sin(const Rope* rope, const SpanEntry* span, int position, const float* shifts, CosSin* table) {
+void shifted_cos_sin(const Rope* rope, const SpanEntry* span, int position, const Buffer* shifts, int row,
+                     CosSin* table) {
+    const float* own = shifts && shifts->values ? row_of(shifts, row) : NULL;
     const RopeFactors* factors = &rope->factors[span->long_rope];
     table->pairs = rope->pairs;
     table->interleaved = rope->interleaved;
     for (int pair = 0; pair < rope->pairs; pair++) {
         float frequency = factors->frequencies[pair];
         if (factors->divisors.bytes) frequency /= load_vector(&factors->divisors, pair)[0];
-        float angle = (shifts ? position + shifts[pair] : position) * frequency;
+        float angle = (own ? position + own[pair] : position) * frequency;
         table->cos[pair] = cosf(angle) * rope->magnitude;
         table->sin[pair] = sinf(angle) * rope->magnitude;
     }
 }
 
 void compute_cos_sin(const Rope* rope, const SpanEntry* span, int position, CosSin* table) {
-    shifted_cos_sin(rope, span, position, NULL, table);
+    shifted_cos_sin(rope, span, position, NULL, 0, table);
 }
 
 // Pair i is channels i * step and i * step + gap.
@@ -71,8 +72,7 @@ static void rope_and_cache(const void* argument, int item) {
     const RowEntry* row = &ctx->rows[index];
 
     CosSin table;
-    const float* shifts = op->shifts.values ? row_of(&op->shifts, index) : NULL;
-    shifted_cos_sin(&op->rope, &ctx->spans[row->span], row->position, shifts, &table);
+    shifted_cos_sin(&op->rope, &ctx->spans[row->span], row->position, &op->shifts, index, &table);
     for (int head = first_head; head < min_int(first_head + ITEM_HEADS, cache->heads); head++) {
         for (int query = head * gqa_ratio; query < (head + 1) * gqa_ratio; query++) {
             float* q = row_of(&op->q, index) + query * size;

@@ -16,6 +16,10 @@ typedef struct {
 // A negative position turns backwards.
 void compute_cos_sin(const Rope* rope, const SpanEntry* span, int position, CosSin* table);
 
+// The same, where each pair's position is moved by its entry in a row of `shifts`, if there are any.
+void shifted_cos_sin(const Rope* rope, const SpanEntry* span, int position, const Buffer* shifts, int row,
+                     CosSin* table);
+
 // Turns the last channels of each head of `size`, among `width` values.
 void rope_last(const CosSin* table, float* heads, int width, int size);
 

@@ -1,6 +1,7 @@
 // What the kernels of paged attention share: scores, what a query sees, and how a block finds its work.
 #pragma once
 #include "common/fragments.cuh"
+#include "common/images.cuh"
 #include "common/kv_cache.cuh"
 #include "common/staged_operand.cuh"
 
@@ -67,6 +68,7 @@ struct Queries {
     int last_position;
     int first;
     int count;
+    bool look_ahead;  // by `attention.ahead`
 
     DEVICE int token(int query) const { return (first + query) / heads_per_token; }
     DEVICE int row(int query) const { return first_row + token(query); }
@@ -77,7 +79,10 @@ struct Queries {
     }
     // A query past the last sees what the last does.
     DEVICE Seen seen_by(const Attention& attention, int query) const {
-        return seen_from(attention, first_position + token(min(query, count - 1)), last_position);
+        const int own = token(min(query, count - 1));
+        Seen seen = seen_from(attention, first_position + own, last_position);
+        if (look_ahead) seen.last += (int)attention.ahead[first_row + own];
+        return seen;
     }
     DEVICE Seen seen_by_any(const Attention& attention) const {
         return {seen_by(attention, 0).first, seen_by(attention, count).last};
@@ -101,7 +106,8 @@ DEVICE Queries queries_of(const StepView& step, const Attention& attention, cons
             row.position,
             row.position + rows - 1,
             0,
-            rows * attention.queries_per_kv};
+            rows * attention.queries_per_kv,
+            attention.ahead && has_images(step, row)};
 }
 
 // A piece of work, as a span and a number among that span's pieces.

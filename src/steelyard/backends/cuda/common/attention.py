@@ -25,6 +25,7 @@ class Attention(Struct):
     window: I32  # or the whole context
     chunked: I32  # the window does not slide
     whole_span: I32  # each row sees as far as its span's last
+    ahead: ConstFloatPtr  # how many later rows each row sees too; or null
     inner: Float
     outer: Float
     sinks: Vector  # one more score for each query head, in base e, whose value is zero
@@ -47,6 +48,7 @@ def attention_of(ctx: Context, op: ops.PagedAttention) -> Attention:
         window=op.cache.window or ctx.program.limits.context,
         chunked=op.chunked,
         whole_span=op.whole_span,
+        ahead=ctx.address(op.ahead) if op.ahead else 0,
         inner=op.scale / (op.soft_cap or 1),
         outer=(op.soft_cap or op.scale) * math.log2(math.e),
         sinks=ctx.vector(op.sinks),

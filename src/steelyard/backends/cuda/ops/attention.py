@@ -39,6 +39,7 @@ def _heads_hold_whole_groups(op: ops.PagedAttention, ctx: Context, form: Operand
         cache=ANY_KV_CACHE,
         scale=ANY,
         row_scores=Maybe(Fields(distance_bias=STEP_ROWS, sinks=STEP_ROWS)),
+        ahead=Maybe(STEP_ROWS),
         out=STEP_OPERAND,
         soft_cap=ANY,
         sinks=Maybe(VECTOR),

@@ -62,7 +62,7 @@ def scratch(program: Program, op: ops.PagedAttention) -> Scratch:
     """The region of an op's schedules. It is named by all that decides them, so that like layers share it."""
     cache = op.cache
     heads = (cache.heads.parts, queries_per_kv(op), cache.head_size)
-    mask = (cache.window, cache.rolls(program.limits), op.chunked, op.whole_span)
+    mask = (cache.window, cache.rolls(program.limits), op.chunked, op.whole_span, bool(op.ahead))
     return Scratch(f"attention schedule {heads} {mask}", most_blocks(program, op) * SCHEDULE_BYTES + 4)
 
 

@@ -7,18 +7,18 @@
 // The first element of the block's group.
 DEVICE u64 group_start(int width) { return ((u64)blockIdx.x * gridDim.y + blockIdx.y) * width; }
 
-// The row of x that a block reads, or -1 if it has none. With GATHER, block i takes the i-th output's row.
-template <bool GATHER>
+// The row of x that a block reads, or -1 if it has none. When it gathers, block i takes the i-th output's row.
+template <int ROWS>
 DEVICE int source_row(const StepView& step) {
-    if (blockIdx.x >= (GATHER ? num_outputs(step) : num_rows(step))) return -1;
-    return GATHER ? step.outputs[blockIdx.x].row : blockIdx.x;
+    if (blockIdx.x >= (ROWS == STEP_ROWS ? num_rows(step) : num_outputs(step))) return -1;
+    return ROWS == GATHERED_ROWS ? step.outputs[blockIdx.x].row : blockIdx.x;
 }
 
-template <class T, int EACH, bool GATHER, int HADAMARD, OperandForm FORM>
+template <class T, int EACH, int ROWS, int HADAMARD, OperandForm FORM>
 __global__ __launch_bounds__(NORM_THREADS) void rms_norm(StepView step, const float* x, Norm norm, int width,
                                                          StagedOperand out) {
     pdl_launch_dependents();
-    const int row = source_row<GATHER>(step);
+    const int row = source_row<ROWS>(step);
     const auto scale = Share<EACH>::load(norm.scale, 0, norm.offset, width);
     pdl_wait();
     if (row < 0) return;
@@ -33,11 +33,11 @@ __global__ __launch_bounds__(NORM_THREADS) void rms_norm(StepView step, const fl
 }
 
 // `out` may be x.
-template <class T, int EACH, bool GATHER, bool CENTERED>
+template <class T, int EACH, int ROWS, bool CENTERED>
 __global__ __launch_bounds__(NORM_THREADS) void layer_norm(StepView step, const float* x, Norm norm, Vector bias,
                                                            int width, void* out) {
     pdl_launch_dependents();
-    const int row = source_row<GATHER>(step);
+    const int row = source_row<ROWS>(step);
     const auto scale = Share<EACH>::load(norm.scale, 0, norm.offset, width);
     pdl_wait();
     if (row < 0) return;

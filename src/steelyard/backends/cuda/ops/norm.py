@@ -37,7 +37,13 @@ from steelyard.spec.ops import Buffer
 
 NORM_THREADS = 512  # the most in a block
 
-CONSTANTS = {"NORM_THREADS": NORM_THREADS}
+_ROWS = {  # by those of x, and of the result
+    (ops.Rows.STEP, ops.Rows.STEP): "STEP_ROWS",
+    (ops.Rows.STEP, ops.Rows.OUTPUT): "GATHERED_ROWS",
+    (ops.Rows.OUTPUT, ops.Rows.OUTPUT): "OUTPUT_ROWS",
+}
+
+CONSTANTS = {"NORM_THREADS": NORM_THREADS} | {name: number for number, name in enumerate(_ROWS.values())}
 
 _RUN = 8  # values that a thread moves at once
 _HEADS_PER_BLOCK = 8  # a warp for each
@@ -73,7 +79,7 @@ def _writes_any_form(op: ops.Normalize, ctx: Context, form: OperandForm, bucket:
     return True
 
 
-@kernel(ops.Normalize, Fields(x=_ROW, norm=NORM, out=OPERAND))
+@kernel(ops.Normalize, Fields(x=Rows(width=VECTORIZED), norm=NORM, out=OPERAND))
 def normalize(ctx: Context, op: ops.Normalize, bucket: int) -> Iterator[Call]:
     width = op.x.width
     params = RmsNormParams(
@@ -83,10 +89,10 @@ def normalize(ctx: Context, op: ops.Normalize, bucket: int) -> Iterator[Call]:
         width=width,
         out=staged_operand.in_own_buffer(ctx, op.out),
     )
-    gathers = op.out.rows is ops.Rows.OUTPUT
+    rows = _ROWS[op.x.rows, op.out.rows]
     form = staged_operand.held_form(ctx, op.out, bucket)
     rotation = hadamard.fused_width(ctx, op, bucket)
-    yield launch(params, width, ctx.operand_type(op.out), runs_per_thread(width), gathers, rotation, form)
+    yield launch(params, width, ctx.operand_type(op.out), runs_per_thread(width), rows, rotation, form)
 
 
 class LayerNormParams(Params):
@@ -101,7 +107,11 @@ class LayerNormParams(Params):
 
 @kernel(
     ops.LayerNormalize,
-    Fields(x=_ROW, norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY, centered=ANY), out=ROWS_OR_OPERAND),
+    Fields(
+        x=Rows(width=VECTORIZED),
+        norm=Fields(scale=Maybe(VECTOR), bias=Maybe(VECTOR), eps=ANY, centered=ANY),
+        out=ROWS_OR_OPERAND,
+    ),
 )
 def layer_normalize(ctx: Context, op: ops.LayerNormalize, bucket: int) -> Iterator[Call]:
     width = op.x.width
@@ -113,8 +123,8 @@ def layer_normalize(ctx: Context, op: ops.LayerNormalize, bucket: int) -> Iterat
         width=width,
         out=ctx.address(op.out),
     )
-    gathers = op.out.rows is ops.Rows.OUTPUT
-    yield launch(params, width, ctx.element_type(op.out), runs_per_thread(width), gathers, op.norm.centered)
+    rows = _ROWS[op.x.rows, op.out.rows]
+    yield launch(params, width, ctx.element_type(op.out), runs_per_thread(width), rows, op.norm.centered)
 
 
 class RmsNormAddParams(Params):

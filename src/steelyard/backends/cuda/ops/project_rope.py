@@ -52,7 +52,7 @@ def _is_plain_rope(ctx: Context, op: ops.RopeAndCache) -> bool:
     norms = (op.q_norm, op.k_norm, op.v_norm_eps, op.late_norm_eps)
     whole_heads = size % small_m.BLOCK_OUTPUTS == 0 and 2 * len(op.rope.frequencies) == size
     in_16_bits = ctx.program.cache_format in (F16, BF16)
-    usual = not op.rope.long and not op.cache.narrow_values
+    usual = not op.rope.long and not op.shifts and not op.cache.narrow_values
     return whole_heads and in_16_bits and usual and all(norm is None for norm in norms)
 
 

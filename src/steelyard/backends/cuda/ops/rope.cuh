@@ -1,5 +1,6 @@
 // RoPE, and the store into the KV cache.
 #pragma once
+#include "common/images.cuh"
 #include "common/kv_cache.cuh"
 
 // A lane's part of a head: EACH pairs of channels, which RoPE turns together. Pairs past the head's end are zeros.
@@ -24,7 +25,7 @@ struct Pairs {
 // Without a cache there are only queries, and without queries there is only the store.
 template <class C, int HEAD_SIZE, int VALUE_SIZE, int WARPS, int HEADS>
 __global__ __launch_bounds__(32 * WARPS) void rope_and_cache(StepView step, Heads q, Heads k, Heads v, Rope rope,
-                                                             KvCacheView cache_view) {
+                                                             const float* shifts, KvCacheView cache_view) {
     using Head = Pairs<HEAD_SIZE>;
     constexpr int EACH = Head::EACH;
     constexpr bool QUANTIZED = KvCache<C, HEAD_SIZE>::QUANTIZED;
@@ -59,6 +60,7 @@ __global__ __launch_bounds__(32 * WARPS) void rope_and_cache(StepView step, Head
         }
         const bool is_long = rope.long_factors.frequencies && step.spans[row.span].long_rope;
         const RopeFactors factors = is_long ? rope.long_factors : rope.factors;
+        shifts = image_input(step, shifts, blockIdx.x, rope.pairs);  // which was uploaded before the step began
 #pragma unroll
         for (int j = 0; j < EACH; j++) {
             int pair = min(lane() + 32 * j, size / 2 - 1);
@@ -68,8 +70,8 @@ __global__ __launch_bounds__(32 * WARPS) void rope_and_cache(StepView step, Head
                 channels[j][i] = rope.interleaved || !rotates ? 2 * pair + i : pair + i * rope.pairs;
                 scales[j][i] = norm_scale(heads.norm, channels[j][i]) * (rotates ? rope.magnitude : 1);
             }
-            float angle =
-                rotates ? row.position * (factors.frequencies[pair] / load_value(factors.divisors, pair, 1)) : 0;
+            const float position = row.position + (shifts && rotates ? shifts[pair] : 0);
+            float angle = rotates ? position * (factors.frequencies[pair] / load_value(factors.divisors, pair, 1)) : 0;
             sincosf(angle, &sines[j], &cosines[j]);
         }
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from steelyard.backends.abi import I32, Float, Struct
 from steelyard.backends.cuda.common.accepts import ANY_KV_CACHE, KV_CACHE, NORM, STEP_ROWS, VECTORIZED
-from steelyard.backends.cuda.common.structs import FloatPtr, KvCacheView, Norm, StepView
+from steelyard.backends.cuda.common.structs import ConstFloatPtr, FloatPtr, KvCacheView, Norm, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Call, Launch, Params, ceil_div
 from steelyard.backends.gpu.rope import ROPE, Rope, lower_rope
@@ -49,6 +49,7 @@ class RopeAndCacheParams(Params):
     k: Heads
     v: Heads
     rope: Rope
+    shifts: ConstFloatPtr
     cache_view: KvCacheView
 
 
@@ -68,6 +69,7 @@ def _launch(params: RopeAndCacheParams, cache_type: str, head_size: int, value_s
 @kernel(
     ops.RopeAndCache,
     Fields(
+        shifts=Maybe(STEP_ROWS),
         q=STEP_ROWS,
         k=STEP_ROWS,
         v=STEP_ROWS,
@@ -91,6 +93,7 @@ def rope_and_cache(ctx: Context, op: ops.RopeAndCache, bucket: int) -> Iterator[
         k=_heads(ctx, op.k, size, op.k_norm, op.late_norm_eps),
         v=values,
         rope=lower_rope(ctx, op.rope),
+        shifts=ctx.address(op.shifts) if op.shifts else 0,
         cache_view=ctx.kv_cache(op.cache),
     )
     yield _launch(params, ctx.cache_type(op.cache), size, op.cache.value_size, bucket)
@@ -104,6 +107,7 @@ def rope_queries(ctx: Context, op: ops.RopeQueries, bucket: int) -> Iterator[Cal
         k=Heads(),
         v=Heads(),
         rope=lower_rope(ctx, op.rope) if op.rope else Rope(),
+        shifts=0,
         cache_view=KvCacheView(),
     )
     yield _launch(params, "Fp16", op.head_size, op.head_size, bucket)
@@ -114,6 +118,6 @@ def cache_store(ctx: Context, op: ops.CacheStore, bucket: int) -> Iterator[Call]
     size = op.cache.head_size
     keys, values = (_heads(ctx, entry, size) for entry in op.entries)
     params = RopeAndCacheParams(
-        step=ctx.step, q=Heads(), k=keys, v=values, rope=Rope(), cache_view=ctx.kv_cache(op.cache)
+        step=ctx.step, q=Heads(), k=keys, v=values, rope=Rope(), shifts=0, cache_view=ctx.kv_cache(op.cache)
     )
     yield _launch(params, ctx.cache_type(op.cache), size, size, bucket)

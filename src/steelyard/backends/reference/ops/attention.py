@@ -32,7 +32,7 @@ def rope_and_cache(ctx: Context, op: ops.RopeAndCache) -> None:
     if op.v_norm_eps is not None:
         v = unit_rms(v, op.v_norm_eps)
     for span, rows, positions in ctx.spans():
-        shifted = positions[:, None] + ctx.rows(op.shifts)[rows].astype(np.intp) if op.shifts else positions
+        shifted = ctx.shifted(positions, op.shifts, rows)
         q[rows] = ctx.rope(op.rope, ctx.norm(op.q_norm, q[rows]), span, shifted)
         keys = ctx.rope(op.rope, k[rows], span, shifted)
         if op.late_norm_eps is not None:

@@ -7,13 +7,15 @@ from steelyard.backends.reference.context import Context
 from steelyard.backends.reference.entries import selected, write_entries
 from steelyard.backends.reference.functions import softmax
 from steelyard.backends.reference.supports import CACHE_FORMATS, NORM, ROPE, ROWS, STATE
-from steelyard.backends.supports import ANY, Cache, Each, Fields, OneOf
+from steelyard.backends.supports import ANY, Cache, Each, Fields, Maybe, OneOf
 from steelyard.spec import ops
 
 
 @kernel(
     ops.PoolIndexKeys,
     Fields(
+        shifts=Maybe(ROWS),
+        run_shifts=Maybe(ROWS),
         projected=Each(ROWS),
         q_norm=NORM,
         k_norm=NORM,
@@ -34,10 +36,11 @@ def pool_index_keys(ctx: Context, op: ops.PoolIndexKeys) -> None:
         sums[row] = pending + k[row]
         pending[:] = 0 if finishes[row] else sums[row]
     for span, rows, positions in ctx.spans():
-        ctx.heads(op.q)[rows] = ctx.rope(op.rope, q[rows], span, positions)
+        ctx.heads(op.q)[rows] = ctx.rope(op.rope, q[rows], span, ctx.shifted(positions, op.shifts, rows))
         if len(last := positions[finishes[rows]]):
             keys = ctx.norm(op.k_norm, sums[rows][finishes[rows], None] / np.float32(run))
-            write_entries(ctx, op.cache, span, last, ctx.rope(op.rope, keys, span, last + 1 - run))
+            first = ctx.shifted(positions + 1 - run, op.run_shifts, rows)[finishes[rows]]
+            write_entries(ctx, op.cache, span, last, ctx.rope(op.rope, keys, span, first))
     ctx.rows(op.head_weights)[:] = 1
 
 
