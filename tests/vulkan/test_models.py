@@ -29,7 +29,7 @@ def test_each_family(family, saved):
 def test_a_batch(family, settings, saved):
     prompts = [tiny.tokens(8, seed) * repeats for seed, repeats in enumerate((1, 5, 3))]
     with steelyard.load(saved[family], device="vulkan", context=64, batch=3, **settings) as engine:
-        replies = engine.generate(prompts, max_tokens=12, temperature=0, logprobs=0)
+        replies = engine.generate(prompts, max_tokens=12, temperature=0, logprobs=True)
     assert_replies(zoo.build(family), prompts, replies)
 
 

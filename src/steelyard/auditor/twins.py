@@ -79,10 +79,17 @@ def steps_of(program: Program, sizes: Sequence[int]) -> Iterator[Step]:
             span.window_table = [short + page % ring if sequence else page for page in used[span.first_window_page :]]
         return span
 
+    def sampling(index: int) -> SamplingParams:
+        params = SamplingParams(index % 2, top_k=40, top_p=0.9, key=int(rng.integers(1 << 63)))
+        if index < _SEQUENCES:  # the step table has room for so many masks
+            params.mask = rng.bytes(-(-program.vocabulary // 32) * 4)
+            params.bias = {index: 2.0}
+        return params
+
     for number, rows in enumerate(sizes, 1):
         spans = [span(0, 1), span(1, rows - 1)] if rows > 1 else [span(1, 1)]
-        params = [SamplingParams(row % 2, top_k=40, top_p=0.9, key=number * _OUTPUTS + row) for row in range(_OUTPUTS)]
-        yield Step(number, spans, [Output(rows - 1 - row, row, params[row]) for row in range(min(rows, _OUTPUTS))])
+        outputs = [Output(rows - 1 - index, index, sampling(index)) for index in range(min(rows, _OUTPUTS))]
+        yield Step(number, spans, outputs)
 
 
 def match_twins(device: Device, program: Program, stand_in: StandIn) -> Iterator[Match]:

@@ -141,7 +141,7 @@ class Roofline:
             bound,
             sent_bytes=work.sent,
             link_s=work.sent / host.link,
-            compute_s=None if cpu_compute_s is None and layers_read else bound.compute_s,
+            compute_s=None if cpu_compute_s is None and (layers_read or not moves_experts) else bound.compute_s,
             host_read_bytes=layers_read + misses.read,
             host_s=cpu_s,
         )

@@ -7,7 +7,8 @@ KERNEL void pass_over(uint3 group: SV_GroupID) {
     [ForceUnroll] for (int i = 0; i < PIECES; i++) {
         const uint index = (group.x * PIECES + i) * THREADS + thread();
 #if WRITES
-        storeAligned<16>(p.pieces + index, (index ^ index >> 7) * uint4(0x9e3779b1, 0x85ebca6b, 0xc2b2ae35, 0x27d4eb2f));
+        const uint4 noise = (index ^ index >> 7) * uint4(0x9e3779b1, 0x85ebca6b, 0xc2b2ae35, 0x27d4eb2f);
+        storeAligned<16>(p.pieces + index, noise);
 #else
         seen |= loadAligned<16>(p.pieces + index);
 #endif

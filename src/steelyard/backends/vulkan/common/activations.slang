@@ -14,7 +14,8 @@ float soft_capped(float x, float cap) { return cap * safe_tanh(x / cap); }
 // Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
 float error_function(float x) {
     const float t = 1 / (1 + 0.3275911 * abs(x));
-    const float series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    const float series =
+        t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
     return sign(x) * (1 - series * exp(-x * x));
 }
 

@@ -28,7 +28,9 @@ void barrier() {
 
 // For device memory through which a workgroup's threads pass values. Plain loads and stores are not ordered by it.
 void memory_barrier() {
-    spirv_asm { OpControlBarrier Workgroup Workgroup AcquireRelease|UniformMemory|WorkgroupMemory|MakeAvailable|MakeVisible };
+    spirv_asm {
+        OpControlBarrier Workgroup Workgroup AcquireRelease|UniformMemory|WorkgroupMemory|MakeAvailable|MakeVisible
+    };
 }
 
 float load_in_workgroup(float* at) {

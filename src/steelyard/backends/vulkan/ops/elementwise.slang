@@ -2,9 +2,9 @@
 #include "common/activations.slang"
 #include "common/primitives.slang"
 
-#define FOR_EACH_VALUE(name)                                                 \
-    KERNEL void name(uint3 group : SV_GroupID) {                             \
-        const int column = group.y * THREADS + thread();                     \
+#define FOR_EACH_VALUE(name)                                                            \
+    KERNEL void name(uint3 group: SV_GroupID) {                                         \
+        const int column = group.y * THREADS + thread();                                \
         if (group.x < *p.all.live_rows && column < p.all.width) apply(group.x, column); \
     }
 
@@ -61,11 +61,12 @@ FOR_EACH_VALUE(copy_rows)
 #ifdef KERNEL_split
 void apply(int row, int column) {
     const int turn_width = p.all.width / p.turns;
+    const int turn = row * p.turns + column / turn_width;
+    const float value = *value_of(p.x, row, column);
     int within = column % turn_width;
     [ForceUnroll] for (int piece = 0; piece < MAX_PIECES; piece++) {
         const int width = p.outs.widths[piece];
-        if (0 <= within && within < width)
-            row_of(p.outs.data[piece], row * p.turns + column / turn_width, width)[within] = *value_of(p.x, row, column);
+        if (0 <= within && within < width) row_of(p.outs.data[piece], turn, width)[within] = value;
         within -= width;
     }
 }

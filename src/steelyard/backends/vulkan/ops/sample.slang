@@ -10,6 +10,7 @@ static const int DEEPEST = BINS * BINS - 1;
 static const int SHORTLIST = 1536;
 static const int RUN = (THREADS + 127) / 128;  // threads; see `make_shortlist`
 static const int AT_ONCE = 8;                  // loads in flight, since one workgroup has few threads to hide them
+static const int STRIDE = AT_ONCE * THREADS;
 static const int NO_TOKEN = 0x7fffffff;
 static const float NEGLIGIBLE_NATS = 64;
 static const float WHOLE = 2147483648.0;  // all the probability, as an integer
@@ -26,29 +27,38 @@ groupshared uint2 found;  // a bin, and the total of those before it
 // In place of a shortlist's length.
 static const int ALL = -1;
 
-// Runs a statement for this thread's share of the tokens, with `token` and `logit` set.
-#define FOR_ALL_TOKENS(statement)                                                  \
-    for (int first = thread(); first < p.count; first += AT_ONCE * THREADS) {      \
-        float loaded[AT_ONCE];                                                     \
-        [ForceUnroll] for (int i = 0; i < AT_ONCE; i++)                            \
-            loaded[i] = load_in_workgroup(logits + min(first + i * THREADS, p.count - 1)); \
-        [ForceUnroll] for (int i = 0; i < AT_ONCE; i++) {                          \
-            const int token = first + i * THREADS;                                 \
-            const float logit = loaded[i];                                         \
-            if (token < p.count) { statement; }                                    \
-        }                                                                          \
-    }
+// Some of one thread's tokens: of the first `listed` in the shortlist, or of ALL. Those past the end are impossible.
+struct Batch {
+    int tokens[AT_ONCE];
+    float values[AT_ONCE];
+    int first;
+    bool exists;
 
-#define FOR_TOKENS(listed, statement)                          \
-    if (listed == ALL) {                                       \
-        FOR_ALL_TOKENS(statement)                              \
-    } else {                                                   \
-        for (int i = thread(); i < listed; i += THREADS) {     \
-            const int token = listed_tokens[i];                \
-            const float logit = listed_logits[i];              \
-            statement;                                         \
-        }                                                      \
+    __init(int listed, int from) {
+        const int count = listed == ALL ? p.count : listed;
+        first = from;
+        exists = first < count;
+        [ForceUnroll] for (int i = 0; i < AT_ONCE; i++) {
+            const int index = first + i * THREADS;
+            tokens[i] = NO_TOKEN;
+            values[i] = -INFINITY;
+            if (index < count && listed == ALL) {
+                tokens[i] = index;
+                values[i] = load_in_workgroup(logits + index);
+            } else if (index < count) {
+                tokens[i] = listed_tokens[index];
+                values[i] = listed_logits[index];
+            }
+        }
     }
+}
+
+// A loop over this thread's share, whose body has TOKEN and LOGIT.
+#define FOR_TOKENS(listed)                                                                                  \
+    for (Batch batch = Batch(listed, thread()); batch.exists; batch = Batch(listed, batch.first + STRIDE)) \
+        [ForceUnroll] for (int each = 0; each < AT_ONCE; each++)
+#define TOKEN batch.tokens[each]
+#define LOGIT batch.values[each]
 
 // The sums of a word from each thread: over the threads before this one, and over all.
 uint2 workgroup_prefix(uint word) {
@@ -98,14 +108,17 @@ Shortlist make_shortlist(float thread_best, float best, float inverse_temperatur
     if (thread() == 0) listed_count = 0;
     barrier();
     float mass = 0;
-    FOR_ALL_TOKENS(mass += exp((logit - best) * inverse_temperature); if (logit >= least && logit > -INFINITY) {
-        int at;
-        InterlockedAdd(listed_count, 1, at);
-        if (at < SHORTLIST) {
-            listed_logits[at] = logit;
-            listed_tokens[at] = token;
+    FOR_TOKENS(ALL) {
+        mass += exp((LOGIT - best) * inverse_temperature);
+        if (LOGIT >= least && LOGIT > -INFINITY) {
+            int at;
+            InterlockedAdd(listed_count, 1, at);
+            if (at < SHORTLIST) {
+                listed_logits[at] = LOGIT;
+                listed_tokens[at] = TOKEN;
+            }
         }
-    })
+    }
     barrier();
     const int count = listed_count;
     return Shortlist(count <= SHORTLIST ? count : 0, least, workgroup_sum(mass));
@@ -119,12 +132,15 @@ struct Scale {
 
     int depth(float logit) { return int(min((best - logit) * depths_a_nat, DEEPEST)); }
     float log_weight(float logit) { return (logit - best) * inverse_temperature; }
+    uint weight_in(float unit, float logit) { return uint(exp(log_weight(logit)) * unit + 0.5); }
 }
 
 // The weight of the tokens down to a depth. It is summed in integers, so the order of a shortlist does not show.
 float mass_down_to(int limit, int listed, Scale scale) {
     uint64_t sum = 0;
-    FOR_TOKENS(listed, if (scale.depth(logit) <= limit) sum += uint(exp(scale.log_weight(logit)) * WHOLE + 0.5))
+    FOR_TOKENS(listed) {
+        if (scale.depth(LOGIT) <= limit) sum += scale.weight_in(WHOLE, LOGIT);
+    }
     const uint high = workgroup_prefix(uint(sum >> 20)).y;
     const uint low = workgroup_prefix(uint(sum) & 0xfffff).y;
     return (high * 1048576.0 + low) / WHOLE;
@@ -140,9 +156,12 @@ int depth_reaching(uint target, int limit, int listed, Scale scale, float unit) 
         for (int i = thread(); i < BINS; i += THREADS) bins[i] = 0;
         if (thread() == 0) found.x = BINS;
         barrier();
-        FOR_TOKENS(listed, const int depth = scale.depth(logit); const int bin = depth >> shift;
-                   if (depth <= limit && depth < DEEPEST && bin / BINS == prefix)
-                       InterlockedAdd(bins[bin % BINS], unit == 0 ? 1 : uint(exp(scale.log_weight(logit)) * unit + 0.5)))
+        FOR_TOKENS(listed) {
+            const int depth = scale.depth(LOGIT);
+            const int bin = depth >> shift;
+            if (depth <= limit && depth < DEEPEST && bin / BINS == prefix)
+                InterlockedAdd(bins[bin % BINS], unit == 0 ? 1 : scale.weight_in(unit, LOGIT));
+        }
         barrier();
 
         uint own = 0;
@@ -176,7 +195,11 @@ int sample_token(OutputEntry params) {
     Best best = {};
     float deepest = -INFINITY;
     bool broken = false;
-    FOR_ALL_TOKENS(best.consider(logit, token); deepest = max(deepest, -logit); if (is_nan(logit)) broken = true)
+    FOR_TOKENS(ALL) {
+        best.consider(LOGIT, TOKEN);
+        if (LOGIT > -INFINITY) deepest = max(deepest, -LOGIT);
+        if (is_nan(LOGIT)) broken = true;
+    }
     const float thread_best = broken ? INFINITY : best.score;
     best.score = thread_best;
     best.across_workgroup();
@@ -184,7 +207,8 @@ int sample_token(OutputEntry params) {
     if (params.forced >= 0) return params.forced;
     if (params.temperature == 0) return best.token;
 
-    const float range = min(best.score + workgroup_max(deepest), NEGLIGIBLE_NATS * params.temperature);
+    // The range has a margin, since tokens at the deepest depth count for nothing.
+    const float range = min(1.01 * (best.score + workgroup_max(deepest)), NEGLIGIBLE_NATS * params.temperature);
     const Scale scale = Scale(best.score, 1 / params.temperature, DEEPEST / max(range, 1e-20));
     const bool has_top_k = 0 < params.top_k && params.top_k < p.count;
     const float floor = params.min_p > 0 ? log(params.min_p) : -INFINITY;
@@ -212,8 +236,11 @@ int sample_token(OutputEntry params) {
     }
 
     Best sampled = {};
-    FOR_TOKENS(listed, if (scale.depth(logit) <= limit && scale.log_weight(logit) >= floor)
-                           sampled.consider(scale.log_weight(logit) - log(exponential_noise(params.key, token)), token))
+    FOR_TOKENS(listed) {
+        const float log_weight = scale.log_weight(LOGIT);
+        if (TOKEN != NO_TOKEN && scale.depth(LOGIT) <= limit && log_weight >= floor)
+            sampled.consider(log_weight - log(exponential_noise(params.key, TOKEN)), TOKEN);
+    }
     sampled.across_workgroup();
     return sampled.token;
 }
@@ -221,7 +248,7 @@ int sample_token(OutputEntry params) {
 // Writes the top tokens with their log-probabilities. A logit less both numbers that it returns is one of those.
 float2 write_top_logprobs(int wanted, ResultEntry* result) {
     Best best = {};
-    FOR_ALL_TOKENS(best.consider(logit, token))
+    FOR_TOKENS(ALL) best.consider(LOGIT, TOKEN);
     const float thread_best = best.score;
     best.across_workgroup();
     const Shortlist shortlist = make_shortlist(thread_best, best.score, 1);
@@ -234,7 +261,9 @@ float2 write_top_logprobs(int wanted, ResultEntry* result) {
         }
         const Best last = best;
         best = {};
-        FOR_TOKENS(listed, if (logit < last.score || (logit == last.score && token > last.token)) best.consider(logit, token))
+        FOR_TOKENS(listed) {
+            if (LOGIT < last.score || (LOGIT == last.score && TOKEN > last.token)) best.consider(LOGIT, TOKEN);
+        }
         best.across_workgroup();
     }
     return normalizer;
@@ -255,7 +284,8 @@ void adjust(int* pairs, int count, float repetition) {
 
 void undo(int* pairs, int count) {
     memory_barrier();
-    for (int i = thread(); i < count; i += THREADS) store_in_workgroup(logits + pairs[2 * i], asfloat(pairs[2 * i + 1]));
+    for (int i = thread(); i < count; i += THREADS)
+        store_in_workgroup(logits + pairs[2 * i], asfloat(pairs[2 * i + 1]));
     memory_barrier();
 }
 
