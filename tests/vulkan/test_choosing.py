@@ -86,6 +86,7 @@ def test_a_model_that_cannot_run_there_goes_to_the_cpu(machine, tiny_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_a_load_takes_the_verdict_of_a_real_self_test(machine, tiny_folder, monkeypatch):
     """The other process finds the device as it is, and software is slower than the CPU."""
     machine.gpu = {}

@@ -6,17 +6,17 @@ from steelyard.spec.program import Offload
 from steelyard.spec.state import Limits
 from steelyard.spec.weights import Axis
 from support.rig import Rig
-from support.tiers import slow_unless
 from support.twins import TOLERANCE, error, random_scores, read_steps, record_experts, step_of, twin_results
 from support.vulkan_products import only_buckets_of
 
 pytestmark = pytest.mark.vulkan
 
 LIMITS = Limits(context=513, sequences=1, rows=40, outputs=1)
+NIGHTLY = [pytest.mark.slow, pytest.mark.nightly]
 
 
 @pytest.mark.parametrize(
-    ("format", "slots"), slow_unless(lambda format, slots: not slots, [("Q8_0", 0), ("Q4_0", 1), ("MXFP4-packed", 5)])
+    ("format", "slots"), [("Q8_0", 0), *(pytest.param(*it, marks=NIGHTLY) for it in [("Q4_0", 1), ("MXFP4-packed", 5)])]
 )
 def test_two_layers_with_some_experts_on_the_device(format, slots):
     """The CPU takes the longer step in two pieces."""

@@ -7,21 +7,28 @@ import steelyard
 from support import tiny, zoo
 from support.command import steelyard as command
 from support.oracle import BOUNDS, assert_engine_matches, assert_matches, assert_replies
-from support.tiers import slow_unless
+from support.vulkan_products import only_buckets_of
 
-pytestmark = pytest.mark.vulkan
+pytestmark = [pytest.mark.vulkan, pytest.mark.filterwarnings("ignore:.*is no GPU but software")]
 
 BOUND = BOUNDS["vulkan"]
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("family", slow_unless("llama".__eq__, zoo.FAMILIES))
+def test_a_llama(tiny_folder):
+    """Lavapipe takes seconds to build each shader of a large step, so the other tests here are left to the night."""
+    with only_buckets_of([1, 16]):
+        assert_matches(tiny_folder, tiny.build(), "vulkan", BOUND, tiny.tokens(12), generate=4)
+
+
+@pytest.mark.slow
+@pytest.mark.nightly
+@pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_each_family(family, saved):
     assert_matches(saved[family], zoo.build(family), "vulkan", BOUND, tiny.tokens(70), generate=4)
 
 
 @pytest.mark.slow
-@pytest.mark.sweep
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("llama", {"kv_dtype": "int8"}), ("qwen3_5_text", {"draft": "ngram"}), ("gemma2", {"draft": "ngram"})],
@@ -34,6 +41,7 @@ def test_a_batch(family, settings, saved):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("family", "share", "split"),
     [("qwen3_moe", 0.4, "the experts are in host memory"), ("llama", 0.3, "the CPU runs")],

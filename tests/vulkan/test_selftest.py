@@ -10,7 +10,7 @@ from steelyard.planner.devices import find_device
 from steelyard.planner.options import Options
 from steelyard.spec.ops import Handover
 
-pytestmark = [pytest.mark.vulkan, pytest.mark.slow]
+pytestmark = [pytest.mark.vulkan, pytest.mark.slow, pytest.mark.nightly]
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from steelyard.spec.ops import Buffer, Rows
 from steelyard.spec.state import Limits
 from steelyard.spec.weights import Axis, LayerNorm
 from support.rig import Rig
+from support.tiers import slow_unless
 from support.twins import assert_close, buffer, step_of
 
 pytestmark = pytest.mark.vulkan
@@ -24,7 +25,8 @@ def check(rig, results):
     assert_close(rig, results, STEPS, LIMITS, 1e-5, device="vulkan")
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.sweep
+@pytest.mark.parametrize("activation", slow_unless("gelu".__eq__, ACTIVATIONS))
 def test_each_activation(activation):
     rig = Rig()
     check(rig, [rig.record.activate(rig.noise(300, spread=spread), activation, Axis("y", 300)) for spread in (0.1, 50)])
