@@ -115,3 +115,14 @@ def test_the_validation_layers_are_watching(session, capfd):
         pytest.skip("a machine with a GPU need not have the layers")
     session.capture(partial(session.fill, session.device.allocate(64).at(), 6, 0))  # not whole words; never run
     assert "Validation Error" in capfd.readouterr().out
+
+
+def test_the_drivers_are_loaded_at_most_twice(monkeypatch):
+    import vulkan
+
+    created = []
+    create = vulkan.vkCreateInstance
+    monkeypatch.setattr(vulkan, "vkCreateInstance", lambda *arguments: created.append(1) or create(*arguments))
+    for _ in range(4):
+        assert not find_device(Options("vulkan")).obstacles
+    assert len(created) <= 2

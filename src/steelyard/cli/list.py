@@ -53,7 +53,8 @@ def list_models(show_all: bool, json: bool, **arguments: Any) -> None:
 
     options = Options.read(**arguments)
     device = find_device(options, only_planning=True)
-    budget = options.budget(device.memory)
+    preferred = device.untried or device  # a model that cannot run there is weighed for the CPU, as it would be loaded
+    budget = options.budget(preferred.memory)
     models = []
     others = {}
     for repo, folder in cached_repositories().items():
@@ -66,14 +67,14 @@ def list_models(show_all: bool, json: bool, **arguments: Any) -> None:
     if json:
         rows = [asdict(download) | asdict(fit) | {"path": str(download.path)} for download, fit in models]
         other_rows = [{"name": repo, "size": size} for repo, size in others.items()]
-        about = {"cache": str(cache_folder()), "device": device.name, "budget": budget}
+        about = {"cache": str(cache_folder()), "device": preferred.name, "budget": budget}
         print_json(about | {"models": rows, "others": other_rows})
         return
     table = [[shown_name(each), each.format, show_bytes(each.size), _verdict(each, fit)] for each, fit in models]
     if show_all:
         table += [[repo, "", show_bytes(size), _NO_MODEL] for repo, size in others.items()]
     if table:
-        header = ["Model", "Format", "Size", f"Fits in {show_bytes(budget)} on {device.name}"]
+        header = ["Model", "Format", "Size", f"Fits in {show_bytes(budget)} on {preferred.name}"]
         print_table([header, *(map(printable, row) for row in table)], "<<><")
     else:
         print_notes([f"no model is in {cache_folder()}; download one with `steelyard pull org/name`"])

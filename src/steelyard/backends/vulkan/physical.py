@@ -3,9 +3,8 @@
 import os
 import re
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from uuid import UUID
 
@@ -45,9 +44,7 @@ def _text(characters: Any) -> str:
 
 
 class _Instance:
-    """The drivers are loaded for as long as this lives. Some count memory by instance, so a process has only one."""
-
-    living: "Callable[[], _Instance | None]" = staticmethod(lambda: None)
+    """The drivers are loaded for as long as this lives. Some count memory by instance, so a process has one at a time."""
 
     def __init__(self) -> None:
         application = vk.VkApplicationInfo(pApplicationName="steelyard", apiVersion=_API)
@@ -59,11 +56,27 @@ class _Instance:
                 "install your GPU's, such as the package mesa-vulkan-drivers"
             ) from error
         weakref.finalize(self, vk.vkDestroyInstance, self.handle, None).atexit = False  # a device may still be open
-        _Instance.living = weakref.ref(self)
+
+
+_first_instance: "weakref.ref[_Instance] | None" = None
+_lasting_instance = cache(_Instance)
+
+
+def _instance() -> _Instance:
+    """The first goes with its last user, so that a process which only looks holds no driver's memory.
+
+    The second stays, because NVIDIA's driver fails once it has been loaded some fifteen times.
+    """
+    global _first_instance
+    if _first_instance:
+        return _first_instance() or _lasting_instance()
+    instance = _Instance()
+    _first_instance = weakref.ref(instance)
+    return instance
 
 
 def physical_devices() -> "list[PhysicalDevice]":
-    instance = _Instance.living() or _Instance()
+    instance = _instance()
     try:
         return [PhysicalDevice(instance, handle) for handle in vk.vkEnumeratePhysicalDevices(instance.handle)]
     except vk.VkErrorInitializationFailed:  # how drivers answer when none has a device
