@@ -309,7 +309,7 @@ def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit
     planned = ledger.total
     measured = peaks[0]
     is_tight = (not device.uuid or alone) and not ledger.vision  # whose runtime line has room to decode a large photo
-    is_tight &= device.backend != "vulkan"  # whose allowance is for any maker's driver
+    is_tight &= device.kernels.runtime_basis == "measured"
     lines = _judged(resident, measured, ledger, "the peak", log, is_tight)
     # What a driver and its libraries hold on the host differs between machines.
     host_lines = _judged(on_host, peaks[1], host, "the host's peak", log, is_tight=False) if host else []

@@ -62,6 +62,7 @@ class KernelRegistry(ABC):
     streaming_chunk: int = 0  # and for one whose experts are in host memory, and cross the link for each step
     offloads: frozenset[str] = frozenset()  # the fields of `Offload` that it runs
     moves_experts: bool = True  # if not, its expert cache keeps the experts that it was loaded with, and needs no stage
+    runtime_basis: str = "measured"  # of `runtime_bytes`
     runs_ranks: bool = True  # several of them
     streams_layers: bool = False  # in a large step it runs the CPU's layers itself
     shared_chunk: int = 64  # the rows of prompts in a step that a reply is waiting on, at least

@@ -181,7 +181,7 @@ def _plan_without_figures(deployment: Deployment, options: Options) -> Plan:
     budget = options.budget(device.memory)
     anchored = deployment.check.weights_anchored and deployment.model is not None
     basis = dict.fromkeys(LINES, "derived")
-    basis["runtime"] = "measured"
+    basis["runtime"] = device.kernels.runtime_basis
     if options.format:
         basis["weights"] = "estimated"
     elif anchored:

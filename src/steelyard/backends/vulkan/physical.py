@@ -44,7 +44,7 @@ def _text(characters: Any) -> str:
 
 
 class _Instance:
-    """The drivers are loaded for as long as this lives. Some count memory by instance, so a process has one at a time."""
+    """The drivers are loaded while this lives. Some count memory by instance, so a process has one at a time."""
 
     def __init__(self) -> None:
         application = vk.VkApplicationInfo(pApplicationName="steelyard", apiVersion=_API)

@@ -26,6 +26,7 @@ class VulkanRegistry(KernelRegistry):
     shared_seconds = 0.032
     offloads = frozenset({"layers", "expert_slots", "tables"})
     moves_experts = False
+    runtime_basis = "estimated"
     runs_ranks = False
     operand_bytes = 4
 
@@ -47,10 +48,12 @@ class VulkanRegistry(KernelRegistry):
         return [*super().scratch(KeptExperts(program).program), *host_scratch(program)]
 
     def runtime_bytes(self, program: Program) -> int:
+        """Room for any driver's context, pipelines and command buffers. NVIDIA's counts only a few MiB of them."""
         return 256 * MIB
 
     def host_runtime_bytes(self, program: Program) -> int:
-        return 768 * MIB
+        """The interpreter, the driver and a load's pieces. With an H100 they take 320 MiB."""
+        return 512 * MIB
 
     def arithmetic(self, format: Format) -> str:
         return "bf16"
