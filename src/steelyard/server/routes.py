@@ -120,15 +120,13 @@ class _Routes:
         return web.json_response({"status": "ok" if well else "unavailable"}, status=200 if well else 503)
 
     async def metrics(self, request: web.Request) -> web.Response:
-        await self._status.measure()
         exposition = self._status.exposition(self._client(request))
         return web.Response(body=exposition, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def plan(self, request: web.Request) -> web.Response:
-        return await self._figures(self._host.find(request.query.get("model", "")).base, self._client(request))
+        return self._figures(self._host.find(request.query.get("model", "")).base, self._client(request))
 
-    async def _figures(self, model: ListedModel, client: Client) -> web.Response:
-        await self._status.measure()
+    def _figures(self, model: ListedModel, client: Client) -> web.Response:
         loaded = self._host.loaded
         figures = {
             "model": model.name,
@@ -142,7 +140,7 @@ class _Routes:
     async def swap(self, request: web.Request) -> web.Response:
         client = self._client(request)
         await self._host.swap(await self._model_asked(request, client))
-        return await self._figures(self._host.first, client)
+        return self._figures(self._host.first, client)
 
     async def _model_asked(self, request: web.Request, client: Client) -> str:
         if not client.is_operator:

@@ -4,7 +4,6 @@ Counts of tokens, steps and pages give away the length of each prompt that passe
 other key is shown the server's load and its own requests.
 """
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -76,7 +75,6 @@ class Status:
     def __init__(self, host: ModelManager) -> None:
         self._host = host
         self._meter = meter_for(host.first.source.device)
-        self._measured_bytes: int | None = None
         self._labels = ["model"] if host.has_several else []
         prometheus.disable_created_metrics()
         self._everyone = _Account(partial(self._metrics, None), self._labels)
@@ -87,11 +85,6 @@ class Status:
         self._everyone.add(record)
         if not client.is_operator:
             self._account(client).add(record)
-
-    async def measure(self) -> None:
-        """Read the meter for the figures that follow. A GPU's driver may be slow, and no stream should wait."""
-        with suppress(Refused):
-            self._measured_bytes = await asyncio.to_thread(self._meter.now)
 
     def exposition(self, client: Client) -> bytes:
         return prometheus.generate_latest(self._account(client).registry)
@@ -123,6 +116,9 @@ class Status:
         """Read while the engine runs, so figures may be a step apart."""
         model = resident.model
         stats = model.core.stats()
+        measured = None
+        with suppress(Refused):
+            measured = self._meter.now() if len(model.plan.ranks) == 1 else None  # ranks are other processes
         return {
             "running": stats.running,
             "waiting": stats.waiting,
@@ -130,7 +126,7 @@ class Status:
             "pages": {"held": stats.held_pages, "cached": stats.cached_pages, "free": stats.free_pages},
             "decode_tok_s": resident.stepper.rate,
             "ceiling_tok_s": model.ceiling(stats.running or 1, stats.mean_depth),
-            "measured_bytes": self._measured_bytes if len(model.plan.ranks) == 1 else None,  # ranks are other processes
+            "measured_bytes": measured,
             "draft_proposed_tokens": stats.draft.proposed,
             "draft_accepted_tokens": stats.draft.accepted,
             "draft_speed_up": stats.draft.speed_up,
