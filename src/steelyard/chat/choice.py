@@ -51,6 +51,8 @@ class Choice:
         self._num_reasoning_tokens = 0
         self._num_calls = 0
         self._num_whole_calls = 0
+        # Its text passes straight through, so several outputs may be read as one.
+        self.is_plain = not (parser or stops or generation.is_scored)
 
     def read(self, output: RequestOutput) -> list[Event]:
         """The events of the generation's next output. The last event of all is `finish`.
@@ -73,8 +75,7 @@ class Choice:
 
     def _events(self, output: RequestOutput) -> list[Event]:
         self.num_tokens += len(output.tokens)
-        is_scored = bool(output.tokens) and output.tokens[0].logprobs is not None
-        if not (self._parser or self._has_stops or is_scored or output.finish_reason):
+        if self.is_plain and not output.finish_reason:
             return _text(output.text)
         self._scores.add(output)
         events: list[Event] = []

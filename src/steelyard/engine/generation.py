@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,11 @@ class Generation:
         return self._num_taken < len(self._state.outputs) or (self.finished and not self._took_last)
 
     @property
+    def is_scored(self) -> bool:
+        """Whether its tokens come with log-probabilities."""
+        return self._state.config.logprobs is not None
+
+    @property
     def num_queued(self) -> int:
         """Number of outputs that `take` can give at once, but for the last of the reply."""
         return len(self._state.outputs) - self._num_taken
@@ -58,6 +64,16 @@ class Generation:
         if self._state.error:
             raise self._state.error
         return self._state.transcript.last_output(finish_reason)
+
+    def take_joined(self, most: int) -> RequestOutput:
+        """Up to `most` of the queued outputs, as one."""
+        outputs = self._state.outputs
+        taken = slice(self._num_taken, min(self._num_taken + most, len(outputs)))
+        queued = cast(list[RequestOutput], outputs[taken])
+        outputs[taken] = [None] * len(queued)
+        self._num_taken = taken.stop
+        text = "".join([output.text for output in queued])
+        return RequestOutput(text, [token for output in queued for token in output.tokens])
 
     @property
     def finished(self) -> bool:

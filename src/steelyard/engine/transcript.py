@@ -26,6 +26,7 @@ class Transcript:
         self._outputs = outputs
         self._detokenizer = detokenizer
         self._stops = StopStrings(stops)
+        self._has_stops = bool(stops)
         self._end_ids = end_ids
         self._tokens_left = max_tokens
         self._num_outputs = 0
@@ -40,11 +41,12 @@ class Transcript:
         if token in self._end_ids:
             return True
         if self._detokenizer:
-            text = self._detokenizer.push(token)
-            self._num_characters += len(text)
-            self._text = self._stops.push(text)
-            if self._stops.stopped:
-                return True
+            self._text = self._detokenizer.push(token)
+            self._num_characters += len(self._text)
+            if self._has_stops:
+                self._text = self._stops.push(self._text)
+                if self._stops.stopped:
+                    return True
         if self._tokens_left and (self._text or not self._detokenizer):  # the last token goes with the finish reason
             if self._num_outputs == len(self._outputs):
                 self._outputs.append(RequestOutput(self._text, self._tokens))

@@ -198,11 +198,9 @@ class Exchange:
         generation = choice.generation
         num_tokens = choice.num_tokens
         try:
-            while not choice.finish and (output := generation.take()):
-                tokens = output.tokens
-                events = await choice.read_async(output)
-                if generation.num_queued and self._stepper.is_crowded:  # behind, so fewer frames help to catch up
-                    tokens, events = await _with_queued(choice, tokens, events)
+            while not choice.finish and generation.ready:
+                is_behind = generation.num_queued > 1 and self._stepper.is_crowded  # so fewer frames help to catch up
+                tokens, events = await (_read_queued(choice) if is_behind else _read_next(choice))
                 self._record.tokens.completion += len(tokens)
                 await self._write(self._writer.add_tokens(index, generation, tokens))
                 for event in events:
@@ -221,17 +219,25 @@ class Exchange:
             self._record.tokens.cached += generation.num_cached_tokens
 
 
-async def _with_queued(
-    choice: Choice, tokens: list[OutputToken], events: list[Event]
-) -> tuple[list[OutputToken], list[Event]]:
-    """An output's tokens and events with those of the outputs behind it, and neighbouring texts joined."""
-    tokens = tokens.copy()
+async def _read_next(choice: Choice) -> tuple[list[OutputToken], list[Event]]:
+    output = choice.generation.take()
+    assert output
+    return output.tokens, await choice.read_async(output)
+
+
+async def _read_queued(choice: Choice) -> tuple[list[OutputToken], list[Event]]:
+    """The tokens and events of the outputs that are queued, with neighbouring texts joined."""
+    if choice.is_plain:
+        output = choice.generation.take_joined(_JOINED_OUTPUTS)
+        return output.tokens, await choice.read_async(output)
+    tokens: list[OutputToken] = []
+    events: list[Event] = []
     for _ in range(min(choice.generation.num_queued, _JOINED_OUTPUTS)):
-        output = None if choice.finish else choice.generation.take()
-        if output is None:
+        more_tokens, more_events = await _read_next(choice)
+        tokens += more_tokens
+        events += more_events
+        if choice.finish:
             break
-        tokens += output.tokens
-        events += await choice.read_async(output)
     joined: list[Event] = []
     for kind, run in groupby(events, type):
         if kind is Text or kind is Reasoning:

@@ -41,9 +41,17 @@ class TokenBytes:
     def is_visible(self, token_id: int) -> bool:
         return token_id not in self._special and self._backend.id_to_token(token_id) is not None
 
-    def after(self, previous: int | None, token_id: int) -> bytes:
-        """The bytes of a visible token that follows the visible token `previous`, or opens the text."""
-        token = self._backend.id_to_token(token_id) or ""
+    def after(self, previous: int | None, token_id: int) -> bytes | None:
+        """The bytes of a token that follows the visible token `previous`, or opens the text. None if it is hidden."""
+        token = self._backend.id_to_token(token_id)
+        return None if token is None or token_id in self._special else self._bytes(previous, token_id, token)
+
+    def spelling(self, token_id: int) -> bytes:
+        """Of any token, special or not, in the middle of a text."""
+        token = self._backend.id_to_token(token_id)
+        return self._bytes(self._neighbour, token_id, token) if token else b""
+
+    def _bytes(self, previous: int | None, token_id: int, token: str) -> bytes:
         if self._byte_level:
             if token_id in self._added or not _LETTERS.issuperset(token):
                 return token.encode()
@@ -57,17 +65,13 @@ class TokenBytes:
         )
         return whole[len(before) :].encode()
 
-    def spelling(self, token_id: int) -> bytes:
-        """Of any token, special or not, in the middle of a text."""
-        return self.after(self._neighbour, token_id) if self._backend.id_to_token(token_id) else b""
-
 
 class Detokenizer:
     """The text that generated tokens add to a prompt."""
 
     def __init__(self, token_bytes: TokenBytes, prompt_ids: Sequence[int]) -> None:
         self._token_bytes = token_bytes
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = b""  # the start of a character
         self._previous: int | None = None
         # A prompt given as ids may end inside a character.
         tail = list(islice(filter(token_bytes.is_visible, reversed(prompt_ids)), _LONGEST_CHARACTER))
@@ -77,17 +81,21 @@ class Detokenizer:
     def copy(self) -> "Detokenizer":
         twin = Detokenizer(self._token_bytes, ())
         twin._previous = self._previous
-        twin._utf8.setstate(self._utf8.getstate())
+        twin._unfinished = self._unfinished
         return twin
 
     def push(self, token_id: int) -> str:
         """The characters that this token completes. Special tokens and ids past the table give none."""
-        if not self._token_bytes.is_visible(token_id):
-            return ""
         piece = self._token_bytes.after(self._previous, token_id)
+        if piece is None:
+            return ""
         self._previous = token_id
-        return self._utf8.decode(piece)
+        data = self._unfinished + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return text
 
     def flush(self) -> str:
         """U+FFFD if the stream ended inside a character."""
-        return self._utf8.decode(b"", final=True)
+        data, self._unfinished = self._unfinished, b""
+        return data.decode(errors="replace")
