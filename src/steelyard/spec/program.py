@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from steelyard.spec.formats import Format
 from steelyard.spec.ops import (
+    AddLowRank,
     AllGather,
     AllReduce,
     Buffer,
@@ -167,6 +168,11 @@ class Trace:
     def updates(self) -> tuple[LowRank, ...]:
         """What adapters add to the linears."""
         return self._distinct(LowRank)
+
+    @cached_property
+    def low_rank_ops(self) -> tuple[AddLowRank, ...]:
+        """The ops that apply those."""
+        return tuple(op for op in self.ops if isinstance(op, AddLowRank))
 
     @cached_property
     def caches(self) -> tuple[PagedCache, ...]:

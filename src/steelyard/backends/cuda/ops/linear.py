@@ -278,10 +278,16 @@ def gated_linear(ctx: Context, op: ops.GatedLinear, bucket: int) -> Iterator[Cal
         yield _gated_small_m(ctx, op, bucket)
 
 
-def _gated_small_m(ctx: Context, op: ops.GatedLinear, bucket: int) -> Launch:
-    readers = ctx.program.trace.readers.get(op.out)
+def prefetch_after_gate(ctx: Context, out: Buffer, row_blocks: int) -> tuple[l2_prefetch.Prefetch, int]:
+    """The weights that a small-M gate's last blocks prefetch, and the number of those blocks."""
+    readers = ctx.program.trace.readers.get(out)
     down = l2_prefetch.first_rows(ctx, readers[0], _PREFETCH_BYTES) if readers else l2_prefetch.NOTHING
+    return down, min(row_blocks, _PREFETCHERS_PER_SM * ctx.num_sms)
+
+
+def _gated_small_m(ctx: Context, op: ops.GatedLinear, bucket: int) -> Launch:
     row_blocks = ceil_div(op.out.width, small_m.GATED_BLOCK_OUTPUTS)
+    down, prefetchers = prefetch_after_gate(ctx, op.out, row_blocks)
     params = GatedLinearSmallMParams(
         x=ctx.operand(op.x),
         live_rows=ctx.live_rows(op.x),
@@ -292,7 +298,7 @@ def _gated_small_m(ctx: Context, op: ops.GatedLinear, bucket: int) -> Launch:
         limit=linear_wgmma.gate_limit(op),
         order=act_order.order_on_write(ctx, op.out, bucket),
         next=down.rows,
-        prefetchers=min(row_blocks, _PREFETCHERS_PER_SM * ctx.num_sms),
+        prefetchers=prefetchers,
     )
     decoders = (*_decoders(ctx, op, bucket), down.decoder)
     activation = ACTIVATIONS[op.activation]
