@@ -27,6 +27,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: .ci/requirements.txt
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run ${{ github.event_name == 'schedule' && '--all' || '' }}
         env:
           # The lock is for torch's CPU build. PyPI's brings gigabytes of CUDA libraries.
