@@ -4,7 +4,7 @@
 // of a 12-bit histogram find the depth at which top-k or top-p is reached. Sums are integers, so they repeat.
 // That depth is nearly always among the few hundred best tokens, which are searched first, in shared memory.
 #pragma once
-#include "common/primitives.cuh"
+#include "common/runs.cuh"
 
 constexpr int BINS = 4096;
 constexpr int DEEPEST = BINS * BINS - 1;
@@ -48,23 +48,60 @@ struct Tokens {
     const int* ids;  // null where they are all there, in order
     int count;
 
+    // Four logits, from a multiple of four on. A row is aligned only if its length is such a multiple too.
+    DEVICE Run<4> run_at(int first) const {
+        return count % 4 ? Run<4>::of([&](int i) { return logits[first + i]; }) : Run<4>::load(logits, first);
+    }
+
+    // Calls visit_run(first token, run) for whole runs, and visit(token, logit) for the rest. A thread's come in order.
     // One block has few threads to hide latency with, so each keeps many loads in flight.
-    template <class Visit>
-    DEVICE void each(Visit visit) const {
-        constexpr int AT_ONCE = 16;
-        if (ids) {
-            for (int i = threadIdx.x; i < count; i += SAMPLE_THREADS) visit(ids[i], logits[i]);
-            return;
-        }
-        for (int first = threadIdx.x; first < count; first += AT_ONCE * SAMPLE_THREADS) {
-            float values[AT_ONCE];
+    template <class VisitRun, class Visit>
+    DEVICE void each_run(VisitRun visit_run, Visit visit) const {
+        constexpr int AT_ONCE = 4;
+        constexpr int PITCH = 4 * SAMPLE_THREADS;
+        const int in_runs = ids ? 0 : count - count % 4;
+        for (int first = 4 * threadIdx.x; first < in_runs; first += AT_ONCE * PITCH) {
+            Run<4> runs[AT_ONCE];
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) values[i] = logits[min(first + i * SAMPLE_THREADS, count - 1)];
+            for (int run = 0; run < AT_ONCE; run++) runs[run] = run_at(min(first + run * PITCH, in_runs - 4));
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) {
-                if (first + i * SAMPLE_THREADS < count) visit(first + i * SAMPLE_THREADS, values[i]);
+            for (int run = 0; run < AT_ONCE; run++) {
+                if (first + run * PITCH < in_runs) visit_run(first + run * PITCH, runs[run]);
             }
         }
+        for (int i = in_runs + threadIdx.x; i < count; i += SAMPLE_THREADS) visit(ids ? ids[i] : i, logits[i]);
+    }
+
+    template <class Visit>
+    DEVICE void each(Visit visit) const {
+        auto visit_run = [&](int first, const Run<4>& run) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) visit(first + i, run.at[i]);
+        };
+        each_run(visit_run, visit);
+    }
+};
+
+// A thread's best token of a row, and its least logit, which is NaN if any is.
+struct Extremes {
+    Best best;
+    float least = -NEGATIVE_INFINITY;
+
+    // Every step passes through here, so only a run's largest logit is compared, and its token is found in the end.
+    DEVICE Extremes(const Tokens& all) {
+        auto lower = [&](float logit) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(least) : "f"(logit)); };
+        auto visit = [&](int token, float logit) {
+            if (logit > best.score) best = {logit, token};
+            lower(logit);
+        };
+        auto visit_run = [&](int first, const Run<4>& run) {
+            const float top = fmaxf(fmaxf(run.at[0], run.at[1]), fmaxf(run.at[2], run.at[3]));
+            if (top > best.score) best = {top, first};
+#pragma unroll
+            for (float logit : run.at) lower(logit);
+        };
+        all.each_run(visit_run, visit);
+        while (best.score > NEGATIVE_INFINITY && all.logits[best.token] != best.score) best.token++;
     }
 };
 
@@ -174,16 +211,12 @@ DEVICE float exponential_noise(u64 key, int token) {
 }
 
 DEVICE int sample_token(const Tokens& all, const OutputEntry& params) {
-    Best best, worst;
-    bool broken = false;
-    all.each([&](int token, float logit) {
-        if (logit > best.score) best = {logit, token};
-        worst.score = fmaxf(worst.score, -logit);
-        broken |= isnan(logit);
-    });
+    const Extremes own(all);
+    Best best = own.best;
+    Best worst = {-own.least};
     const float thread_best = best.score;
     best.across_block();
-    if (__syncthreads_or(broken) || isinf(best.score)) return -1;
+    if (__syncthreads_or(isnan(own.least)) || isinf(best.score)) return -1;
     if (params.forced >= 0) return params.forced;
     if (params.temperature == 0) return best.token;
 
@@ -291,9 +324,10 @@ DEVICE void apply_mask(float* logits, int count, const int* mask) {
 
 __global__ __launch_bounds__(SAMPLE_THREADS) void sample(StepView step, float* logits, int count,
                                                          ResultEntry* results) {
+    const bool live = blockIdx.x < num_outputs(step);
+    const OutputEntry params = step.outputs[live ? blockIdx.x : 0];
     pdl_wait();
-    if (blockIdx.x >= num_outputs(step)) return;
-    const OutputEntry params = step.outputs[blockIdx.x];
+    if (!live) return;
     ResultEntry& result = results[blockIdx.x];
     logits += (u64)blockIdx.x * count;
     const Tokens all{logits, nullptr, count};
