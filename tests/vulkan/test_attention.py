@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from steelyard.backends.gpu.graph_shapes import SHORT_CONTEXT
 from steelyard.backends.step import Span, Step
 from steelyard.spec import ops
 from steelyard.spec.formats import BF16, CACHE_INT8, F16, FP8
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.vulkan
 
 LIMITS = Limits(context=320, sequences=3, rows=128, outputs=8)
 # For each step, the rows of each of three sequences.
-ROWS = [(1, 0, 0), (13, 2, 0), (1, 70, 40), (110, 0, 0), (1, 3, 1), (2, 100, 1), (1, 1, 1)]
+ROWS = [(1, 0, 0), (13, 2, 0), (1, 70, 40), (110, 0, 0), (1, 3, 2), (2, 100, 1), (1, 1, 1)]
 TOLERANCES = {F16: 0.002, BF16: 0.01, CACHE_INT8: 0.01, FP8: 0.03}  # a value near a tie may round the other way
 
 
@@ -71,6 +72,15 @@ def test_scores_that_climb_past_any_half():
     _, out = record_attention(rig, q, k, rig.rng.normal(0, 1, (256, 16)), 16, Rope([0.0] * 8))
     steps = [Step(1, [Span(range(start, start + 128), start, range(8))], []) for start in (0, 128)]
     assert_close(rig, [out], steps, LIMITS, 0.01, device="vulkan")
+
+
+def test_decoding_from_a_short_context_into_a_long_one():
+    rig = Rig()
+    q, k, v = (rig.rng.normal(0, 1.3, (300, width)) for width in (32, 16, 16))
+    _, out = record_attention(rig, q, k, v, 16, Rope(plain_frequencies(16, 1e4)), sinks=rig.vector(2))
+    limits = Limits(context=SHORT_CONTEXT + 2, sequences=3, rows=16, outputs=3)
+    rows = [(16, 0, 0)] * (SHORT_CONTEXT // 16 - 1) + [(14, 0, 0), *[(1, 1, 1), (1, 0, 0)] * 2]
+    assert_close(rig, [out], list(ragged_steps(rig.rng, limits, None, rows)), limits, 0.002, device="vulkan")
 
 
 @pytest.mark.slow

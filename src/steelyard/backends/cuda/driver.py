@@ -123,6 +123,7 @@ class Session:
     """One stream on one GPU, with the memory, modules, events and graphs that were made for it."""
 
     launches_eagerly = True
+    has_short_graphs = False
 
     def __init__(self, cleanup: ExitStack, uuid: str | None, sleeps: bool = False) -> None:
         """One that `sleeps` gives its core up while it waits for an event, and wakes a little later for it."""

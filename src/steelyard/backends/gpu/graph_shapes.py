@@ -19,6 +19,9 @@ _MIXED_ROWS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, *range(1024, 
 _BUSY_SEQUENCES = 32
 _SHORT_PROMPT = 64
 
+SHORT_ROWS = 4
+SHORT_CONTEXT = 1024
+
 
 def _up_to(sizes: Sequence[int], most: int) -> list[int]:
     return sorted({min(size, most) for size in sizes})
@@ -31,6 +34,11 @@ def decode_shapes(limits: Limits) -> list[Shape]:
         Shape(rows, min(rows, limits.sequences), min(rows, DECODE_SPAN_ROWS), decode_rows=rows)
         for rows in _up_to(_DECODE_ROWS, min(most, limits.rows))
     ]
+
+
+def short_shapes(limits: Limits) -> list[Shape]:
+    """For the decode steps of a few rows whose contexts are all short, where attention can do with fewer launches."""
+    return [shape._replace(is_short=True) for shape in decode_shapes(limits) if shape.rows <= SHORT_ROWS]
 
 
 def mixed_shapes(limits: Limits, complete: bool = False) -> list[Shape]:

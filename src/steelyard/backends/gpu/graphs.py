@@ -12,7 +12,14 @@ from itertools import groupby
 from typing import NamedTuple, Protocol
 
 from steelyard.backends.gpu.buckets import UNBOUNDED, bucket_of
-from steelyard.backends.gpu.graph_shapes import decode_shapes, head_shapes, mixed_shapes
+from steelyard.backends.gpu.graph_shapes import (
+    SHORT_CONTEXT,
+    SHORT_ROWS,
+    decode_shapes,
+    head_shapes,
+    mixed_shapes,
+    short_shapes,
+)
 from steelyard.backends.gpu.launch import Shape
 from steelyard.backends.step import Step
 from steelyard.backends.step_table import StepTable
@@ -24,6 +31,7 @@ BoundCall = Callable[[Shape], None]
 
 class Session(Protocol):
     launches_eagerly: bool  # it can launch a step op by op, and so needs no graph for the rarer shapes
+    has_short_graphs: bool  # its launches differ for `short_shapes`
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` launches, and return a function that replays it."""
@@ -38,7 +46,8 @@ class BoundOp(NamedTuple):
 def shapes_of(step: Step, sections: StepTable) -> tuple[Shape, Shape]:
     """The shapes for ops that follow a step's tokens, and for those that follow its outputs."""
     kinds = sections.span_kinds(step)
-    shape = Shape(step.rows, len(step.spans), kinds.longest_span, kinds.decode_rows, kinds.prefill_spans)
+    is_short = step.rows <= SHORT_ROWS and all(span.start + len(span.tokens) <= SHORT_CONTEXT for span in step.spans)
+    shape = Shape(step.rows, len(step.spans), kinds.longest_span, kinds.decode_rows, kinds.prefill_spans, is_short)
     return shape, Shape(len(step.outputs))
 
 
@@ -71,6 +80,9 @@ class _Piece:
         self._ops = ops
         self._is_head = ops[0].rows is Rows.OUTPUT
         self._decode = _Ladder(session, ops, head_shapes(limits) if self._is_head else decode_shapes(limits))
+        self._short = _Ladder(
+            session, ops, short_shapes(limits) if session.has_short_graphs and not self._is_head else ()
+        )
         mixed = mixed_shapes(limits, complete=not session.launches_eagerly)
         self._mixed = self._decode if self._is_head else _Ladder(session, ops, mixed)
 
@@ -78,7 +90,8 @@ class _Piece:
         shape = outputs if self._is_head else step
         if not shape.rows:
             return
-        decode_graph = None if shape.prefill_spans else self._decode.graph_for(shape.rows)
+        short_graph = self._short.graph_for(shape.rows) if shape.is_short else None
+        decode_graph = None if shape.prefill_spans else short_graph or self._decode.graph_for(shape.rows)
         if graph := decode_graph or self._mixed.graph_for(shape.rows):
             graph()
         else:

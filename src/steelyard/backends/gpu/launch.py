@@ -18,6 +18,7 @@ class Shape(NamedTuple):
     longest_span: int = 0
     decode_rows: int = 0  # of the leading spans, as in `SpanKinds`
     prefill_spans: int = 0  # those after them
+    is_short: bool = False  # see `short_shapes`
 
 
 def block_per_row(shape: Shape) -> tuple[int]:

@@ -38,6 +38,7 @@ _BETWEEN_ALL = _barrier(vk.VK_ACCESS_MEMORY_WRITE_BIT, vk.VK_ACCESS_MEMORY_READ_
 
 class Session:
     launches_eagerly = False
+    has_short_graphs = True
 
     def __init__(self, cleanup: ExitStack, uuid: str | None) -> None:
         self.device = device = Device(cleanup, uuid)

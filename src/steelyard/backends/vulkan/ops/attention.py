@@ -1,8 +1,10 @@
 """Paged attention: which kernels a step takes, and those that need no cooperative matrices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from enum import IntEnum
 
 from steelyard.backends.abi import I32
+from steelyard.backends.gpu.graph_shapes import SHORT_CONTEXT, SHORT_ROWS
 from steelyard.backends.gpu.structs import FloatPtr
 from steelyard.backends.kernel import Scratch, kernel
 from steelyard.backends.supports import ANY, Fields, Maybe
@@ -22,12 +24,23 @@ PARTIALS = "attention's splits"
 
 MOST_SPLITS = 64  # of one row's context
 
-CONSTANTS = {"MOST_SPLITS": MOST_SPLITS}
+
+class Way(IntEnum):
+    """How `attend` shares out its work. See attention.slang."""
+
+    PREFILL = 0
+    SPLIT = 1
+    WHOLE = 2
+
+
+CONSTANTS = {"MOST_SPLITS": MOST_SPLITS} | {way.name: way.value for way in Way}
 
 _TEAM = 8  # lanes, as in team.slang
 _FEW_ROWS = 16  # up to which every row attends alone, as if it decoded
 _QUERIES = 8  # whose sums a thread holds
 _MOST_VALUES = 256  # channels of a workgroup, so that it has no more threads than that; several share a larger head
+_WHOLE_THREADS = 512
+_MOST_CREWS = 8
 _WORKGROUPS_A_UNIT = 6  # that keep memory busy
 _MOST_WORKGROUPS = 1024  # that splits are planned for, on any device
 
@@ -65,10 +78,16 @@ def _scratch(program: Program, op: ops.PagedAttention) -> Iterator[Scratch]:
     _scratch,
 )
 def paged_attention(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterator[Launch]:
-    every_row = bucket <= _FEW_ROWS
-    if not every_row:
+    if bucket > _FEW_ROWS:
         yield attention_matrices.launch(ctx, op, bucket) or _plain_prefill(ctx, op)
-    yield from _decode(ctx, op, bucket, every_row)
+        yield from _split(ctx, op, bucket, lambda shape: shape.decode_rows)
+    elif bucket > SHORT_ROWS:
+        yield from _split(ctx, op, bucket, lambda shape: shape.rows)
+    elif ctx.kv_cache(op.cache).window <= SHORT_CONTEXT:
+        yield _whole(ctx, op, lambda shape: shape.rows)
+    else:
+        yield _whole(ctx, op, lambda shape: shape.rows if shape.is_short else 0)
+        yield from _split(ctx, op, bucket, lambda shape: 0 if shape.is_short else shape.rows)
 
 
 def _threads(ctx: Context, op: ops.PagedAttention, tile: Tile) -> int:
@@ -85,20 +104,35 @@ def _parts(op: ops.PagedAttention) -> int:
 def _plain_prefill(ctx: Context, op: ops.PagedAttention) -> Launch:
     tile = Tile(op, _QUERIES)
     params = AttendParams(op=attention.view(ctx, op), partials=0, slots=0, every_row=False)
-    return Launch(params, tile.prefill_grid(_parts(op)), _threads(ctx, op, tile), tile.defines(ctx) | {"SPLITS": False})
+    return Launch(
+        params,
+        tile.prefill_grid(_parts(op)),
+        _threads(ctx, op, tile),
+        tile.defines(ctx) | {"WAY": Way.PREFILL, "CREWS": 1},
+    )
 
 
-def _decode(ctx: Context, op: ops.PagedAttention, bucket: int, every_row: bool) -> Iterator[Launch]:
+def _whole(ctx: Context, op: ops.PagedAttention, rows: Callable[[Shape], int]) -> Launch:
+    """For short contexts, where the cost is latency: one launch, in which each thread has little to do."""
+    tile = Tile(op, 1)
+    crew = _threads(ctx, op, tile)
+    crews = min(min(_WHOLE_THREADS, ctx.features.max_threads) // crew, _MOST_CREWS)
+    return Launch(
+        AttendParams(op=attention.view(ctx, op), partials=0, slots=0, every_row=True),
+        grid=lambda shape: (_parts(op), tile.across, rows(shape)),
+        threads=crews * crew,
+        defines=tile.defines(ctx) | {"WAY": Way.WHOLE, "CREWS": crews},
+    )
+
+
+def _split(ctx: Context, op: ops.PagedAttention, bucket: int, rows: Callable[[Shape], int]) -> Iterator[Launch]:
+    every_row = bucket <= _FEW_ROWS
     limits = ctx.program.limits
     tile = Tile(op, _QUERIES, one_row=True)
     workgroups = min(_WORKGROUPS_A_UNIT * ctx.features.compute_units, _MOST_WORKGROUPS)
     slots = _slots(op, min(bucket, limits.rows if every_row else limits.outputs), workgroups)
     given = {"op": attention.view(ctx, op), "partials": ctx.address(PARTIALS), "slots": slots, "every_row": every_row}
-    defines = tile.defines(ctx) | {"SPLITS": True}
-
-    def rows(shape: Shape) -> int:
-        return shape.rows if every_row else shape.decode_rows
-
+    defines = tile.defines(ctx) | {"WAY": Way.SPLIT, "CREWS": 1}
     yield Launch(
         AttendParams(**given),
         grid=lambda shape: (_parts(op), tile.across, slots if rows(shape) else 0),
