@@ -57,6 +57,14 @@ def test_exif_turns_a_photo_as_pillow_does(pixels_of, orientation):
     assert np.array_equal(pixels_of(data), exif_transpose(photo))
 
 
+def test_exif_after_the_pixels_of_a_png_turns_it_too(pixels_of):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    chunk = b"eXIf" + exif.tobytes().removeprefix(b"Exif\0\0")
+    data = PNG[:-12] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + PNG[-12:]
+    assert np.array_equal(pixels_of(data), PHOTO.transpose(PIL.Image.Transpose.ROTATE_270))
+
+
 def test_alpha_cmyk_palettes_and_16_bits_show_what_a_viewer_does(pixels_of):
     half_clear = PHOTO.convert("RGBA")
     half_clear.paste((0, 0, 0, 0), (0, 0, 32, 32))
@@ -132,6 +140,7 @@ def claiming(width, height):
         (showing(claiming(4000, 2)), "over 200 times"),
         (showing(url="http://photos.invalid/cat.png"), "no URL is fetched"),
         (showing(url="file:///cat.png"), "no URL is fetched"),
+        (showing(url="/photos/cat.png"), "no path is read"),
         ([showing()[0] | {"role": "system"}], "only a user or a tool"),
     ],
 )
@@ -143,6 +152,11 @@ def test_a_bad_image_gets_a_400_that_names_it(server, messages, reason):
 
 def test_only_images_may_make_a_body_large(server):
     assert server.chat(showing(PNG + os.urandom(6 << 20)), max_tokens=1).usage.prompt_tokens > TOKENS
+    url = f"data:image/png;base64,{encoded(PNG + os.urandom(4 << 20))}"
+    turn = {"role": "user", "content": [{"type": "input_image", "image_url": url}]}
+    first = server.client.responses.create(model=NAME, input=[turn], max_output_tokens=1)
+    later = server.client.responses.create(model=NAME, input="So?", previous_response_id=first.id, max_output_tokens=1)
+    assert later.usage.input_tokens > first.usage.input_tokens
     with pytest.raises(openai.APIStatusError, match="without its images is larger"):
         server.chat("a " * (3 << 20))
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import math
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ MAX_IMAGES = 100  # in one request
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF")  # no other decoder is ever run on a user's bytes
 
 _ORIENTATION = 0x0112  # EXIF's tag; from 5 on, its values turn the image on its side
+_EXIF_BYTES = 1 << 16  # at most, as in a JPEG
+_PNG_EXIF = re.compile(rb"eXIf(?=II\*\0|MM\0\*)")  # the chunk, up to its data
 _DECODING = threading.Lock()  # the plan has room for one whole image at a time
 
 
@@ -43,7 +46,7 @@ class ImageProcessor:
         """How an image will be shown, from its header alone."""
         with _opened(image) as picture:
             width, height = picture.size
-            return self._sight.frame(Size(width, height) if _orientation(picture) >= 5 else Size(height, width))
+            return self._sight.frame(Size(width, height) if _orientation(picture, image) >= 5 else Size(height, width))
 
     def tiles(
         self, images: Sequence[tuple[Image, Frame]], ids: Sequence[int], before_decoding: Callable[[int], None]
@@ -65,8 +68,8 @@ class ImageProcessor:
         return tiles
 
     def _cut(self, image: Image, frame: Frame) -> list[NDArray[np.uint8]]:
-        with _DECODING, _opened(image) as opened:
-            picture = _upright_rgb(opened)
+        with _DECODING:
+            picture = _upright_rgb(image)
             for size in frame.sizes:
                 picture = picture.resize(size[::-1], self._vision.resample)
             height, width = frame.tile
@@ -98,22 +101,21 @@ def _opened(image: Image) -> Iterator["Picture"]:
         raise image.refusal(f"it is damaged: {error}") from None
 
 
-def _orientation(picture: "Picture") -> int:
-    """EXIF's orientation, as far as the header gives it. `getexif` would decode a PNG to look beyond."""
+def _orientation(picture: "Picture", image: Image) -> int:
+    """EXIF's orientation. A PNG may have it after its pixels, and its own `getexif` would decode those to get there."""
     import PIL.Image
 
-    exif = PIL.Image.Exif()
+    if picture.format == "PNG" and (chunk := _PNG_EXIF.search(image.data)):
+        picture.info["exif"] = image.data[chunk.end() : chunk.end() + _EXIF_BYTES]
     try:
-        exif.load(picture.info.get("exif", b""))
-        orientation = exif.get(_ORIENTATION)
+        orientation = PIL.Image.Image.getexif(picture).get(_ORIENTATION)
     except Exception:  # cameras write all sorts, and the pixels may well be whole
         return 1
     return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
-def _upright_rgb(picture: "Picture") -> "Picture":
-    """The image as a viewer shows it: turned, in 8 bits, and on white where it is transparent."""
-    import PIL.Image
+def _upright_rgb(image: Image) -> "Picture":
+    """The image as a viewer shows it. Its decoder's memory is freed before it is turned."""
     from PIL.Image import Transpose
 
     turns = {
@@ -125,14 +127,24 @@ def _upright_rgb(picture: "Picture") -> "Picture":
         7: Transpose.TRANSVERSE,
         8: Transpose.ROTATE_90,
     }
-    turn = turns.get(_orientation(picture))
-    if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip and not scale
-        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.has_transparency_data:
-        above = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-        picture = PIL.Image.new("RGB", above.size, "white")
-        picture.paste(above, mask=above)
-        del above
-    elif picture.mode != "RGB":
-        picture = picture.convert("RGB")
+    with _opened(image) as picture:
+        turn = turns.get(_orientation(picture, image))
+        picture.load()
+        picture = _in_rgb(picture)
     return picture if turn is None else picture.transpose(turn)
+
+
+def _in_rgb(picture: "Picture") -> "Picture":
+    """The image in 8 bits, and on white where it is transparent."""
+    import PIL.Image
+
+    if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip and not scale
+        grey = np.asarray(picture)
+        is_clear = grey == picture.info.get("transparency", -1)
+        picture = PIL.Image.fromarray(np.where(is_clear, 255, grey >> 8).astype(np.uint8))
+    if not picture.has_transparency_data:
+        return picture if picture.mode == "RGB" else picture.convert("RGB")
+    above = picture if picture.mode == "RGBA" else picture.convert("RGBA")
+    white = PIL.Image.new("RGB", above.size, "white")
+    white.paste(above, mask=above)
+    return white

@@ -16,7 +16,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 IMAGE_MARK = f"6{secrets.randbelow(10**18):018}5"  # stands for an image in a text; random, so that no text holds it
 
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
-_ELSEWHERE = re.compile(r"[a-z][a-z0-9+.-]{0,20}:", re.IGNORECASE)
+_ELSEWHERE = re.compile(r"[^.:]{0,255}[.:]")  # a URL or a file's name; base64 has neither mark
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class Image:
         """Read a data URL, or bare base64. Any other URL is refused: nothing is ever fetched."""
         prefix = _DATA_URL.match(text)
         if not prefix and _ELSEWHERE.match(text):
-            raise cls(b"", place).refusal("no URL is fetched; send its bytes, as data:image/png;base64,...")
+            raise cls(b"", place).refusal(
+                "no URL is fetched and no path is read; send its bytes, as data:image/png;base64,..."
+            )
         try:
             return cls(base64.b64decode(text[prefix.end() if prefix else 0 :] + "=="), place)  # padding may be absent
         except ValueError:

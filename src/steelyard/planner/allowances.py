@@ -14,7 +14,7 @@ TOKEN_CACHE_BYTES = 16 << 20  # the cap on the ids of the texts that chats have 
 IMAGE_REQUEST_BYTES = 768 << 20  # added to `REQUEST_BYTES`, for bodies with images
 
 MAX_IMAGE_PIXELS = 52_000_000  # a phone's largest photos have 50 million
-DECODED_IMAGE_BYTES = 12 * MAX_IMAGE_PIXELS  # one is decoded at a time, with two more copies at most
+DECODED_IMAGE_BYTES = 16 * MAX_IMAGE_PIXELS  # one is decoded at a time; WebP's decoder holds three more copies
 
 NCCL_CHANNELS = 32  # the most that a communicator gets, where NCCL would take up to 64
 _NCCL_CODE_BYTES = 200 << 20

@@ -51,12 +51,18 @@ class History:
 
     def _load(self, stored: StoredItem) -> Item:
         self._nbytes += len(stored.json)
-        if self._nbytes > limits.BODY_BYTES:
-            raise ApiError(400, f"the stored conversation is larger than the limit of {limits.BODY_BYTES:,} bytes")
+        _check_size(self._nbytes, self._ticket.body_bytes, "the stored conversation")
         text = stored.json.decode()
         paid = self._census.memory
         self._census.add(text)
+        text_bytes = self._nbytes - self._census.base64_bytes
+        _check_size(text_bytes, limits.BODY_BYTES, "the stored conversation without its images")
         self._ticket.take_memory(self._census.memory - paid)
         item = validate_item(bounded_json.loads(text))
         assert isinstance(item, Item)
         return item
+
+
+def _check_size(nbytes: int, limit: int, what: str) -> None:
+    if nbytes > limit:
+        raise ApiError(400, f"{what} is larger than the limit of {limit:,} bytes")
