@@ -1,12 +1,16 @@
 """Images through the engine: against `transformers`, in the prefix cache, in batches, and in the plan."""
 
+import copy
 import shutil
 
 import numpy as np
+import peft
 import pytest
+import torch
 
 import steelyard
 from steelyard.api.options import read_request
+from steelyard.spec.program import Offload
 from support import command, tiny
 from support.headers import edit_tensors
 from support.oracle import BOUNDS
@@ -100,6 +104,7 @@ def test_the_tower_is_a_line_of_the_plan_and_gives_way(seeing):
     (alone,) = plan(images=False).ranks
     assert (plan().images_refused, plan().tile_tokens, alone.vision) == (None, 49, 0)
     assert rank.vision > tower and rank.weights == alone.weights
+    assert steelyard.plan(seeing("idefics3").folder, device="cpu").image_tokens == (3 * 3 + 1) * 16
     tight = plan(memory=rank.total - 1)
     assert tight.admitted and tight.ranks == [alone] and "images are off" in tight.notes[-1]
     assert plan(device="h100").images_refused is None
@@ -111,6 +116,40 @@ def test_a_tower_that_is_not_whole_leaves_the_text_model(seeing, tmp_path):
     edit_tensors(folder, lambda tensors: tensors.pop(next(name for name in tensors if "ln_pre" in name)))
     plan = steelyard.plan(folder, device="cpu")
     assert plan.admitted and "1 missing tensor: vision_tower.ln_pre.weight" in plan.images_refused
+
+
+@pytest.mark.filterwarnings("ignore:the card is full")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_layers_on_the_cpu_get_the_rows_and_positions_of_an_image(seeing, family, fast_device):
+    subject = seeing(family)
+    with steelyard.load(subject.folder, device=fast_device, context=256, offload=Offload(layers=2)) as engine:
+        for messages, images in ((asking(WIDE, "Well?"), [WIDE]), (asking("Is ", TALL, " taller?"), [TALL])):
+            expected = subject.logits(subject.inputs(messages, images))
+            assert tiny.mean_kl(expected, engine.logits(messages)) < BOUNDS[fast_device]
+
+
+def test_an_adapter_of_the_text_model_applies_to_an_images_rows_too(seeing, tmp_path, fast_device):
+    subject = copy.deepcopy(seeing("qwen3_5"))
+    config = peft.LoraConfig(r=8, target_modules=r".*language_model.*\.(q|v|down)_proj", init_lora_weights=False)
+    messages = asking(WIDE, "Well?")
+    inputs = subject.inputs(messages, [WIDE])
+    base = subject.logits(inputs)
+    torch.manual_seed(0)
+    peft.get_peft_model(subject.model, config).requires_grad_(False).save_pretrained(tmp_path)
+    with steelyard.load(subject.folder, device=fast_device, context=256, adapter=tmp_path) as engine:
+        found = engine.logits(messages)
+    assert tiny.mean_kl(subject.logits(inputs), found) < BOUNDS[fast_device] < tiny.mean_kl(base, found) / 4
+
+
+def test_an_offloaded_model_keeps_its_tower_in_host_memory(seeing):
+    def plan(**more):
+        return steelyard.plan(seeing("qwen3_vl").folder, device="h100", context=64, host_memory="8GiB", **more)
+
+    (whole,) = plan(images=False).ranks
+    assert plan(memory=whole.total).offload is None and "does not fit" in plan(memory=whole.total).images_refused
+    tight = plan(memory=whole.total - whole.weights // 6)
+    assert tight.offload.cpu_layers and tight.images_refused is None
+    assert tight.host.vision and not tight.ranks[0].vision
 
 
 def test_check_lists_a_tower_as_unused_only_if_it_cannot_run(seeing, tmp_path):

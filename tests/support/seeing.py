@@ -15,6 +15,7 @@ from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImag
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from support import chat, tiny, zoo
+from support.families import skip_unless_transformers_has
 
 TEXT = tiny.SHAPE | {"vocab_size": 352, "num_hidden_layers": 3, "head_dim": 32, "pad_token_id": None}
 TOWER = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
@@ -115,7 +116,7 @@ FAMILIES = {
         {
             "text_config": qwen4_cases.CASES["flash-next"][1]
             | TEXT
-            | {"layer_types": ["linear_attention", "linear_attention", "indexed_attention"], "eos_token_id": 7}
+            | {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "eos_token_id": 7}
             | _mrope([2, 1, 1], partial_rotary_factor=0.25),
             "vision_config": _QWEN_TOWER,
         },
@@ -148,6 +149,7 @@ def saved(image, format="PNG", **options):
 
 class Seeing:
     def __init__(self, family, folder):
+        skip_unless_transformers_has(family.removesuffix("_edge"))
         self.family = family
         self.folder = folder
         tokens, written, settings, processor = FAMILIES[family]

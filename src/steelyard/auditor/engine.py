@@ -15,6 +15,7 @@ from steelyard.auditor.report import STEP_SIZES, AfterStep, EngineAudit, Finding
 from steelyard.backends.backend import Backend
 from steelyard.backends.layout import Holds
 from steelyard.engine.load import Prepared
+from steelyard.engine.vision import TowerRunner
 from steelyard.errors import BadUsage, Refused
 from steelyard.planner.deployment import Deployment
 from steelyard.planner.ledger import Rank
@@ -206,6 +207,12 @@ def _resident_lines(backends: Sequence[Backend], ledger: Rank) -> dict[str, int]
     } | ({"draft": ledger.draft} if drafts else {})
 
 
+def _tower_bytes(tower: TowerRunner) -> int:
+    backend = tower.backend
+    spans = (span for holds in Holds for span in backend.layout.spans(holds))
+    return sum(map(backend.backed_bytes, spans)) + (0 if backend.gpu else tower.kept.nbytes)
+
+
 def _reload(subject: Subject, expected: list[list[int]], log: _Log) -> None:
     with subject.load() as engine:
         if Exercise(engine.core).replies() != expected:
@@ -290,11 +297,9 @@ def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit
                 message = f"{nbytes:,} bytes of {path} are still mapped and resident"
                 log.findings.append(Finding("second layout", message, nbytes, (path,)))
             resident = _resident_lines([engine.core.local_backend], ledger)
-            if tower := engine.core.tower:
-                spans = (span for holds in Holds for span in tower.backend.layout.spans(holds))
-                resident["vision"] = sum(map(tower.backend.backed_bytes, spans))
-                resident["vision"] += 0 if device.uuid else tower.kept.nbytes
             on_host = _resident_lines(engine.core.local_backend.host_parts, host) if host else {}
+            if tower := engine.core.tower:
+                (resident if ledger.vision else on_host)["vision"] = _tower_bytes(tower)
         del engine
         log.begin(f"{RELOADS} unloads and reloads")
         reload = partial(_reload, subject, expected, log)
@@ -308,7 +313,7 @@ def audit_rank(subject: Subject, announce: Callable[[str], None]) -> EngineAudit
         peaks = [peaks[0] - sum(on_host.values()), sum(on_host.values())]
     planned = ledger.total
     measured = peaks[0]
-    is_tight = (not device.uuid or alone) and not ledger.vision  # whose runtime line has room to decode a large photo
+    is_tight = alone if device.uuid else not ledger.vision  # a host's runtime line has room to decode a large photo
     is_tight &= device.kernels.runtime_basis == "measured"
     lines = _judged(resident, measured, ledger, "the peak", log, is_tight)
     # What a driver and its libraries hold on the host differs between machines.

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from steelyard.cli.terminal import show_bandwidth, show_rate
+from steelyard.planner.allowances import MAX_IMAGE_PIXELS
 from steelyard.planner.ledger import LINES, Rank
 from steelyard.planner.plan import Plan
 from steelyard.planner.topology import Topology
@@ -136,6 +137,7 @@ def limit_rows(plan: Plan) -> list[tuple[str, ...]]:
     first_token = "unknown" if ceiling.first_token_s is None else f"{1000 * ceiling.first_token_s:,.1f} ms"
     growth = f"the cache grows {fullest(plan).kv_bytes_per_token:,} bytes a token"
     whole = f"each with a whole context of {plan.context:,} tokens"
+    scaled = f"to which one of up to {MAX_IMAGE_PIXELS:,} pixels is scaled"
     if _shares_cache(plan):
         whole += "; more can share a cache"
 
@@ -149,6 +151,7 @@ def limit_rows(plan: Plan) -> list[tuple[str, ...]]:
     return [
         ("largest context", f"{plan.max_context:,} tokens", growth),
         ("most sequences", f"{plan.max_sequences:,}", whole),
+        *([("largest image", f"{plan.image_tokens:,} tokens", scaled)] if plan.image_tokens else []),
         ("decode ceiling", *decode(*shallow, f"at depth {ceiling.depth:,}")),
         ("", *decode(*full, "at full context")),
         ("prefill ceiling", *prefill),

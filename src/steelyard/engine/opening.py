@@ -28,13 +28,23 @@ def with_tower(
     vision = admission.estimator.vision
     with ExitStack() as undo:
         undo.callback(text.close)
-        tower = admission.device.new_backend(vision.program, admission.estimator.tower_layout)
+        tower = _new_tower(admission, vision.program, text.threads)
         undo.callback(tower.close)
         with tower_weights(vision, progress) as reader:
             tower.open(stand_in(vision.program, False) if stand_in else reader)
         executor = SeeingExecutor(vision, text, tower)
         undo.pop_all()
     return executor
+
+
+def _new_tower(admission: Admission, program: Program, threads: int) -> Backend:
+    estimator = admission.estimator
+    assert estimator
+    if estimator.tower_kernels is estimator.kernels:
+        return admission.device.new_backend(program, estimator.tower_layout)
+    from steelyard.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(program, estimator.tower_layout, threads)
 
 
 def open_backend(

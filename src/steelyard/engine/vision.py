@@ -58,10 +58,7 @@ class TowerRunner:
         count = len(rows)
 
         patches = tile.pixels.reshape(height, tower.patch, width, tower.patch, COLOURS)[rows, :, columns]
-        mean, deviation = np.array([self._vision.mean, self._vision.deviation], np.float32)
-        normalized = (patches - mean) / deviation
-        values = normalized.transpose(0, 3, 1, 2)[:, :, None].repeat(tower.frames, 2).reshape(count, -1)
-        self._write("pixels", np.pad(values, ((0, 0), (0, tower.embedding.inputs.size - values.shape[1]))))
+        self._write("pixels", self._normalized(patches))
         if tower.positions and tower.by_axis:
             ones = np.ones(count)
             self._write("taps", np.stack([columns, ones, tower.positions.axes[0].width + rows, ones], 1))
@@ -73,6 +70,16 @@ class TowerRunner:
             self._write("shifts", shifts.repeat(len(tower.rope.frequencies) // 2, 1))
         self.backend.run(Step(0, [Span([0] * count, 0, range(pages_for(count)), images=[tile])], []))
         return count
+
+    def _normalized(self, patches: NDArray[np.uint8]) -> Floats:
+        """The embedding's inputs, from [patch][y][x][colour]. Bytes are moved first, since floats are larger."""
+        planes = patches.transpose(0, 3, 1, 2).reshape(len(patches), COLOURS, 1, -1).copy()
+        mean, deviation = np.array([self._vision.mean, self._vision.deviation], np.float32)[..., None, None]
+        rows = np.zeros((len(patches), self._tower.embedding.inputs.size), np.float32)
+        values = rows[:, : self._tower.frames * planes[0].size].reshape(len(rows), COLOURS, self._tower.frames, -1)
+        np.subtract(planes, mean, out=values)
+        values /= deviation
+        return rows
 
     def _project(self, patches: int) -> None:
         projectors = self._tower.projectors

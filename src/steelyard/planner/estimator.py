@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import lru_cache
 
 from steelyard.backends.kernel import KernelRegistry
 from steelyard.backends.layout import HOST_KERNELS, Layout, lay_out
@@ -134,19 +134,28 @@ class MemoryEstimator:
         host_runtime = self.kernels.host_runtime_bytes(program) + self.extra_host_bytes
         return StagePlan(program, layout, rank, ledger.count_host(layout, host_runtime, on_cpu))
 
-    @cached_property
+    @property
+    def tower_kernels(self) -> KernelRegistry:
+        """A card that layers or experts have left has no room to spare, so the tower then runs on the CPU."""
+        is_full = self.offload.layers or self.offload.expert_slots is not None
+        return HOST_KERNELS if is_full and not self.kernels.on_host else self.kernels
+
+    @property
     def tower_layout(self) -> Layout:
         assert self.vision
-        return lay_out(self.vision.program, self.kernels)
+        return _tower_layout(self.vision, self.tower_kernels)
 
     def _with_tower(self, plan: StagePlan) -> StagePlan:
         assert self.vision
-        kept = F32.nbytes(self.vision.sight.tile_tokens * self.vision.inputs["features"].width)  # in host memory
-        nbytes = self.tower_layout.nbytes + (kept if self.kernels.on_host else 0)
-        more_runtime = self.kernels.runtime_bytes_beside(self.vision.program, plan.program)
-        rank = plan.rank
-        total = rank.total + nbytes + more_runtime
-        return replace(plan, rank=replace(rank, vision=nbytes, runtime=rank.runtime + more_runtime, total=total))
+        kernels = self.tower_kernels
+        nbytes = self.tower_layout.nbytes
+        if kernels.on_host:  # where the features of the last tile are too
+            nbytes += F32.nbytes(self.vision.sight.tile_tokens * self.vision.inputs["features"].width)
+        if kernels is self.kernels:
+            runtime = kernels.runtime_bytes_beside(self.vision.program, plan.program)
+            return replace(plan, rank=ledger.with_tower(plan.rank, nbytes, runtime))
+        assert plan.host
+        return replace(plan, host=ledger.with_tower(plan.host, nbytes, 0))
 
     def _with_draft(self, plain: StagePlan, stage: Stage) -> StagePlan:
         limits = plain.program.limits
@@ -198,7 +207,12 @@ class MemoryEstimator:
                 yield f"the {self.kernels.name} back end cannot offload {kind.replace('_', ' ')}"
         yield from self.kernels.missing(layout.device_program)
         if self.vision:
-            yield from self.kernels.missing(self.vision.program)
+            yield from self.tower_kernels.missing(self.vision.program)
         for part in layout.parts:
             kernels = REGISTRIES["reference"] if part is layout.tables else HOST_KERNELS  # whose decoders read them
             yield from kernels.missing(part.program)
+
+
+@lru_cache(2)  # a search for a split makes many estimators
+def _tower_layout(vision: Vision, kernels: KernelRegistry) -> Layout:
+    return lay_out(vision.program, kernels)

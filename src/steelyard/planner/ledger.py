@@ -20,7 +20,7 @@ class Rank:
     state: int  # fixed for each sequence, whatever its length
     workspace: int
     draft: int
-    vision: int  # the tower's arena, and the features of the last tile
+    vision: int  # the tower's arena, and on a host the features of the last tile
     runtime: int
     total: int
     kv_bytes_per_token: int  # once every window is full
@@ -77,6 +77,11 @@ def handed_over_bytes(layout: Layout) -> int:
     passes = layout.device_program.trace.passes
     buffers = {buffer for each in passes if each.name != STREAMED for buffer in each.inputs}
     return sum(layout.regions[buffer].nbytes for buffer in buffers)
+
+
+def with_tower(plain: Rank, nbytes: int, runtime: int) -> Rank:
+    """Add the `vision` line, and what the tower adds to `runtime`."""
+    return replace(plain, vision=nbytes, runtime=plain.runtime + runtime, total=plain.total + nbytes + runtime)
 
 
 def with_draft(plain: Rank, both: Rank, handed_over: int = 0) -> Rank:

@@ -80,6 +80,7 @@ class Plan:
     max_sequences: int | None = None  # with a whole context of cache each
     ranks: list[Rank] = field(default_factory=list)
     images_refused: str | None = None  # why it takes no images; None if it does
+    image_tokens: int | None = None  # the most that one image becomes
     tile_tokens: int | None = None  # the most that its vision tower makes at once
     offload: Split | None = None
     host: Rank | None = None  # what is in host memory, where the plan offloads

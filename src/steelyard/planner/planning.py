@@ -208,6 +208,7 @@ def _plan_without_figures(deployment: Deployment, options: Options) -> Plan:
         adapters=list(options.adapter),
         batch=options.batch,
         images_refused=None if deployment.vision else "this plan is of the text model alone",
+        image_tokens=deployment.vision.sight.image_tokens if deployment.vision else None,
         tile_tokens=deployment.vision.sight.tile_tokens if deployment.vision else None,
     )
 

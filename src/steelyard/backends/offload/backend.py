@@ -30,6 +30,7 @@ class OffloadingBackend(Backend):
         super().__init__(program, layout, device.threads)
         self.overlaps = device.overlaps
         self.widens_f16_cache = device.widens_f16_cache and not layout.cpu_layers
+        self.skips_text_inputs = device.skips_text_inputs and not layout.cpu_layers
         self._device = device
         part = layout.cpu_layers
         self._cpu = CpuBackend(part.program, part.layout, self.threads) if part else None

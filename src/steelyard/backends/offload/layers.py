@@ -61,8 +61,8 @@ def _cut_trace(trace: Trace, layers: int) -> tuple[Trace, Trace]:
     after = (*captures, *model.ops[end:])
 
     on_cpu = _buffers(moved)
-    given = tuple(buffer for buffer in _buffers(before) if buffer in on_cpu)
-    needed = {*_buffers(after), *model.outputs.values()}
+    given = tuple(buffer for buffer in _buffers(before) | dict.fromkeys(trace.image_inputs) if buffer in on_cpu)
+    needed = {*_buffers(after), *model.outputs.values()}.difference(trace.image_inputs)
     returned = tuple(buffer for buffer in on_cpu if buffer in needed)
     rest = replace(model, ops=(*before, Handover(given, returned), *after), layer_starts=())
     crossing = {f"crossing {index}": buffer for index, buffer in enumerate(given + returned)}  # so they keep their room

@@ -68,6 +68,11 @@ class Sight:
     embedded_as: int | None = None  # the token that the text model's tables look up for an image's rows, if another
     stored: Mapping[Weight, StoredAs] = field(default_factory=dict)  # the patches' embedding is else a convolution's
 
+    @property
+    def image_tokens(self) -> int:
+        """The most that one image becomes. A square has the most tiles."""
+        return self.frame(Size(1, 1)).tiles * self.tile_tokens
+
 
 def tower_axes(config: Config, heads_key: str = "num_attention_heads") -> tuple[Axis, Axis]:
     """A tower's hidden axis, and its heads."""
