@@ -94,7 +94,7 @@ class PagedAttention(Op):
     out: Buffer
     soft_cap: float | None = None
     sinks: Weight | None = None
-    whole_span: bool = False  # each row sees as far as its span's last
+    whole_span: bool = False  # each row sees as far as its span's last, and back as far as its own window
     chunked: bool = False  # the window does not slide: a row sees back to the last multiple of its length
 
     def count(self, work: Work, program: "Program", load: Load) -> None:

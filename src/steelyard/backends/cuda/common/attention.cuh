@@ -53,7 +53,7 @@ struct Seen {
 DEVICE Seen seen_from(const Attention& attention, int position, int span_last) {
     const int last = attention.whole_span ? span_last : position;
     const int chunk_start = attention.chunked ? position - position % attention.window : 0;
-    return {max(last + 1 - attention.window, chunk_start), last};
+    return {max(position + 1 - attention.window, chunk_start), last};
 }
 
 // The queries that a block takes at a time, all of one span and one KV head. The span's are numbered token by token

@@ -95,7 +95,7 @@ def paged_attention(ctx: Context, op: ops.PagedAttention) -> None:
             bias = np.take_along_axis(padded, distance.clip(0, own.extent)[:, None], 2)
             scores += bias.swapaxes(0, 1).reshape(scores.shape)
         ahead = ctx.rows(op.ahead)[rows] if op.ahead else 0
-        scores[..., (distance < -ahead) | (distance >= window)] = -np.inf
+        scores[..., (distance < -ahead) | (positions[:, None] - seen >= window)] = -np.inf
         if op.chunked:
             scores[..., positions[:, None] // window > seen // window] = -np.inf
         if op.sinks:
