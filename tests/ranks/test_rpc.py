@@ -20,10 +20,11 @@ def sent(annotation, value):
 
 
 def test_every_field_of_a_step_reaches_a_worker():
-    span = Span([7, 8], 40, [3, 1], Carry(0, 4, 2), 1, [5], Slots(0, 1, 2, 1), 1, True, 41, 2)
+    span = Span([7, 8], 40, [3, 1], Carry(0, 4, 2), 1, [5], Slots(0, 1, 2, 1, (2,)), 1, True, 41, 2)
+    span.held_tokens = [Carry(64, 4, 2)]
     span.images = []  # several ranks take none
     params = SamplingParams(0.5, 3, 0.9, 0.1, 1.2, [4], [0.25], {9: -math.inf}, b"\x01\xff\xfe\0", (1 << 64) - 1, 2, 6)
-    step = Step(5, [span], [Output(1, 2, params)], "draft")
+    step = Step(5, [span], [Output(1, 2, params)], "draft", True, 64)
     received = sent(Step, step)
     assert received == step
     assert isinstance(received.spans[0].carry, Carry) and isinstance(received.spans[0].slots, Slots)

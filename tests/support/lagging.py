@@ -11,13 +11,13 @@ class DeviceFault(Exception):
 
 
 class Lagging:
-    overlaps = True
+    overlaps = holds_tokens = True
 
     def __init__(self, backend):
         self.backend = backend
         self.queue = deque()
         # The device's output rows, which outlive their step.
-        self.results = [SampledToken(0, 0, 0)] * backend.program.limits.outputs
+        self.results = [SampledToken(0, 0, 0)] * backend.program.limits.results
         self.lose_a_write = self.fail = False  # each holds for the next step that runs
         self.carried = 0
         self.rows_failed = False  # this and `poisoned` are of the last rows, for a head that runs over them later
@@ -64,6 +64,9 @@ class Lagging:
                 if last.token < 0 or (last.step, last.owner) != (carry.step, carry.owner):
                     poisoned.add(row)
                 span = replace(span, tokens=[max(last.token, 0)], carry=None)
+            if span.held_tokens:
+                self.carried += len(span.held_tokens)
+                span = replace(span, tokens=[span.tokens[0], *map(self._held, span.held_tokens)], held_tokens=())
             spans.append(span)
             row += len(span.tokens)
         for index, sampled in enumerate(self.backend.run(replace(step, spans=spans))):
@@ -72,12 +75,18 @@ class Lagging:
             else:
                 self.results[index] = sampled._replace(token=-1) if step.outputs[index].row in poisoned else sampled
         landed.append(self.results[: len(step.outputs)])
+        for place, sampled in enumerate(landed[0] if step.held_from else (), step.held_from or 0):
+            self.results[place] = sampled
+
+    def _held(self, carry):
+        held = self.results[carry.output]
+        return max(held.token, 0) if (held.step, held.owner) == (carry.step, carry.owner) else 0
 
 
 class Remote(Lagging):
     """A replica's ranks. Each look at it lets time pass, and a step ends after `pace` looks."""
 
-    overlaps = False
+    overlaps = holds_tokens = False
 
     def __init__(self, backend, pace=1):
         super().__init__(backend)

@@ -17,18 +17,22 @@ def assert_drafts_match(model, path, device, monkeypatch, draft="mtp"):
     seen = []
     with steelyard.load(path, device=device, context=128, draft=draft) as engine:
         backend = engine.core.local_backend
-        launch = backend.launch
+        method = "launch" if backend.holds_tokens else "run"
+        start = getattr(backend, method)
 
         def watched(step):
-            wait = launch(step)
+            started = start(step)
             if step.pass_name == DRAFT:
-                (sampled,) = wait()
+                (sampled,) = started() if backend.holds_tokens else started
                 known = list(scheduler_of(engine).running[0].tokens)
-                drafted = seen[-1][1] + [seen[-1][2]] if step.spans[0].start >= len(known) else []
-                seen.append((known, drafted, sampled.token, backend.read(backend.program.trace.ops[-1].logits, 1)))
-            return wait
+                drafted = seen[-1][1] + [seen[-1][2]] if seen and seen[-1][0] == known else []
+                logits = backend.read(backend.program.trace.ops[-1].logits, 1)
+                if backend.holds_tokens:  # a GPU's sampler has added the bias in place
+                    logits[:, list(FEW)] -= list(FEW.values())
+                seen.append((known, drafted, sampled.token, logits))
+            return started
 
-        monkeypatch.setattr(backend, "launch", watched)
+        monkeypatch.setattr(backend, method, watched)
         for prompt, tokens in ((PROMPT[:27], 12), (PROMPT[:40], 5), (PROMPT[:33], 5)):
             reply = engine.generate(prompt, max_tokens=tokens, logit_bias=FEW, temperature=4.0, seed=1)
         totals = engine.core.stats().draft

@@ -40,6 +40,7 @@ class Executor(ABC):
 
     program: Program
     overlaps = False  # a step may be launched, and carry tokens, before the last one's results are read
+    holds_tokens = False  # it takes `Step.held_from`, so that drafts need not pass through the host
     stages = 1  # of its pipeline: so many steps can run at once, if none needs another's tokens
     widens_f16_cache = False  # it keeps an f16 KV cache in BF16 wherever keys or values could overflow
 
@@ -48,8 +49,9 @@ class Executor(ABC):
         """Run a step of one pass. Returns each output's stamped token, or none if the pass does not sample."""
 
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
-        """Start a step, and return what waits for its results. A back end's last until two more are launched.
+        """Start a step, and return what waits for its results.
 
+        A back end's last until two more are launched; or, where it holds tokens, two more than `Limits.draft`.
         Where steps overlap, one without outputs need not be waited for: if it fails, so does the head over its rows.
         """
         results = self.run(step)

@@ -120,7 +120,7 @@ def _permanent(program: Program, registry: KernelRegistry) -> Iterator[tuple[Key
         yield state, Holds.STATE, state.nbytes(program.limits)
     for rope in program.trace.ropes:
         yield rope, Holds.CONSTANTS, F32.nbytes(len(rope.all_frequencies))
-    yield RESULTS, Holds.CARRIED, ctypes.sizeof(ResultEntry) * program.limits.outputs
+    yield RESULTS, Holds.CARRIED, ctypes.sizeof(ResultEntry) * program.limits.results
     yield STEP, Holds.SCRATCH, 4 * StepTable(program).words
 
 

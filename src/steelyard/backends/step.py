@@ -113,6 +113,7 @@ class Span:
     second_type_from: int = 0  # the position from which an encoder's tokens are of the second type; 0 if none is
     adapter: int = 0  # the number of the one that applies to its rows; 0 for the base model
     images: Sequence[ImageTile] = ()  # all those of its sequence, in order
+    held_tokens: Sequence[Carry] = ()  # stand for its draft tokens. They bear the same stamps
 
 
 @dataclass(slots=True)
@@ -134,6 +135,9 @@ class Step:
     pass_name: str = MODEL
     # Its outputs have rising rows, and no later step or pass reads its residual. So other rows may stop early.
     outputs_only: bool = False
+    # Its results are also held as if they were outputs from this one on, which is past any that a step has. Later
+    # steps can carry them from there. Only for a back end that holds tokens, and only within `Limits.results`.
+    held_from: int | None = None
 
     @property
     def rows(self) -> int:

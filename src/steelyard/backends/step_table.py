@@ -85,7 +85,7 @@ class OutputEntry(Struct):
 
 class RowEntry(Struct):
     alignment = 16
-    token: I32  # or -1 - n, for the token of the last step's output n
+    token: I32  # or -1 - n, for the token of the last step's output n, or the one that is held there
     position: I32
     block_table: I32  # its first word
     span: I32
@@ -177,7 +177,7 @@ class StepTable:
             if self._labelled:
                 pages += (bool(span.images), span.adapter)
             block_table = heap + len(pages)
-            carry = span.carry
+            carry = span.held_tokens[0] if span.held_tokens else span.carry
             entries.append(
                 _pack_span(
                     len(rows),
@@ -191,10 +191,11 @@ class StepTable:
                     0,
                 )
             )
-            if carry:
-                rows.append(_pack_row(-1 - carry.output, span.start, block_table, index))
+            if span.carry:
+                rows.append(_pack_row(-1 - span.carry.output, span.start, block_table, index))
             else:
-                rows += map(_pack_row, span.tokens, count(span.start), repeat(block_table), repeat(index))
+                tokens = [span.tokens[0], *(-1 - each.output for each in span.held_tokens)] if carry else span.tokens
+                rows += map(_pack_row, tokens, count(span.start), repeat(block_table), repeat(index))
             pages += span.block_table
             if self._rolls:
                 pages += span.window_table

@@ -160,6 +160,7 @@ class StepLoop:
         try:
             pass_name = MODEL
             if self.speculator:
+                self.speculator.mark_held(batch)
                 pass_name = self.speculator.drafter.follow(batch, crowded=not self.scheduler.may_draft)
             if any(entry.span.carry for request, entry in batch.entries.items() if request.needs_history):
                 self.executor.launch(Step(batch.number, spans, [], pass_name))
@@ -206,6 +207,8 @@ class StepLoop:
         batch = launched.batch
         assert launched.wait
         try:
+            if self.speculator:
+                self.speculator.read_held(batch)
             results = launched.wait()
             if self._pools:
                 read_pooled(self.executor, launched.states, list(batch.entries.values()))

@@ -122,6 +122,7 @@ class SeeingExecutor(Executor):
     def __init__(self, vision: Vision, text: Backend, tower: Backend) -> None:
         self.program = text.program
         self.overlaps = text.overlaps
+        self.holds_tokens = text.holds_tokens
         self.widens_f16_cache = text.widens_f16_cache
         self.tower = TowerRunner(vision, tower)
         self._text = text

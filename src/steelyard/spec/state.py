@@ -40,6 +40,11 @@ class Limits:
         return self.sequences * pages_of_window(window) + pages_for(self.rows)
 
     @property
+    def results(self) -> int:
+        """Number of sampled tokens that a device has room for: a step's, and with a draft as many that are held."""
+        return self.outputs * (2 if self.draft else 1)
+
+    @property
     def snapshots(self) -> int:
         """Least number of slots of fixed state that hold snapshots: one a sequence, and one more to replace them."""
         return self.sequences + 1

@@ -40,20 +40,18 @@ from steelyard.spec.weights import Weight
 
 
 class _Lane:
-    """The pinned memory of one step. There are two, so that one is written while the other's step runs."""
+    """Pinned memory that steps take turns at, so that one's is written or read while another runs."""
 
-    def __init__(self, session: Session, layout: Layout, cleanup: ExitStack) -> None:
-        self.table = cleanup.enter_context(session.pinned(layout.regions[STEP].nbytes)).view(np.int32)
-        self.results = cleanup.enter_context(session.pinned(layout.regions[RESULTS].nbytes))
-        self.table_address = self.table.ctypes.data
-        self.results_address = self.results.ctypes.data
-        self.uploaded = session.event()
-        self.done = session.event()
+    def __init__(self, session: Session, region: Region, cleanup: ExitStack) -> None:
+        self.bytes = cleanup.enter_context(session.pinned(region.nbytes))
+        self.address = self.bytes.ctypes.data
+        self.copied = session.event()
 
 
 class CudaBackend(Backend):
     widens_f16_cache = True
     skips_text_inputs = True
+    holds_tokens = True
     expert_cache: CudaExpertCache | None = None
     _layer_stream: LayerStream | None = None
 
@@ -69,7 +67,10 @@ class CudaBackend(Backend):
         session = Session(self._cleanup, self.gpu, sleeps=bool(self.layout.host_experts))
         self._session = session
         self._base = session.allocate_zeroed(self.layout.nbytes)
-        self._lanes = cycle([_Lane(session, self.layout, self._cleanup) for _ in range(2)])
+        regions = self.layout.regions
+        self._tables = cycle([_Lane(session, regions[STEP], self._cleanup) for _ in range(2)])
+        unread_steps = 2 + program.limits.draft
+        self._results = cycle([_Lane(session, regions[RESULTS], self._cleanup) for _ in range(unread_steps)])
         pinned_base = 0
         if nbytes := self.layout.arenas.get(Space.HOST):
             pinned_base = self._cleanup.enter_context(session.pinned(nbytes)).ctypes.data
@@ -163,16 +164,16 @@ class CudaBackend(Backend):
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
         session = self._session
         regions = self.layout.regions
-        lane = next(self._lanes)
+        table = next(self._tables)
+        results = next(self._results)
         shapes = shapes_of(step, self._sections)
-        outputs = len(step.outputs)
         samples = step.pass_name in self.program.trace.samplers
         session.enter()
-        session.wait_for(lane.uploaded)
+        session.wait_for(table.copied)
         try:
-            words = self._sections.write(step, lane.table)
-            session.upload(self._base + regions[STEP].offset, lane.table_address, WORD * words)
-            session.record(lane.uploaded)
+            words = self._sections.write(step, table.bytes.view(np.int32))
+            session.upload(self._base + regions[STEP].offset, table.address, WORD * words)
+            session.record(table.copied)
             if self.expert_cache:
                 self.expert_cache.begin(step)
             for ops, handover in self._cuts[step.pass_name]:
@@ -181,18 +182,24 @@ class CudaBackend(Backend):
                     self._hand_over(handover, step, shapes)
             if self.expert_cache:
                 self.expert_cache.end(step)
-            if outputs and samples:
-                nbytes = ctypes.sizeof(ResultEntry) * outputs
-                session.download(lane.results_address, self._base + regions[RESULTS].offset, nbytes)
+            if step.outputs and samples:
+                self._copy_results(step, results)
         finally:
-            session.record(lane.done)
+            session.record(results.copied)
 
-        def results() -> list[SampledToken]:
+        def wait() -> list[SampledToken]:
             session.enter()
-            session.wait_for(lane.done)
-            return read_results(step, lane.results) if samples else []
+            session.wait_for(results.copied)
+            return read_results(step, results.bytes) if samples else []
 
-        return results
+        return wait
+
+    def _copy_results(self, step: Step, lane: _Lane) -> None:
+        first = self._base + self.layout.regions[RESULTS].offset
+        size = ctypes.sizeof(ResultEntry)
+        if step.held_from is not None:
+            self._session.copy(first + size * step.held_from, first, size * len(step.outputs))
+        self._session.download(lane.address, first, size * len(step.outputs))
 
     def streams(self, rows: int) -> bool:
         return bool(self._layer_stream and self._layer_stream.takes(rows))

@@ -194,6 +194,9 @@ class Session:
     def download(self, host: int, device: int, nbytes: int) -> None:
         checked(cu.cuMemcpyDtoHAsync(host, device, nbytes, self.stream))
 
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        checked(cu.cuMemcpyDtoDAsync(to, source, nbytes, self.stream))
+
     def wait(self) -> None:
         checked(cu.cuStreamSynchronize(self.stream))
 

@@ -47,6 +47,7 @@ class DistributedExecutor(Executor):
         self.stages = topology.pp
         # Every rank of one stage samples the same tokens, and so can carry them. A pipeline's first stage has none.
         self.overlaps = topology.pp == 1 and all(load.overlaps for load in loads)
+        self.holds_tokens = self.overlaps and all(load.holds_tokens for load in loads)
         self._ranks = topology.ranks_of(replica)  # the last has the logits
         self._steps: list[Call] = []  # that may still be running
         self._tell_step_ended: Callable[[], object] = lambda: None

@@ -55,6 +55,7 @@ class WorkerPlan:
 class WorkerLoad:
     bytes_read: int  # of the weights, padding included
     overlaps: bool  # as its back end does
+    holds_tokens: bool  # likewise
 
 
 class Worker:
@@ -142,7 +143,7 @@ class Worker:
             self.report_progress(nbytes)
 
         self.open(progress, self.stand_in if made_up else None)
-        return WorkerLoad(sum(counts), self.backend.overlaps)
+        return WorkerLoad(sum(counts), self.backend.overlaps, self.backend.holds_tokens)
 
     def open(self, progress: Callable[[int], None] = lambda nbytes: None, stand_in: StandIn | None = None) -> None:
         self._backend = open_backend(self.deployment, self.admission, self.env.rank, progress, stand_in, self._connect)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from steelyard.backends.step import Slots
+from steelyard.backends.step import Carry, Slots
 from steelyard.engine.sampler_state import SamplerState
 from steelyard.scheduler.batch import Batch
 from steelyard.scheduler.request import Request
@@ -15,6 +15,7 @@ from steelyard.spec.program import MODEL
 class DraftToken(NamedTuple):
     token: int
     kind: int  # any small number, such as a class of confidence: the policy learns how often each kind is accepted
+    held: Carry | None = None  # where the device holds it, until `Drafter.read_held` has filled in `token`
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +40,9 @@ class Drafter(ABC):
     @abstractmethod
     def draft(self, proposals: Sequence[Proposal], worth_a_pass: WorthAPass) -> None:
         """Fill in the proposals' draft tokens, asking `worth_a_pass` before each pass that costs anything."""
+
+    def read_held(self) -> None:  # noqa: B027 (most drafters leave none on the device)
+        """Wait for the tokens that the last `draft` left on the device, and put them in their proposals."""
 
     def follow(self, batch: Batch, crowded: bool) -> str:
         """Have the drafter's own cache keep up with a batch. Returns the pass in which the target is to run it.

@@ -1,16 +1,17 @@
 """What drafters with weights share. They run the draft's pass of the target's own program, on the target's pages."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from steelyard.backends.backend import Executor
 from steelyard.backends.step import Output, SampledToken, SamplingParams, Span, Step
 from steelyard.engine.speculation.drafter import Drafter, DraftToken, Proposal
 from steelyard.engine.speculation.gaps import Gaps
-from steelyard.scheduler.batch import Batch
+from steelyard.scheduler.batch import Batch, Entry
 from steelyard.scheduler.stamps import check_stamps
 from steelyard.spec.program import DRAFT, DRAFT_CONTEXT, MODEL
+from steelyard.spec.state import PAGE
 
 _CONFIDENCE_CLASSES = 8
 
@@ -79,8 +80,13 @@ class HiddenStateDrafter(ModelDrafter):
     def __init__(self, executor: Executor, next_stamp: Callable[[], int], gaps: Gaps) -> None:
         super().__init__(executor, next_stamp)
         self._gaps = gaps
+        self._was_crowded = False
 
     def follow(self, batch: Batch, crowded: bool) -> str:
-        for entry in batch.entries.values():
+        entries: Iterable[Entry] = batch.entries.values()
+        if crowded and self._was_crowded:  # a row that follows a skipped one in its page changes nothing
+            entries = [entry for entry in entries if not (entry.span.carry and entry.span.start % PAGE)]
+        for entry in entries:
             self._gaps.record(entry, skipped=crowded)
+        self._was_crowded = crowded
         return MODEL if crowded else DRAFT_CONTEXT

@@ -1,68 +1,85 @@
 """The drafter for a prediction layer or EAGLE-3. `models/drafts/next_token.py` describes their passes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from steelyard.backends.step import Carry, Output, SampledToken, Span, Step
-from steelyard.engine.speculation.drafter import Proposal, WorthAPass
-from steelyard.engine.speculation.model_drafter import HiddenStateDrafter
+from steelyard.backends.step import Carry, Output, SampledToken, Slots, Span, Step
+from steelyard.engine.speculation.drafter import DraftToken, Proposal, WorthAPass
+from steelyard.engine.speculation.model_drafter import HiddenStateDrafter, Work
 from steelyard.scheduler.stamps import check_stamps
 from steelyard.spec.program import DRAFT
 from steelyard.spec.state import pages_for
 
 
-class _Launched(NamedTuple):
-    depth: int  # the number of passes before it
-    step: Step
+class _Unread(NamedTuple):
+    """A pass whose tokens the device holds."""
+
     proposals: Sequence[Proposal]
     wait: Callable[[], list[SampledToken]]
-
-    def carry_of(self, proposal: Proposal) -> Carry:
-        output = self.proposals.index(proposal)
-        return Carry(output, self.step.number, self.step.outputs[output].owner)
 
 
 class NextTokenDrafter(HiddenStateDrafter):
     """Drafts a token in each pass. The target's step overwrites what those passes cache.
 
-    Where steps overlap, a pass takes its token from the one before on the device, which so never waits for the host.
+    On a device that holds tokens, the passes and the step that verifies them run back to back. The host then learns no
+    token, nor its confidence, until that step is launched. So a token's kind is its depth.
     """
 
-    def draft(self, proposals: Sequence[Proposal], worth_a_pass: WorthAPass) -> None:
-        chosen = self._gaps.draftable(proposals)
-        unread = None
-        for depth in range(self._limits.draft):
-            known = depth - bool(unread)
-            going_on = [each for each in chosen if len(each.draft_tokens) == known and depth < each.max_tokens]
-            chosen = worth_a_pass(going_on, 1)
-            if not chosen:
-                break
-            launched = self._launch(chosen, depth, unread)
-            if self._executor.overlaps:
-                self._read(unread)
-                unread = launched
-            else:
-                self._read(launched)
-        self._read(unread)
+    _unread: Sequence[_Unread] = ()  # by depth
 
-    def _launch(self, proposals: Sequence[Proposal], depth: int, unread: _Launched | None) -> _Launched:
+    def draft(self, proposals: Sequence[Proposal], worth_a_pass: WorthAPass) -> None:
+        self._unread = ()
+        stamp = self._next_stamp()  # of all the passes, since a span's held tokens bear one
+        chosen = self._gaps.draftable(proposals)
+        while chosen := worth_a_pass([each for each in chosen if len(each.draft_tokens) < each.max_tokens], 1):
+            chosen = self._launch_pass(chosen, stamp) if self._executor.holds_tokens else self._run_pass(chosen)
+
+    def _span(self, proposal: Proposal, last: DraftToken) -> Span:
+        """The row of a proposal's `last` token, which is its request's until it has one of its own."""
+        request = proposal.request
+        end = len(request.tokens) + len(proposal.draft_tokens)
+        spare = proposal.slots.own
+        slots = Slots(spare, spare) if proposal.draft_tokens else proposal.slots
+        return Span([last.token], end - 1, request.block_table[: pages_for(end)], last.held, slots=slots)
+
+    def _next_pass(self, proposal: Proposal) -> Work:
+        request = proposal.request
+        depth = len(proposal.draft_tokens)
+        last = proposal.draft_tokens[-1] if depth else DraftToken(request.tokens[-1], 0)
+        return Work(self._span(proposal, last), [self._params_at(proposal, len(request.tokens) + depth)])
+
+    def _run_pass(self, proposals: Sequence[Proposal]) -> list[Proposal]:
+        """Returns the proposals that gained a token."""
+        work = list(map(self._next_pass, proposals))
+        passes = zip(proposals, work, self._run(work), strict=True)
+        return [proposal for proposal, each, sampled in passes if self._add_token(proposal, sampled, each.params[0])]
+
+    def _launch_pass(self, proposals: Sequence[Proposal], stamp: int) -> list[Proposal]:
+        """The same without waiting, for as many as the device has room to hold tokens for."""
+        depth = len(self._unread)
+        held_from = self._limits.outputs + sum(len(unread.proposals) for unread in self._unread)
+        proposals = list(proposals[: self._limits.results - held_from])
         spans = []
         outputs = []
         for row, proposal in enumerate(proposals):
-            request = proposal.request
-            end = len(request.tokens) + depth
-            token = proposal.draft_tokens[-1].token if proposal.draft_tokens else request.tokens[-1]
-            carry = unread.carry_of(proposal) if unread else None
-            spans.append(Span([token], end - 1, request.block_table[: pages_for(end)], carry))
-            outputs.append(Output(row, self._next_stamp(), self._params_at(proposal, end)))
-        step = Step(self._next_stamp(), spans, outputs, DRAFT)
-        return _Launched(depth, step, proposals, self._executor.launch(step))
+            span, (params,) = self._next_pass(proposal)
+            owner = proposal.request.owner
+            spans.append(span)
+            outputs.append(Output(row, owner, replace(params, logprobs=None)))
+            proposal.draft_tokens.append(DraftToken(0, depth, Carry(held_from + row, stamp, owner)))
+        if proposals:
+            wait = self._executor.launch(Step(stamp, spans, outputs, DRAFT, held_from=held_from))
+            self._unread = (*self._unread, _Unread(proposals, wait))
+        return proposals
 
-    def _read(self, launched: _Launched | None) -> None:
-        if not launched:
-            return
-        step = launched.step
-        for proposal, output, sampled in zip(launched.proposals, step.outputs, launched.wait(), strict=True):
-            check_stamps(sampled, step.number, output.owner)
-            if len(proposal.draft_tokens) == launched.depth:  # unless an earlier pass gave it no token
-                self._add_token(proposal, sampled, output.params)
+    def read_held(self) -> None:
+        passes = self._unread
+        self._unread = ()
+        for depth, (proposals, wait) in enumerate(passes):
+            for proposal, sampled in zip(proposals, wait(), strict=True):
+                held = proposal.draft_tokens[depth].held
+                assert held
+                check_stamps(sampled, held.step, held.owner)
+                # Where the draft's logits were not finite, the device verifies token 0.
+                proposal.draft_tokens[depth] = DraftToken(max(sampled.token, 0), depth)

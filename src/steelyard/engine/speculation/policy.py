@@ -12,7 +12,8 @@ from steelyard.spec.work import Load
 
 _LONGEST_INTERVAL = 32  # speculative steps between plain ones
 _PRIOR_CHANCE = 0.7  # of a kind of draft token that has not been seen
-_LEAST_ROW_COST = 0.15  # as modelled: more than on a GPU, and less than on a few cores
+_LEAST_ROW_COST = 0.15  # as modelled; on a few cores a row costs more
+_LEAST_GPU_ROW_COST = 0.06  # about that of 4-bit weights, which take the most unpacking
 
 
 class ModelledCosts(NamedTuple):
@@ -22,10 +23,11 @@ class ModelledCosts(NamedTuple):
     draft_pass: float
 
     @classmethod
-    def of(cls, program: Program) -> "ModelledCosts":
+    def of(cls, program: Program, on_gpu: bool) -> "ModelledCosts":
         plain = program.work(Load(1, 1, 0)).read
         second_row = program.work(Load(1, 2, 0)).read / plain - 1  # which reads more experts
-        return cls(max(second_row, _LEAST_ROW_COST), program.work(Load(1, 1, 0), DRAFT).read / plain)
+        least = _LEAST_GPU_ROW_COST if on_gpu else _LEAST_ROW_COST
+        return cls(max(second_row, least), program.work(Load(1, 1, 0), DRAFT).read / plain)
 
 
 class Average:

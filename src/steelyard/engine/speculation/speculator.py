@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from steelyard.backends.backend import Executor
+from steelyard.backends.step import Span
 from steelyard.engine.request_state import RequestState
 from steelyard.engine.speculation.dflash import DFlashDrafter
 from steelyard.engine.speculation.drafter import Drafter, Proposal
@@ -45,6 +46,7 @@ class _Round:
     policy: DraftPolicy
     replies: int = 1
     proposals: list[Proposal] = field(default_factory=list)
+    batch: Batch | None = None  # that verifies it, once that is made
     passes: int = 0
     seconds: float = 0.0
 
@@ -72,7 +74,8 @@ class Speculator:
         self._histories = WeakKeyDictionary[Request, _History]()
         self._round = _Round(self._policy)
         # On a GPU a step's rows can tip a near tie, and a prediction layer must not make a lone reply vary with timing.
-        self._modelled = ModelledCosts.of(executor.program) if isinstance(self.drafter, NextTokenDrafter) else None
+        is_modelled = isinstance(self.drafter, NextTokenDrafter)
+        self._modelled = ModelledCosts.of(executor.program, on_gpu=executor.holds_tokens) if is_modelled else None
 
     def _history(self, request: Request) -> _History:
         if request not in self._histories:
@@ -139,7 +142,28 @@ class Speculator:
         history.rest = 0 if pays or self.verifies_all else min(max(1, 2 * history.rest), self._longest_rest)
         proposal.request.drafts_from = len(proposal.request.tokens) + 1 + history.rest
 
+    def mark_held(self, batch: Batch) -> None:
+        """Have a batch's spans carry those of their draft tokens that are still on the device."""
+        self._round.batch = self._round.batch or batch
+        for proposal, span in self._verifying(batch):
+            span.held_tokens = [each.held for each in proposal.draft_tokens[: span.num_draft_tokens] if each.held]
+
+    def _verifying(self, batch: Batch) -> Iterator[tuple[Proposal, Span]]:
+        for proposal in self._round.proposals:
+            entry = batch.entries.get(proposal.request)
+            if entry and entry.span.num_draft_tokens:
+                yield proposal, entry.span
+
     # After a step
+
+    def read_held(self, batch: Batch) -> None:
+        """Put in a launched batch's spans the draft tokens that the device has been holding."""
+        if not self._round.proposals or self._round.batch is not batch:
+            return
+        self.drafter.read_held()
+        for proposal, span in self._verifying(batch):
+            if span.held_tokens:
+                span.tokens = [span.tokens[0], *(each.token for each in proposal.draft_tokens[: span.num_draft_tokens])]
 
     def count(self, state: RequestState, proposed: int, accepted: int) -> None:
         """Add a verified request's draft tokens to its tally, before the commit lets its caller read that."""
