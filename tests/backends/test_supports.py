@@ -65,6 +65,8 @@ def examples():
     recent = ops.recent_states("recent", x.axis)
     recorded += [ops.KeepRecent(recent, x), ops.RecallPrevious(recent, None, x)]
     recorded.append(ops.ScatterLogits(x, Weight("offsets", (x.axis,)), captured))
+    recorded += [ops.MaskClusters(x, factor, 1, x), ops.SelectPath(x, factor, factor, 1, x)]
+    recorded.append(ops.ConvolveBlock(x, factor, x, 0, False, x))
     recorded += [ops.PlaceImageRows(x, x, 0, x), ops.AddTableRows(x, factor, x)]
     recorded.append(ops.Calibrate(x=x, bias=factor, scale=factor, limits=(factor, factor), out=x))
     found = defaultdict(dict)

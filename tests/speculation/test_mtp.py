@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import re
+import shutil
 
 import pytest
 import torch
@@ -18,8 +20,8 @@ from steelyard.planner.options import Options
 from steelyard.planner.planner import plan_deployment
 from steelyard.planner.serving import serving_options
 from steelyard.spec import ops
-from steelyard.spec.program import Offload
-from support import converter, mtp
+from steelyard.spec.program import DRAFT, Offload
+from support import command, converter, mtp, stream_mtp
 from support.headers import edit_config, edit_tensors, hollow, needs_shared
 from support.inside import make_lag
 from support.next_token import FEW, PROMPT, assert_drafts_match
@@ -50,10 +52,21 @@ def test_so_are_the_references(models, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("insisting", "biased_drafts")
 def test_so_are_those_of_a_gguf(models, monkeypatch):
+    """With the layer in the model's file, or in one of its own."""
     made = [models(family) for family in ("qwen3_5_moe_text", "glm4_moe", "glm4_moe_lite", "nemotron_h")]
-    converter.convert([folder for _, folder in made])
+    streams = stream_mtp.FlashNext()
+    made.append((streams, streams.save(made[0][1].with_name("streams"))))
+    # So that the converter reads the released names of layers, which `transformers` would change.
+    edit_config(made[-1][1], model_type="unknown", layer_types=["linear_attention"] * 3 + ["full_attention"])
+    apart = [shutil.copytree(folder, folder.with_name("its-mtp")) for _, folder in made[:2]]
+    converter.convert([*(folder for _, folder in made), *apart])
     for model, folder in made:
         assert_drafts_match(model, folder.with_suffix(".gguf"), "cpu", monkeypatch)
+    qwen, glm = (folder.with_suffix(".gguf") for folder in apart)
+    assert_drafts_match(made[0][0], made[0][1].with_suffix(".gguf"), "cpu", monkeypatch, qwen)
+    assert_drafts_match(*made[1], "cpu", monkeypatch, glm)
+    assert "for another target" in steelyard.plan(made[3][1], device="cpu", draft=qwen).reasons[0]
+    assert steelyard.plan(made[1][1], device="cpu", draft="auto").draft == str(glm)
 
 
 @pytest.mark.usefixtures("insisting", "biased_drafts")
@@ -72,6 +85,28 @@ def test_replies_are_the_plain_ones(models, overlapped, monkeypatch):
     assert replies == expected
     assert replies[1].draft.accepted == alone.draft.accepted > 10
     assert not device or device.carried > 40
+
+
+@pytest.mark.usefixtures("insisting", "biased_drafts")
+def test_a_round_is_launched_whole_before_the_host_waits_and_no_token_runs_twice(models, fast_device, monkeypatch):
+    _, path = models("qwen3_5_text")
+    events = []
+    starts = []
+    with steelyard.load(path, device=fast_device, context=128, draft="mtp", threads=1) as engine:
+        device = engine.core.local_backend if fast_device == "cuda" else make_lag(engine)
+        launch = device.launch
+
+        def watched(step):
+            events.append("d" if step.pass_name == DRAFT else "V")
+            starts.extend(span.start for span in step.spans if step.pass_name != DRAFT)
+            wait = launch(step)
+            return lambda: events.append(".") or wait()
+
+        monkeypatch.setattr(device, "launch", watched)
+        reply = engine.generate(PROMPT[:9], max_tokens=70, logit_bias=FEW, temperature=4.0, seed=2)
+    assert re.fullmatch(r"V\.(dddV\.{4})+(d{,2}V\.+)*", "".join(events))
+    gains = [after - before for before, after in itertools.pairwise(starts[1:])]
+    assert set(gains) == {1, 2, 3, 4} and len(starts) == 70 - reply.draft.accepted
 
 
 def test_a_lone_replys_steps_do_not_depend_on_the_clock_or_on_earlier_replies(models, biased_drafts, monkeypatch):
@@ -125,30 +160,40 @@ def trained():
     return model.requires_grad_(False)
 
 
+@pytest.fixture(scope="module")
+def trained_path(tmp_path_factory):
+    return trained().save(tmp_path_factory.mktemp("trained") / "model")
+
+
+def acceptance(path, device):
+    texts = [sentence(first, 1, 13) for first in range(LETTERS)]
+    with steelyard.load(path, device=device, context=32, batch=8, draft="mtp", threads=1) as engine:
+        replies = engine.generate([text[:3] for text in texts], max_tokens=10)
+        totals = engine.core.stats().draft
+    assert [reply.token_ids for reply in replies] == [text[3:] for text in texts]
+    return totals.accepted / totals.proposed
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("insisting")
-def test_a_trained_layer_is_accepted_unless_it_is_miswired(tmp_path, monkeypatch):
-    path = trained().save(tmp_path / "model")
-    texts = [sentence(first, 1, 13) for first in range(LETTERS)]
+def test_a_trained_layer_is_accepted(trained_path, device):
+    assert acceptance(trained_path, device) > 0.8
 
-    def acceptance(device="cpu"):
-        with steelyard.load(path, device=device, context=32, batch=8, draft="mtp", threads=1) as engine:
-            replies = engine.generate([text[:3] for text in texts], max_tokens=10)
-            totals = engine.core.stats().draft
-        assert [reply.token_ids for reply in replies] == [text[3:] for text in texts]
-        return totals.accepted / totals.proposed
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("insisting")
+def test_a_miswired_one_is_not(trained_path, tmp_path, monkeypatch):
     def swap_inputs(tensors):
         tensors["mtp.fc.weight"] = tensors["mtp.fc.weight"].roll(64, 1)
 
     def one_position_early(ctx, cache, span, positions, read_cache=Context.read_cache):
         return read_cache(ctx, cache, span, _places(cache, span.start - 2) if cache.planes == 1 else positions)
 
-    assert acceptance() > 0.8 and acceptance("reference") > 0.8
     monkeypatch.setattr(Context, "read_cache", one_position_early)
-    assert acceptance("reference") < 0.3
-    edit_tensors(path, swap_inputs)
-    assert acceptance() < 0.3
+    assert acceptance(trained_path, "reference") < 0.3
+    swapped = shutil.copytree(trained_path, tmp_path / "swapped")
+    edit_tensors(swapped, swap_inputs)
+    assert acceptance(swapped, "cpu") < 0.3
 
 
 def test_it_is_the_default_unless_the_plan_would_lose_by_it(models, monkeypatch):
@@ -194,6 +239,14 @@ def test_a_model_that_is_split_drafts_as_a_whole_one_does(models, layout):
     assert replies[0] == replies[1] and replies[0].draft.accepted == replies[1].draft.accepted > 0
 
 
+@pytest.mark.slow
+@pytest.mark.alone
+def test_the_audit_is_clean(models, fast_device):
+    arguments = "--device", fast_device, "--context", 256, "--batch", 3, "--json"
+    report = command.steelyard("audit", models("qwen3_5_text")[1], *arguments).json
+    assert report["ok"] and "drafted blocks" in report["exercised"]
+
+
 def test_a_checkpoint_without_one_or_with_part_of_one_is_refused(models, tiny_folder, tmp_path):
     assert "stores no prediction layer" in steelyard.plan(tiny_folder, device="cpu", draft="mtp").reasons[0]
     path = models("glm4_moe")[0].save(tmp_path / "model")
@@ -203,6 +256,7 @@ def test_a_checkpoint_without_one_or_with_part_of_one_is_refused(models, tiny_fo
 
 
 @needs_shared
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "source",
     slow_unless(
@@ -210,15 +264,21 @@ def test_a_checkpoint_without_one_or_with_part_of_one_is_refused(models, tiny_fo
         [
             *(f"safetensors/Qwen--{name}" for name in ("Qwen3.8-27B", "Qwen3.5-35B-A3B")),
             *(f"safetensors/deepseek-ai--DeepSeek-{name}" for name in ("V3", "V3.2")),
+            "safetensors/deepseek-ai--DeepSeek-V4-Flash",
             "safetensors/zai-org--GLM-4.5-Air",
-            "newer/zai-org--GLM-5.3",
+            *(f"newer/{name}" for name in ("zai-org--GLM-5.3", "zai-org--GLM-5.3-Flash", "Qwen--Qwen3.8-Flash-Next")),
         ],
     ),
 )
 def test_a_released_layer_is_planned_to_the_byte(source, tmp_path):
     path, _ = hollow(source, tmp_path)
     checkpoint = locate(path)
-    left_out = ("visual", "embed_tokens", "shared_head.head")  # the layer's tables are copies of the model's
+    left_out = (
+        "visual",
+        "ngram_heads",
+        "embed_tokens",
+        "shared_head.head",
+    )  # the layer's tables are copies of the model's
     names = [name for name in join(checkpoint)[0].unused if not any(word in name for word in left_out)]
     plan = steelyard.plan(path, device="cpu", memory="2TB", context=4096, draft="mtp")
     assert plan.admitted, plan.reasons

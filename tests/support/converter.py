@@ -32,6 +32,7 @@ for folder in sys.argv[1:]:
         tokenizer.write_text(json.dumps({"model": {"vocab": [0] * vocabulary}, "added_tokens": []}))
         sys.argv[1:] = [str(copy), "--outtype", "f32", "--outfile", folder + ".gguf"]
         sys.argv += ["--no-nextn"] * ("linear_num_key_heads" in config and "mtp_num_hidden_layers" not in config)
+        sys.argv += ["--mtp"] * folder.endswith("mtp")
         converter.main()
 """
 
@@ -82,7 +83,7 @@ def source():
 
 
 def convert(folders):
-    """Each folder gets a float32 GGUF beside it."""
+    """Each folder gets a float32 GGUF beside it: of its prediction layer alone, if its name ends in `mtp`."""
     if folders:
         _run(_CONVERT_EACH, folders)
 

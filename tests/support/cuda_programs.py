@@ -83,6 +83,9 @@ def _record_small_ops(rig):
     offsets = rig.vector(32)
     rig.formats[offsets] = DTYPES["I64"]
     rec.add(ops.ScatterLogits(pooled, offsets, Buffer("all", x.axis, Rows.OUTPUT)))
+    rec.add(ops.MaskClusters(pooled, offsets, 2, pooled))
+    rec.add(ops.SelectPath(pooled, rig.vector(32), rig.vector(32), 2, pooled))
+    rec.add(ops.ConvolveBlock(x, rig.weight([2, 2, 32], "F32", np.zeros(512, np.uint8)), x, 0, False, x))
 
 
 def _record_entries(rig):

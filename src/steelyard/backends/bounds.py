@@ -172,6 +172,9 @@ class ActivationBounds:
                 taps = op.convolution.kernel_size * self._peak(op.convolution.taps)
                 summed = taps * sum(bound[x] for x in op.inputs) + self._peak(op.convolution.bias)
                 bound |= dict.fromkeys(op.outs, _activated(op.convolution.activation, summed))
+            case ops.ConvolveBlock():
+                summed = op.kernel_size * (self._peak(op.taps) + bound[op.token_taps]) * bound[op.x]
+                bound[op.out] = summed + (bound[op.out] if op.add else 0)
             case ops.GatedDeltaRule():
                 # A token adds at most v^2 to the squared length of a value channel's state, and an update is v
                 # less that state's product with a unit key.

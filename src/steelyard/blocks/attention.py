@@ -60,6 +60,7 @@ class Attention:
     output_gate: OutputGate | None = None
     value_scale: float = 1.0
     indexer: RunIndexer | None = None
+    query_offset: int = 0  # see RopeQueries
 
     @classmethod
     def named(
@@ -106,7 +107,7 @@ class Attention:
         if kv:
             self._rope_and_cache(rec, q, kv[0], kv[-1])
         else:
-            rec.add(ops.RopeQueries(self.q_norm, self.rope, q))
+            rec.add(ops.RopeQueries(self.q_norm, self.rope, q, offset=self.query_offset))
         if self.query_scale:
             rec.add(ops.ScaleQueries(self.query_scale, q))
         attended = self._attend(rec, x, q)

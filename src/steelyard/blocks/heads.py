@@ -39,8 +39,12 @@ class LmHead:
             rec.add(Elementwise(scale=self.logit_scale, x=logits, out=logits))
         if self.soft_cap:
             rec.add(SoftCap(self.soft_cap, logits))
+        self.adjust(rec, x, logits)
         rec.sample(logits)
         return {"logits": logits, "residual": residual}
+
+    def adjust(self, rec: Recorder, x: Buffer, logits: Buffer) -> None:
+        """A draft's head may change the logits of x here, before they are sampled."""
 
 
 @dataclass(frozen=True)

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from steelyard.blocks.decoder import Decoder
 from steelyard.checkpoint.expected import Matcher
-from steelyard.checkpoint.join import Model, join, join_unused, listed
+from steelyard.checkpoint.join import Model, join, join_unused, listed, unjoined
 from steelyard.checkpoint.retrieval import require_task
 from steelyard.checkpoint.stored import Checkpoint
 from steelyard.checkpoint.vocabulary import difference, tokens_of
 from steelyard.errors import Refused
 from steelyard.models import describe_prediction_layer
 from steelyard.models.config import Config
-from steelyard.models.drafts import DraftDescription, dflash, eagle3
+from steelyard.models.drafts import DraftDescription, assistant, dflash, eagle3, refuse_other_targets
 from steelyard.models.drafts.small_model import SmallModel
 from steelyard.spec.formats import BF16
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.weights import Weight
 
-__all__ = ["DraftDescription", "JoinedDraft", "is_block_draft", "join_draft", "join_prediction_layer", "needs_target"]
+__all__ = ["DraftDescription", "JoinedDraft", "join_draft", "join_prediction_layer", "names_its_target", "needs_target"]
 
 
 class JoinedDraft(NamedTuple):
@@ -27,17 +28,22 @@ class JoinedDraft(NamedTuple):
 
 def needs_target(checkpoint: Checkpoint) -> bool:
     """Whether a checkpoint is a draft that borrows its target's weights, and so is no model by itself."""
-    return is_block_draft(checkpoint) or eagle3.recognises(Config(checkpoint.settings, checkpoint.origin))
+    return names_its_target(checkpoint) or eagle3.recognises(Config(checkpoint.settings, checkpoint.origin))
 
 
-def is_block_draft(checkpoint: Checkpoint) -> bool:
-    return not checkpoint.gguf and dflash.recognises(Config(checkpoint.settings, checkpoint.origin))
+def names_its_target(checkpoint: Checkpoint) -> bool:
+    """Whether it is a draft whose config says enough of its target to be matched with one."""
+    if checkpoint.gguf:  # that holds only a prediction layer
+        names = checkpoint.names
+        return any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names)
+    config = Config(checkpoint.settings, checkpoint.origin)
+    return dflash.recognises(config) or assistant.recognises(config)
 
 
 def join_draft(checkpoint: Checkpoint, target: Model, target_tokens: dict[int, str]) -> JoinedDraft:
     """Raises `Refused` for a draft that is not whole, or is not for this target."""
     if needs_target(checkpoint):
-        return _join_with_target(checkpoint, target)
+        return (_join_lone_layer if checkpoint.gguf else _join_with_target)(checkpoint, target)
     return _join_small_model(checkpoint, target_tokens)
 
 
@@ -57,7 +63,8 @@ def _join_small_model(checkpoint: Checkpoint, target_tokens: dict[int, str]) -> 
 def _join_with_target(checkpoint: Checkpoint, target: Model) -> JoinedDraft:
     """The checkpoint must hold exactly the weights that the draft's passes add to the target's."""
     config = Config(checkpoint.settings, checkpoint.origin, names=checkpoint.names)
-    description = (dflash.describe if is_block_draft(checkpoint) else eagle3.describe)(config, target.decoder)
+    kind = next(kind for kind in (dflash, assistant, eagle3) if kind.recognises(config))
+    description = kind.describe(config, target.decoder)
     matcher = Matcher(checkpoint)
     weights = _own_weights(description, target)
     formats = {weight: matcher.plain(weight, weight.name) or weight.usual_format or BF16 for weight in weights}
@@ -67,18 +74,35 @@ def _join_with_target(checkpoint: Checkpoint, target: Model) -> JoinedDraft:
     return JoinedDraft(model, description)
 
 
-def join_prediction_layer(target: Model) -> JoinedDraft | None:
-    """None where the target stores no prediction layer that its family can use. Raises `Refused` for half of one."""
-    layer = describe_prediction_layer(target.config)
+def _join_lone_layer(checkpoint: Checkpoint, target: Model) -> JoinedDraft:
+    """A GGUF that holds a prediction layer apart from its model, whose config it repeats."""
+    holder = unjoined(checkpoint)
+    refuse_other_targets(holder.config, target.decoder, "hidden_size", "vocab_size")
+    if _outline(holder.decoder) != _outline(target.decoder):
+        raise Refused(f"{checkpoint.name} is for another target: its model has other layers")
+    if joined := join_prediction_layer(target, holder):
+        return joined
+    raise Refused(f"{checkpoint.name} stores no prediction layer that Steelyard can use")
+
+
+def _outline(decoder: Decoder) -> tuple[int, list[type]]:
+    """A model's depth, and the kinds of block that make its last hidden state."""
+    return len(decoder.layers), list(map(type, decoder.layers[-1]))
+
+
+def join_prediction_layer(target: Model, holder: Model | None = None) -> JoinedDraft | None:
+    """None where the target, or `holder` for it, stores no layer that can be used. Raises `Refused` for half of one."""
+    holder = holder or target
+    layer = describe_prediction_layer(holder.config)
     if not layer:
         return None
-    matcher, found = join_unused(target, _own_weights(layer, target))
-    if len(matcher.unclaimed) == len(target.checkpoint.names):
+    matcher, found = join_unused(holder, _own_weights(layer, target))
+    if len(matcher.unclaimed) == len(holder.checkpoint.names):
         return None
     _refuse_unless_whole(matcher)
     formats = {weight: format or BF16 for weight, format in found.items()}
     decoder = layer.decoder(target.decoder)
-    return JoinedDraft(Model(target.checkpoint, target.config, decoder, formats, matcher.stored, None), layer)
+    return JoinedDraft(Model(holder.checkpoint, holder.config, decoder, formats, matcher.stored, None), layer)
 
 
 def _own_weights(description: DraftDescription, target: Model) -> list[Weight]:

@@ -138,6 +138,12 @@ def join(checkpoint: Checkpoint, *, compare_all: bool = False) -> tuple[Check, M
     return check, Model(checkpoint, config, decoder, formats, matcher.stored, spare, recipe, matcher.divisors)
 
 
+def unjoined(checkpoint: Checkpoint) -> Model:
+    """The model that a checkpoint describes, with none of its weights."""
+    decoder, config, _ = _describe(checkpoint)
+    return Model(checkpoint, config, decoder, {}, {}, None)
+
+
 def join_unused(model: Model, weights: Sequence[Weight]) -> tuple[Matcher, dict[Weight, Format | None]]:
     """Match more weights with tensors that the model left unused.
 

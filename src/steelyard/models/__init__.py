@@ -8,7 +8,7 @@ from importlib import import_module
 from steelyard.blocks.decoder import Decoder
 from steelyard.errors import Refused
 from steelyard.models.config import Config
-from steelyard.models.drafts.mtp import PredictionLayer
+from steelyard.models.drafts import BorrowingDraft
 from steelyard.models.family import Family
 from steelyard.models.gguf import Gguf
 
@@ -68,7 +68,7 @@ def family_of(config: Config) -> Family:
     return _find(config, "model_type", lambda family: (family.model_type,))
 
 
-def describe_prediction_layer(config: Config) -> PredictionLayer | None:
+def describe_prediction_layer(config: Config) -> BorrowingDraft | None:
     """The layer with which a described model could draft for itself, if its family has one."""
     family = family_of(config)
     return family.prediction_layer(config) if family.prediction_layer else None

@@ -6,15 +6,16 @@ from steelyard.blocks.decoder import Block, Decoder
 from steelyard.blocks.experts import Experts
 from steelyard.blocks.hyper_connections import Merge
 from steelyard.models.config import Config
+from steelyard.models.drafts.stream_mtp import StreamPredictionLayer, projections
 from steelyard.models.family import Family
 from steelyard.models.gguf.deepseek import DEEPSEEK4
-from steelyard.models.parts.compressed import CompressedParts, attention_kinds
+from steelyard.models.parts.compressed import SLIDING, CompressedParts, attention_kinds
 from steelyard.models.parts.deepseek_v4_names import RELEASED, SAVED
 from steelyard.models.parts.dense import Parts, layer_kinds
 from steelyard.models.parts.sparse import MAX_EXPERTS, routed_experts, router_scores
-from steelyard.models.parts.streams import hyper_connected, mixer
+from steelyard.models.parts.streams import connected, hyper_connected, mixer, stream_axis
 from steelyard.spec.formats import DTYPES, F32
-from steelyard.spec.ops import Router
+from steelyard.spec.ops import Router, recent_states
 from steelyard.spec.weights import Axis, Weight
 
 DEFAULTS = {
@@ -89,4 +90,23 @@ def describe(config: Config) -> Decoder:
     return replace(decoder, ignored=(*decoder.ignored, r"(^|\.)mtp\."), spellings=(RELEASED, SAVED))
 
 
-DEEPSEEK_V4 = Family("deepseek_v4", describe, DEFAULTS, DEEPSEEK4)
+def prediction_layer(config: Config) -> StreamPredictionLayer:
+    """Its attention has only a window."""
+    parts = CompressedParts(config)
+    name = parts.layer_after_last if config.from_gguf else "mtp.0"
+    attention = parts.compressed_attention(name, SLIDING)
+    attention = replace(attention, window=replace(attention.window, may_roll=False))
+    streams = stream_axis(parts)
+    return StreamPredictionLayer(
+        embedding_norm=parts.norm(f"{name}.enorm"),
+        hidden_norm=parts.norm(f"{name}.hnorm"),
+        recent=recent_states(name, streams),
+        streams=streams,
+        projections=projections(parts, name, f"{name}.e_proj", f"{name}.h_proj"),
+        blocks=connected(parts, name, attention, experts(parts, name, by_token=False)),
+        merge=Merge(mixer(parts, "model.hc_head.hc_" if config.from_gguf else f"{name}.hc_head_", writes=False)),
+        norm=parts.norm(f"{name}.shared_head.norm" if config.from_gguf else f"{name}.norm"),
+    )
+
+
+DEEPSEEK_V4 = Family("deepseek_v4", describe, DEFAULTS, DEEPSEEK4, prediction_layer=prediction_layer)

@@ -6,7 +6,7 @@ from typing import Any
 
 from steelyard.blocks.decoder import Decoder
 from steelyard.models.config import Config
-from steelyard.models.drafts.mtp import PredictionLayer
+from steelyard.models.drafts import BorrowingDraft
 from steelyard.models.gguf import Gguf
 
 
@@ -21,7 +21,7 @@ class Family:
     also: tuple[str, ...] = ()  # other model types with the same code
     wrapped_in: tuple[str, ...] = ()  # multimodal model types that have it as their text model
     gguf_as: str | None = None  # the family whose GGUF architecture this one is written under
-    prediction_layer: Callable[[Config], PredictionLayer] | None = None  # the first, which a checkpoint may store
+    prediction_layer: Callable[[Config], BorrowingDraft] | None = None  # the first, which a checkpoint may store
     is_encoder: bool = False  # it embeds or reranks, and has no logits
     per_layer_config: bool = False  # `describe` reads that key
     attention_chunk_size: bool = False  # and that one

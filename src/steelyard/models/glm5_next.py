@@ -6,6 +6,7 @@ from steelyard.blocks.decoder import Block, Decoder
 from steelyard.blocks.hyper_connections import Average
 from steelyard.models import glm_moe_dsa
 from steelyard.models.config import Config
+from steelyard.models.drafts.mtp import PredictionLayer
 from steelyard.models.family import Family
 from steelyard.models.gguf.deepseek import GLM5_NEXT as GGUF
 from steelyard.models.parts.dense import layer_kinds
@@ -39,12 +40,16 @@ _RELEASED = ((r"\.(attn|ffn)_hc\.", r".hc_\1_"),)
 _SAVED = ((r"\.(f_[ab]_proj|dt_bias|A_log)", r".forget_gate.\1"),)
 
 
+def _parts(config: Config) -> LatentParts:
+    eps = config.number("rms_norm_eps")
+    return LatentParts(config, expert_count_aliases=("num_local_experts",), inner_eps=eps, has_rope=False)
+
+
 def describe(config: Config) -> Decoder:
     config = with_linear_keys(config)
     config.require("qk_rope_head_dim", 0, "this family has no RoPE")
     config.require("mhc", True, "this family always has hyper-connections")
-    eps = config.number("rms_norm_eps")
-    parts = LatentParts(config, expert_count_aliases=("num_local_experts",), inner_eps=eps, has_rope=False)
+    parts = _parts(config)
     kinds = layer_kinds(
         config, "layer_types", (RECURRENT, _INDEXED, ATTENTION), lambda i: _INDEXED if i % 4 == 3 else RECURRENT
     )
@@ -62,4 +67,20 @@ def describe(config: Config) -> Decoder:
     return replace(decoder, ignored=(*decoder.ignored, r"layers\.45\."), spellings=(_RELEASED, _SAVED))
 
 
-GLM5_NEXT = Family("glm5_next_text", describe, DEFAULTS, GGUF, wrapped_in=("glm5_next",), example={"index_kpool": 4})
+def prediction_layer(config: Config) -> PredictionLayer:
+    """It has one residual stream, and takes the mean of the model's."""
+    parts = _parts(config)
+    name = parts.layer_after_last
+    attention = indexed_attention(parts, name, own_indexer=True)
+    return PredictionLayer.in_layer(parts, name, attention, feed_forward(parts, name, dense=False))
+
+
+GLM5_NEXT = Family(
+    "glm5_next_text",
+    describe,
+    DEFAULTS,
+    GGUF,
+    wrapped_in=("glm5_next",),
+    example={"index_kpool": 4},
+    prediction_layer=prediction_layer,
+)

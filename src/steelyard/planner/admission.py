@@ -62,8 +62,10 @@ def obstacles_to_planning(deployment: Deployment, topology: Topology) -> list[Ob
     obstacles += [Obstacle("device", message) for message in deployment.device.obstacles]
     obstacles += [Obstacle("draft", line) for line in (deployment.draft_refused or "").splitlines()]
     obstacles += [Obstacle("adapter", line) for line in (deployment.adapter_refused or "").splitlines()]
-    draft = deployment.draft
-    if draft and draft.description and draft.description.reads_target and topology.pp > 1:
+    draft = deployment.draft.description if deployment.draft else None
+    if draft and draft.reads_kv_cache and topology.tp * topology.pp > 1:
+        obstacles.append(Obstacle("draft", "this draft reads the model's whole KV cache, which --tp and --pp divide"))
+    elif draft and draft.reads_target and topology.pp > 1:
         message = "this draft reads what several layers read or write, which --pp would part; use --tp instead"
         obstacles.append(Obstacle("draft", message))
     if deployment.model and deployment.model.recipe and topology.ranks > 1:

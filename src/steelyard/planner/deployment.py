@@ -195,6 +195,10 @@ def _read(name: str | os.PathLike[str], options: Options, device: Device) -> Dep
         checkpoint = with_yarn(checkpoint, options.yarn, options.yarn_context)
     check, model = join(checkpoint)
     if model is None:
+        from steelyard.checkpoint.draft import needs_target  # which a whole model need not wait for
+
+        if needs_target(checkpoint):
+            check = replace(check, reasons=[f"{checkpoint.name} is a draft, not a model; give it to --draft"])
         return Deployment(checkpoint.name, check, None, device)
 
     if model.recipe and options.device.lower() == "auto":

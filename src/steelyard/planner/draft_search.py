@@ -9,7 +9,7 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from steelyard.checkpoint.draft import is_block_draft, needs_target
+from steelyard.checkpoint.draft import names_its_target, needs_target
 from steelyard.checkpoint.join import Model
 from steelyard.checkpoint.locate import locate
 from steelyard.checkpoint.vocabulary import tokens_of
@@ -37,7 +37,7 @@ def _stored_bytes(path: Path) -> int:
 
 
 def search(target: Model, as_if: str | None) -> Draft:
-    """A block draft, else the target's prediction layer, else the smallest model with its tokens, else the look-up."""
+    """A draft made for the target, else its prediction layer, else the smallest model with its tokens, else `ngram`."""
     most = sum(format.weight_bytes(weight) for weight, format in target.formats.items()) // _SMALLER
     tokens = tokens_of(target.checkpoint)
     sizes = {}
@@ -48,11 +48,11 @@ def search(target: Model, as_if: str | None) -> Draft:
     for path in sorted((path for path in sizes if sizes[path]), key=sizes.__getitem__):
         with suppress(Refused):
             wanted = not found and sizes[path] <= most and bool(tokens)
-            if not (wanted or path.is_dir()):
+            if not (wanted or path.is_dir() or "mtp" in path.name.lower()):
                 continue
             checkpoint = locate(path)
-            if is_block_draft(checkpoint):
-                why = "it is a block draft for this model's width, depth and vocabulary"
+            if names_its_target(checkpoint):
+                why = "it was made for a model of this one's shape"
                 return replace(draft_from(checkpoint, target, tokens), chosen=why)
             if wanted and not needs_target(checkpoint) and tokens_of(checkpoint):
                 why = "it is the smallest model here with the same tokens"
@@ -60,5 +60,5 @@ def search(target: Model, as_if: str | None) -> Draft:
     with suppress(Refused):
         if own := own_draft(target, as_if):
             return replace(own, chosen="it is the model's own prediction layer")
-    why = "no block draft, and no model of a quarter the size with the same tokens, is beside it or in the hub's cache"
+    why = "no draft for it, and no model of a quarter the size with its tokens, is beside it or in the hub's cache"
     return found or Draft(chosen=why)

@@ -18,7 +18,7 @@ class DraftRoom(NamedTuple):
 
     request: Request
     max_tokens: int
-    slots: Slots  # from the request's recurrent state into a spare slot, for a draft model that is recurrent too
+    slots: Slots  # from the request's recurrent state into a spare slot, for a draft that has such state too
 
 
 @dataclass(slots=True)

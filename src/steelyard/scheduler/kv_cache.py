@@ -20,8 +20,9 @@ class KVCache:
     def __init__(self, limits: Limits, windows: Sequence[int], recurrent: bool, counts: Counts) -> None:
         self.pool = PagePool(limits.pages)
         self._states = RecurrentStateManager(limits) if recurrent else None
+        self._windows = [SlidingWindowManager(limits, window) for window in windows]
         self.managers: list[CacheManager] = [self._states] if self._states else []
-        self.managers += (SlidingWindowManager(limits, window) for window in windows)
+        self.managers += self._windows
         self._checkpoints = Checkpoints(self.managers, limits.sequences)
         self._counts = counts
 
@@ -101,6 +102,11 @@ class KVCache:
 
     def draft_slots(self, request: Request) -> Slots:
         return self._states.draft_slots(request) if self._states else Slots()
+
+    def show_windows(self, request: Request, span: Span) -> None:
+        """Write into a draft's span, which stands at the request's last computed position, the window that it sees."""
+        for manager in self._windows:
+            manager.show(request, span)
 
     def commit(self, request: Request, span: Span, end: int) -> None:
         """Advance a request over a span's rows before `end`, and publish the pages that they filled."""

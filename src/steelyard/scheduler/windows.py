@@ -25,6 +25,7 @@ class SlidingWindowManager:
     def __init__(self, limits: Limits, window: int) -> None:
         self.pool = PagePool(limits.window_pages(window))
         self._window = window
+        self._lag = int(limits.draft > 0)  # a draft may look out from the last position that was computed
         self._guaranteed = pages_of_window(window)
         self._shared = self.pool.capacity - limits.sequences * self._guaranteed
         self._held: dict[Request, _Held] = {}
@@ -62,6 +63,12 @@ class SlidingWindowManager:
         held = self._held.setdefault(request, _Held(self._first_seen(span.start)))
         needed = pages_for(span.start + len(span.tokens)) - held.first
         held.pages += [self.pool.take() for _ in range(needed - len(held.pages))]
+        self.show(request, span)
+
+    def show(self, request: Request, span: Span) -> None:
+        """Write into a span the pages that its rows see."""
+        held = self._held[request]
+        needed = pages_for(span.start + len(span.tokens)) - held.first
         span.first_window_page = self._first_seen(span.start)
         span.window_table = held.pages[span.first_window_page - held.first : needed]
 
@@ -69,7 +76,7 @@ class SlidingWindowManager:
         held = self._held[request]
         for index in range(span.start // PAGE, end // PAGE):
             self.pool.publish(held.pages[index - held.first], request.digest(index))
-        passed = self._first_seen(end) - held.first
+        passed = self._first_seen(end - self._lag) - held.first
         self.pool.give_back(held.pages[:passed][::-1])  # the furthest behind is the first to be evicted
         held.first += passed
         held.pages = held.pages[passed:]

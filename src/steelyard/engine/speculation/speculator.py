@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from steelyard.backends.backend import Executor
 from steelyard.backends.step import Span
 from steelyard.engine.request_state import RequestState
+from steelyard.engine.speculation.assistant import AssistantDrafter
 from steelyard.engine.speculation.dflash import DFlashDrafter
 from steelyard.engine.speculation.drafter import Drafter, Proposal
 from steelyard.engine.speculation.gaps import Gaps
@@ -17,6 +18,7 @@ from steelyard.engine.speculation.ngram import Ngram
 from steelyard.engine.speculation.policy import Average, DraftPolicy, ModelledCosts
 from steelyard.engine.speculation.small_model import RecurrentModelDrafter, SmallModelDrafter
 from steelyard.engine.speculation.tally import DraftTally
+from steelyard.models.drafts.assistant import Assistant
 from steelyard.models.drafts.dflash import DFlash
 from steelyard.models.drafts.next_token import NextTokenDraft
 from steelyard.planner.draft import Draft
@@ -60,6 +62,8 @@ class Speculator:
         self.drafter: Drafter = Ngram()
         if isinstance(draft.description, DFlash):
             self.drafter = DFlashDrafter(executor, stamps.take, Gaps(cache), draft.description.mask_token)
+        elif isinstance(draft.description, Assistant):
+            self.drafter = AssistantDrafter(executor, stamps.take, cache)
         elif isinstance(draft.description, NextTokenDraft):
             self.drafter = NextTokenDrafter(executor, stamps.take, Gaps(cache))
         elif draft.model and draft.model.trace.states:

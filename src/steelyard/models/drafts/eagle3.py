@@ -76,7 +76,7 @@ class Eagle3(NextTokenDraft):
 
     def _attend(self, rec: Recorder, embedded: Buffer, previous: Buffer) -> Buffer:
         residual = previous if self.normed_residual else copied(rec, previous)
-        self.attention.mix(rec, self.side_by_side(rec, embedded, previous), residual)
+        self.attention.mix(rec, self.both_normed(rec, embedded, previous), residual)
         return residual
 
 

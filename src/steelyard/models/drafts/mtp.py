@@ -6,7 +6,7 @@ Its hidden states are taken after a final norm, the target's or its own. It borr
 from dataclasses import dataclass, replace
 
 from steelyard.blocks.decoder import Block, Decoder
-from steelyard.models.drafts.next_token import EMBEDDED, NextTokenDraft, both_axis, context_pass, copied, target_pass
+from steelyard.models.drafts.next_token import EMBEDDED, NextTokenDraft, both_axis, context_pass, normed, target_pass
 from steelyard.models.parts.dense import Parts
 from steelyard.spec import ops
 from steelyard.spec.ops import Buffer
@@ -49,7 +49,7 @@ class PredictionLayer(NextTokenDraft):
         residual = self._fused(rec, residual)
         for block in self.blocks:
             residual = block.forward(rec, residual)
-        rec.add(ops.KeepRecent(self.recent, _normed(rec, residual, self.norm)))
+        rec.add(ops.KeepRecent(self.recent, normed(rec, residual, self.norm)))
         return residual
 
     def record(self, target: Decoder, rec: Recorder) -> Trace:
@@ -58,19 +58,12 @@ class PredictionLayer(NextTokenDraft):
         residual = model.outputs["residual"]
         assert isinstance(target.lm_head.norm, RmsNorm)
         context = Recorder()
-        states = _normed(context, residual, target.lm_head.norm)
+        states = normed(context, residual, target.lm_head.norm)
         fused = self._fused(context, embedded, states)
         context.add(ops.KeepRecent(self.recent, states))
         self.blocks[0].forward(context, fused)
         return Trace((model, context_pass(context, embedded, residual), Pass(DRAFT, self.decoder(target).trace.ops)))
 
     def _fused(self, rec: Recorder, embedded: Buffer, states: Buffer | None = None) -> Buffer:
-        both = self.side_by_side(rec, embedded, self.recall(rec, embedded, states))
+        both = self.both_normed(rec, embedded, self.recall(rec, embedded, states))
         return rec.project(both, self.fuse)[0]
-
-
-def _normed(rec: Recorder, residual: Buffer, norm: RmsNorm) -> Buffer:
-    """In float32, where `Recorder.normalize` gives an operand."""
-    states = copied(rec, residual)
-    rec.normalize_in_place(states, norm)
-    return states

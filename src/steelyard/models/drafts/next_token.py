@@ -17,7 +17,7 @@ from steelyard.spec.state import PagedCache
 from steelyard.spec.weights import Axis, RmsNorm, Weight
 
 EMBEDDED = "embedded"  # an output of the target's pass
-_ATTENTION = ops.PagedAttention, ops.PagedLatentAttention
+_ATTENTION = ops.PagedAttention, ops.PagedLatentAttention, ops.PagedSparseAttention, ops.PagedCompressedAttention
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,9 @@ class NextTokenDraft:
     embedding_norm: RmsNorm
     hidden_norm: RmsNorm
     recent: PagedCache
-    max_tokens = 3  # fewer than `RECENT`, so that the state of every row that is verified is kept
+    max_tokens = ops.RECENT - 1  # so that the state of every row that is verified is kept
     reads_target = True
+    reads_kv_cache = False
 
     def recall(self, rec: Recorder, like: Buffer, states: Buffer | None = None) -> Buffer:
         """The state before each row. The rows' own `states` are needed unless every span has one row."""
@@ -34,13 +35,18 @@ class NextTokenDraft:
         rec.add(ops.RecallPrevious(self.recent, states, previous))
         return previous
 
-    def side_by_side(self, rec: Recorder, embedded: Buffer, previous: Buffer) -> Buffer:
+    def both_normed(self, rec: Recorder, embedded: Buffer, previous: Buffer) -> Buffer:
         """Both after their norms, as one operand. Each is left holding its own half."""
-        both = Buffer("embedding and state", both_axis(embedded.axis), Rows.STEP, operand=True)
-        for piece, (x, norm) in enumerate(((embedded, self.embedding_norm), (previous, self.hidden_norm))):
-            rec.normalize_in_place(x, norm)
-            rec.add(ops.Capture(x, piece, both))
-        return both
+        rec.normalize_in_place(embedded, self.embedding_norm)
+        rec.normalize_in_place(previous, self.hidden_norm)
+        return side_by_side(rec, embedded, previous)
+
+
+def side_by_side(rec: Recorder, embedded: Buffer, state: Buffer) -> Buffer:
+    both = Buffer("embedding and state", both_axis(embedded.axis), Rows.STEP, operand=True)
+    for piece, x in enumerate((embedded, state)):
+        rec.add(ops.Capture(x, piece, both))
+    return both
 
 
 def both_axis(hidden: Axis) -> Axis:
@@ -62,9 +68,16 @@ def context_pass(rec: Recorder, *inputs: Buffer) -> Pass:
 
 
 def copied(rec: Recorder, x: Buffer) -> Buffer:
-    copy = replace(x, name="copied")
+    copy = Buffer("copied", x.axis, x.rows)
     rec.add(ops.Elementwise(x=x, out=copy))
     return copy
+
+
+def normed(rec: Recorder, residual: Buffer, norm: RmsNorm) -> Buffer:
+    """In float32, where `Recorder.normalize` gives an operand."""
+    states = copied(rec, residual)
+    rec.normalize_in_place(states, norm)
+    return states
 
 
 @dataclass(frozen=True)

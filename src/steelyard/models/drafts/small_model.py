@@ -17,6 +17,7 @@ class SmallModel:
     decoder: Decoder
     max_tokens = None
     reads_target = False
+    reads_kv_cache = False
 
     def record(self, target: Decoder, rec: Recorder) -> Trace:
         decoder = rebuilt(self.decoder, (PagedCache, Weight), _on_the_targets_pages, {})

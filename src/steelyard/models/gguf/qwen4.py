@@ -20,6 +20,7 @@ _SITES = {
     "attn_hyper_connection": "hc_attn",
     "mlp_hyper_connection": "hc_ffn",
     "model.hyper_connection_mixer": "output_hc",
+    "hyper_connection_mixer": "nextn.hc_head",
 }
 _MODULES = {
     **GGUF_MODULES,

@@ -62,6 +62,12 @@ class HybridParts(Parts):
         offset = 0.0 if config.from_gguf or config.from_mlx else 1.0  # their converters have added it
         return cls(config, norm_offset=offset, partial_rope=True, tiled=tiled, gate_format=gate_format)
 
+    @classmethod
+    def of_prediction_layer(cls, config: Config) -> Self:
+        """The same, where only that layer's own tensors choose."""
+        own = {name for name in config.names if config.from_gguf or "mtp." in name}
+        return replace(cls.of(config), config=replace(config, names=own))
+
     @cached_property
     def keys(self) -> Axis:
         heads = self.config.count("linear_num_key_heads")
@@ -155,11 +161,10 @@ class HybridParts(Parts):
 
 
 def prediction_layer(feed_forward: Callable[[HybridParts, str, int], Block], config: Config) -> PredictionLayer:
-    parts = HybridParts.of(config)
+    parts = HybridParts.of_prediction_layer(config)
     if config.from_gguf:
         layer = parts.layer_after_last
         return PredictionLayer.in_layer(parts, layer, parts.gated_attention(layer), feed_forward(parts, layer, 0))
-    parts = replace(parts, config=replace(config, names={name for name in config.names if "mtp." in name}))
     blocks = parts.gated_attention("mtp.layers.0"), feed_forward(parts, "mtp.layers.0", 0)
     return PredictionLayer.named(
         parts, blocks, "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"

@@ -8,13 +8,13 @@ from steelyard.spec.ops import Mixer
 from steelyard.spec.weights import Axis, Linear, Weight
 
 
-def _streams(parts: Parts) -> Axis:
+def stream_axis(parts: Parts) -> Axis:
     return Axis.replicated("streams", parts.config.count("hc_mult", most=1024)).widened(parts.hidden.size)
 
 
 def mixer(parts: Parts, prefix: str, writes: bool) -> Mixer:
     """The weights of one hyper-connection. One that `writes` has post and comb logits besides the pre ones."""
-    streams = _streams(parts)
+    streams = stream_axis(parts)
     kinds = (streams.parts, streams.parts, streams.parts**2) if writes else (streams.parts,)
     logits = Axis.replicated("stream logits", sum(kinds))
     return Mixer(
@@ -26,12 +26,16 @@ def mixer(parts: Parts, prefix: str, writes: bool) -> Mixer:
     )
 
 
+def connected(parts: Parts, layer: str, attn: Branch, ffn: Branch) -> tuple[Block, ...]:
+    iterations = parts.config.count("hc_sinkhorn_iters")
+    sites = {"attn": attn, "ffn": ffn}
+    return tuple(HyperConnected(mixer(parts, f"{layer}.{site}_hc.", True), iterations, sites[site]) for site in sites)
+
+
 def hyper_connected(parts: Parts, layer: str, index: int, attn: Branch, ffn: Branch, merge: Block) -> tuple[Block, ...]:
     """One layer's blocks. The first layer begins by making the streams, and the last ends with `merge`."""
-    sinkhorn_iters = parts.config.count("hc_sinkhorn_iters")
-    blocks: list[Block] = [Fork(_streams(parts))] if index == 0 else []
-    for site, branch in {"attn": attn, "ffn": ffn}.items():
-        blocks.append(HyperConnected(mixer(parts, f"{layer}.{site}_hc.", writes=True), sinkhorn_iters, branch))
+    blocks: list[Block] = [Fork(stream_axis(parts))] if index == 0 else []
+    blocks += connected(parts, layer, attn, ffn)
     if index == parts.config.layers - 1:
         blocks.append(merge)
     return tuple(blocks)

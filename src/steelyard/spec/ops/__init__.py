@@ -10,6 +10,7 @@ from steelyard.spec.ops.base import *
 from steelyard.spec.ops.block_indexer import *
 from steelyard.spec.ops.collective import *
 from steelyard.spec.ops.compressed_attention import *
+from steelyard.spec.ops.drafts import *
 from steelyard.spec.ops.elementwise import *
 from steelyard.spec.ops.encoder import *
 from steelyard.spec.ops.gated_streams import *

@@ -33,6 +33,7 @@ class RopeAndCache(Op):
 class RopeQueries(Op):
     """q = rope(q_norm(q)) in place, for a layer that reads another layer's cache."""
 
+    offset: int = field(default=0, kw_only=True)  # added to each row's position
     q_norm: RmsNorm | None
     rope: Rope | None
     q: Buffer

@@ -4,13 +4,13 @@ Each page keeps the states of its `RECENT` latest positions, position p in place
 cache has its last position's, and the last accepted token's is there however many draft tokens were rejected.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from steelyard.spec.ops.base import Buffer, Op
 from steelyard.spec.state import PAGE, PagedCache
 from steelyard.spec.weights import Axis
 
-RECENT = 8
+RECENT = 4
 
 
 def recent_states(name: str, hidden: Axis) -> PagedCache:
@@ -27,11 +27,12 @@ class KeepRecent(Op):
 
 @dataclass(frozen=True, eq=False)
 class RecallPrevious(Op):
-    """out = recent[position - 1] for a span's first row, which is 0 at position 0; and x[row - 1] for the others.
+    """out = recent[position - lag] for a span's first row, or 0 before the text; and x[row - 1] for the others.
 
     x may be left out where every span has one row.
     """
 
     recent: PagedCache
+    lag: int = field(default=1, kw_only=True)
     x: Buffer | None
     out: Buffer

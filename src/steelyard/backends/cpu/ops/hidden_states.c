@@ -29,7 +29,8 @@ static void recall_row(const Context* ctx, const void* argument, int index) {
         memcpy(out, row_of(&op->x, index - 1), op->out.width * sizeof *out);
         return;
     }
-    const uint16_t* state = row->position ? state_at(ctx, &op->recent, row, row->position - 1) : NULL;
+    const int position = row->position - op->lag;
+    const uint16_t* state = position >= 0 ? state_at(ctx, &op->recent, row, position) : NULL;
     for (int channel = 0; channel < op->out.width; channel++) {
         const uint32_t bits = state ? (uint32_t)state[channel] << 16 : 0;
         memcpy(out + channel, &bits, sizeof bits);

@@ -1,5 +1,6 @@
 """The hidden states that a prediction layer carries from one position to the next."""
 
+from steelyard.backends.abi import I32
 from steelyard.backends.cpu import structs
 from steelyard.backends.cpu.context import LoweringContext
 from steelyard.backends.cpu.structs import OpArgs
@@ -30,8 +31,9 @@ class RecallPreviousArgs(OpArgs):
     recent: structs.Cache
     x: structs.Buffer
     out: structs.Buffer
+    lag: I32
 
 
-@kernel(ops.RecallPrevious, Fields(recent=_RECENT, x=Maybe(TOKEN_ROWS), out=TOKEN_ROWS))
+@kernel(ops.RecallPrevious, Fields(recent=_RECENT, lag=ANY, x=Maybe(TOKEN_ROWS), out=TOKEN_ROWS))
 def recall_previous(ctx: LoweringContext, op: ops.RecallPrevious) -> RecallPreviousArgs:
-    return RecallPreviousArgs(recent=ctx.cache(op.recent), x=ctx.buffer(op.x), out=ctx.buffer(op.out))
+    return RecallPreviousArgs(recent=ctx.cache(op.recent), x=ctx.buffer(op.x), out=ctx.buffer(op.out), lag=op.lag)

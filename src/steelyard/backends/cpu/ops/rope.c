@@ -103,7 +103,7 @@ static void rope_queries_row(const Context* ctx, const void* argument, int index
     const RopeQueriesArgs* op = argument;
     const RowEntry* row = &ctx->rows[index];
     CosSin table;
-    compute_cos_sin(&op->rope, &ctx->spans[row->span], row->position, &table);
+    compute_cos_sin(&op->rope, &ctx->spans[row->span], row->position + op->offset, &table);
     for (int first = 0; first < op->q.width; first += op->head_size) {
         norm_and_rope(&op->q_norm, &table, row_of(&op->q, index) + first);
     }

@@ -107,14 +107,20 @@ class RopeQueriesArgs(OpArgs):
     q_norm: structs.RmsNorm
     rope: Rope
     head_size: I32
+    offset: I32
 
 
 @kernel(
-    ops.RopeQueries, Fields(q=TOKEN_ROWS, q_norm=Maybe(NORM), rope=Maybe(ROPE), head_size=Range(most=MAX_HEAD_SIZE))
+    ops.RopeQueries,
+    Fields(offset=ANY, q=TOKEN_ROWS, q_norm=Maybe(NORM), rope=Maybe(ROPE), head_size=Range(most=MAX_HEAD_SIZE)),
 )
 def rope_queries(ctx: LoweringContext, op: ops.RopeQueries) -> RopeQueriesArgs:
     return RopeQueriesArgs(
-        q=ctx.buffer(op.q), q_norm=ctx.norm(op.q_norm), rope=lower_rope(ctx, op.rope), head_size=op.head_size
+        q=ctx.buffer(op.q),
+        q_norm=ctx.norm(op.q_norm),
+        rope=lower_rope(ctx, op.rope),
+        head_size=op.head_size,
+        offset=op.offset,
     )
 
 

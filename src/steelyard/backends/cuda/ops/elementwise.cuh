@@ -80,7 +80,7 @@ __global__ void soft_cap(Elements all, float cap, float* x) {
 
 // A row of `out` is `pitch` long.
 template <class T>
-__global__ void capture(Elements all, const float* x, int first, int pitch, u16* out) {
+__global__ void capture(Elements all, const float* x, int first, int pitch, void* out) {
     for_each_run<4>(
         all, [&](u64 row, int column) { return Run<4>::load(x, row * all.width + column); },
         [&](u64 row, int column, Run<4> run) { run.store<T>(out, row * pitch + first + column); });

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from steelyard.backends.abi import I32, Float, Struct
-from steelyard.backends.cuda.common.accepts import ACTIVATION, OPERAND, STEP, VECTOR, VECTORIZED
+from steelyard.backends.cuda.common.accepts import ACTIVATION, OPERAND, ROWS_OR_OPERAND, STEP, VECTOR, VECTORIZED
 from steelyard.backends.cuda.common.structs import (
     ACTIVATIONS,
     MAX_PIECES,
@@ -151,10 +151,10 @@ class CaptureParams(Params):
     x: ConstFloatPtr
     first: I32  # the column of `out` that takes x's first
     pitch: I32
-    out: HalfPtr
+    out: VoidPtr
 
 
-@kernel(ops.Capture, Fields(x=Rows(width=VECTORIZED), index=ANY, out=OPERAND))
+@kernel(ops.Capture, Fields(x=Rows(width=VECTORIZED), index=ANY, out=ROWS_OR_OPERAND))
 def capture(ctx: Context, op: ops.Capture, bucket: int) -> Iterator[Call]:
     params = CaptureParams(
         all=_elements(ctx, op.x),
@@ -163,7 +163,7 @@ def capture(ctx: Context, op: ops.Capture, bucket: int) -> Iterator[Call]:
         pitch=op.out.width,
         out=ctx.address(op.out),
     )
-    yield _launch(params, op.x, ctx.operand_type(op.out))
+    yield _launch(params, op.x, ctx.element_type(op.out))
 
 
 class SplitParams(Params):

@@ -22,7 +22,7 @@ __global__ void keep_recent(StepView step, int width, const float* x, u16* recen
         state[run] = Vec8::load(x + (u64)blockIdx.x * width + 8 * run).pack<Bf16>();
 }
 
-__global__ void recall_previous(StepView step, int width, const u16* recent, const float* x, float* out) {
+__global__ void recall_previous(StepView step, int width, const u16* recent, int lag, const float* x, float* out) {
     pdl_launch_dependents();
     pdl_wait();
     if (blockIdx.x >= num_rows(step)) return;
@@ -33,8 +33,8 @@ __global__ void recall_previous(StepView step, int width, const u16* recent, con
         Vec8 state = {};
         if (!is_first)
             state = Vec8::load(x + at - width);
-        else if (row.position > 0)
-            state = Vec8::unpack<Bf16>(((const uint4*)recent)[state_at(step, row, row.position - 1, width) + run]);
+        else if (row.position >= lag)
+            state = Vec8::unpack<Bf16>(((const uint4*)recent)[state_at(step, row, row.position - lag, width) + run]);
         state.store(out + at);
     }
 }

@@ -38,16 +38,18 @@ class RecallPreviousParams(Params):
     step: StepView
     width: I32
     recent: ConstHalfPtr
+    lag: I32
     x: ConstFloatPtr
     out: FloatPtr
 
 
-@kernel(ops.RecallPrevious, Fields(recent=_RECENT, x=Maybe(_STATES), out=_STATES))
+@kernel(ops.RecallPrevious, Fields(recent=_RECENT, lag=ANY, x=Maybe(_STATES), out=_STATES))
 def recall_previous(ctx: Context, op: ops.RecallPrevious, bucket: int) -> Iterator[Call]:
     params = RecallPreviousParams(
         step=ctx.step,
         width=op.out.width,
         recent=ctx.address(op.recent),
+        lag=op.lag,
         x=ctx.address(op.x) if op.x else 0,
         out=ctx.address(op.out),
     )

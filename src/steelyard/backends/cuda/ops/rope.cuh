@@ -50,7 +50,8 @@ __global__ __launch_bounds__(32 * WARPS) void rope_and_cache(StepView step, Head
     u8* pages[HEADS] = {};
     int place = 0;
     if (live) {
-        const RowEntry row = step.rows[blockIdx.x];
+        RowEntry row = step.rows[blockIdx.x];
+        row.position += q.offset;
         place = row.position % PAGE;
 #pragma unroll
         for (int n = 0; n < HEADS; n++) {

@@ -29,6 +29,7 @@ class Heads(Struct):
     norm: Norm  # which may have no scale
     normed_late: I32
     late_eps: Float
+    offset: I32  # added to the position, where there are only queries
 
 
 def _heads(ctx: Context, x: Buffer, size: int, norm: RmsNorm | None = None, late_eps: float | None = None) -> Heads:
@@ -99,11 +100,13 @@ def rope_and_cache(ctx: Context, op: ops.RopeAndCache, bucket: int) -> Iterator[
     yield _launch(params, ctx.cache_type(op.cache), size, op.cache.value_size, bucket)
 
 
-@kernel(ops.RopeQueries, Fields(q_norm=Maybe(NORM), rope=Maybe(ROPE), q=STEP_ROWS, head_size=VECTORIZED))
+@kernel(ops.RopeQueries, Fields(offset=ANY, q_norm=Maybe(NORM), rope=Maybe(ROPE), q=STEP_ROWS, head_size=VECTORIZED))
 def rope_queries(ctx: Context, op: ops.RopeQueries, bucket: int) -> Iterator[Call]:
+    queries = _heads(ctx, op.q, op.head_size, op.q_norm)
+    queries.offset = op.offset
     params = RopeAndCacheParams(
         step=ctx.step,
-        q=_heads(ctx, op.q, op.head_size, op.q_norm),
+        q=queries,
         k=Heads(),
         v=Heads(),
         rope=lower_rope(ctx, op.rope) if op.rope else Rope(),

@@ -41,11 +41,11 @@ def rope_and_cache(ctx: Context, op: ops.RopeAndCache) -> None:
         ctx.write_cache(op.cache, span, positions, keys, v[rows])
 
 
-@kernel(ops.RopeQueries, Fields(q_norm=Maybe(NORM), rope=Maybe(ROPE), q=ROWS))
+@kernel(ops.RopeQueries, Fields(offset=ANY, q_norm=Maybe(NORM), rope=Maybe(ROPE), q=ROWS))
 def rope_queries(ctx: Context, op: ops.RopeQueries) -> None:
     q = ctx.heads(op.q)
     for span, rows, positions in ctx.spans():
-        q[rows] = ctx.rope(op.rope, ctx.norm(op.q_norm, q[rows]), span, positions)
+        q[rows] = ctx.rope(op.rope, ctx.norm(op.q_norm, q[rows]), span, positions + op.offset)
 
 
 @kernel(ops.ScaleQueries, Fields(scale=Fields(beta=ANY, period=ANY, offset=ANY), q=ROWS))

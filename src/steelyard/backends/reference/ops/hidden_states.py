@@ -24,10 +24,11 @@ def keep_recent(ctx: Context, op: ops.KeepRecent) -> None:
             ctx.write_cache(op.recent, span, _places(op.recent, position), state[None, None])
 
 
-@kernel(ops.RecallPrevious, Fields(recent=_RECENT, x=Maybe(ROWS), out=ROWS))
+@kernel(ops.RecallPrevious, Fields(recent=_RECENT, lag=ANY, x=Maybe(ROWS), out=ROWS))
 def recall_previous(ctx: Context, op: ops.RecallPrevious) -> None:
     out = ctx.rows(op.out)
     if op.x:
         out[1:] = ctx.rows(op.x)[:-1]
     for span, rows, _ in ctx.spans():
-        out[rows.start] = ctx.read_cache(op.recent, span, _places(op.recent, span.start - 1))[0] if span.start else 0
+        position = span.start - op.lag
+        out[rows.start] = ctx.read_cache(op.recent, span, _places(op.recent, position))[0] if position >= 0 else 0
