@@ -70,9 +70,10 @@ def test_every_kind_of_expert(device, kind):
 
 
 def test_a_rank_caches_its_own_experts(device):
+    """It is not the first rank, so its share of the sum is its experts' results alone on every back end."""
     rig = Rig()
     outs = record_layers(rig, "Q4_K", layers=1, axis=Axis("experts", 5, across=Across.EXPERTS, ranks=2))
-    assert_equal_to_twin(rig, device, outs, slots=2, shard=ShardPosition(0, {Across.EXPERTS: 1}))
+    assert_equal_to_twin(rig, device, outs, slots=2, shard=ShardPosition(1, {Across.EXPERTS: 1}))
 
 
 def test_the_cache_learns_the_experts_that_are_chosen(device):

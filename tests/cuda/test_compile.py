@@ -29,7 +29,7 @@ ALIASES = {"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u
 WITHOUT_PDL = {
     *("repack", "repack_bands", "measure_magnitude", "fill_randomly", "read_through", "transpose", "sort_columns"),
     *("dequantize", "add_bias", "activate_and_mul", "restore", "move_kept", "moe_find_slots", "keep_output_rows"),
-    *("attention_prefill", "delta_rule_prepare_chunks", "delta_rule_scan_chunks"),
+    *("attention_prefill", "delta_rule_prepare_chunks", "delta_rule_scan_chunks", "moe_fetch_guests"),
 }
 
 

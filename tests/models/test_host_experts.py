@@ -33,6 +33,7 @@ def test_a_streamed_prompt_and_a_reply_that_the_cpu_shares(case, fast_device, tm
     model = major_cases.saved(case, tmp_path)
     with steelyard.load(tmp_path, device=fast_device, **ONE_SLOT) as engine:
         cache = executor_of(engine).expert_cache
+        cache.link_share = 0.5  # so that a GPU takes guests, whatever it measured
         assert cache.streams(len(IDS))
         assert tiny.mean_kl(tiny.logits(model, IDS), engine.logits(IDS)) <= BOUNDS[fast_device]
         assert_replies(model, [IDS[:9]], [engine.generate(IDS[:9], **GREEDY)])

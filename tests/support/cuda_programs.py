@@ -12,7 +12,7 @@ from steelyard.backends.cuda.common.structs import OperandForm
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch
-from steelyard.backends.cuda.ops import last_layer, moe_act_order, moe_offload, moe_pairs, moe_product
+from steelyard.backends.cuda.ops import last_layer, moe_act_order, moe_guests, moe_offload, moe_pairs, moe_product
 from steelyard.backends.cuda.precision import Operand
 from steelyard.backends.cuda.restore import Restorer
 from steelyard.backends.layout import lay_out
@@ -176,6 +176,7 @@ def _for_host_experts(program):
         ctx = context_of(program)
         yield from REGISTRIES["cuda"].lower(ctx, op)[1]
         yield moe_offload.find_batch(ctx, op, 1)
+        yield moe_guests.fetch(ctx, op, [])
     yield from Restorer(native.library(native.chosen_level()), program).one_of_each()
 
 

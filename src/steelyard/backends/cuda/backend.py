@@ -20,7 +20,7 @@ from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.cublas import ROW_STEP, Cublas
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.expert_cache import CudaExpertCache, OffloadedWeights
-from steelyard.backends.cuda.launch import Call, EachBatch, FetchGuests, Gemm, Launch, Shape
+from steelyard.backends.cuda.launch import Call, EachBatch, ForExpertCache, Gemm, Launch, Shape
 from steelyard.backends.cuda.layer_stream import LayerStream
 from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.precision import choose_precision
@@ -119,7 +119,7 @@ class CudaBackend(Backend):
         cache = self.expert_cache
 
         def bind(call: Call) -> BoundCall:
-            if isinstance(call, EachBatch | FetchGuests):
+            if isinstance(call, ForExpertCache):
                 assert cache
                 return cache.bind(call)
             if isinstance(call, Collective):

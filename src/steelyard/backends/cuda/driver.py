@@ -138,6 +138,7 @@ class Session:
         self.stream = self._new_stream()
         self._functions: dict[Instantiation, _Function] = {}
         self._sleeps = sleeps
+        self._unjoined: dict[int, Any] = {}  # the events of `fork`, by their handles
 
     def _new_stream(self) -> Any:
         return self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
@@ -213,6 +214,20 @@ class Session:
         """Make later work on the stream wait for the event, as it was last recorded."""
         checked(cu.cuStreamWaitEvent(self.stream, event, 0))
 
+    def fork(self, second: "Session", enqueue: Callable[[], None], done: Any) -> None:
+        """Have a second stream run `enqueue` after the work so far, and beside all that comes until `join(done)`."""
+        self.record(done)
+        second.follow(done)
+        enqueue()
+        second.record(done)
+        self._unjoined[int(done)] = done
+
+    def join(self, *events: Any) -> None:
+        """Make later work wait for those forks. A graph joins its own as it ends, and the others as it begins."""
+        for event in events:
+            if self._unjoined.pop(int(event), None) is not None:
+                self.follow(event)
+
     def wait_for(self, event: Any) -> None:
         checked(cu.cuEventSynchronize(event))
 
@@ -271,10 +286,12 @@ class Session:
 
     def capture(self, enqueue: Callable[[], None], cleanup: ExitStack | None = None) -> Callable[[], None]:
         """Record what `enqueue` puts on the stream, and return a function that replays it."""
+        self.join(*self._unjoined.values())
         checked(cu.cuStreamBeginCapture(self.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             enqueue()
         finally:
+            self.join(*self._unjoined.values())
             ended = cu.cuStreamEndCapture(self.stream)
         graph = self._own(ended, cu.cuGraphDestroy, cleanup)
         executable = self._own(cu.cuGraphInstantiate(graph, 0), cu.cuGraphExecDestroy, cleanup)

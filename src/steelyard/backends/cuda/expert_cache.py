@@ -14,7 +14,7 @@ from steelyard.backends.backend import Read
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.expert_guests import GuestFetcher
-from steelyard.backends.cuda.launch import EachBatch, FetchGuests, Launch, Shape
+from steelyard.backends.cuda.launch import EachBatch, FetchGuests, ForExpertCache, Launch, Shape
 from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.ops.moe_offload import STATE, Handoff, find_batch
 from steelyard.backends.cuda.restore import Ends, Restorer
@@ -116,8 +116,10 @@ class CudaExpertCache(ExpertCache):
         self.reset()
         self._wake = self._cleanup.enter_context(self.host.serve(self._ctx.address, rotated=True))
 
-    def bind(self, call: EachBatch | FetchGuests) -> BoundCall:
-        return self._bind_batches(call) if isinstance(call, EachBatch) else self._guests.bind(call.op)
+    def bind(self, call: ForExpertCache) -> BoundCall:
+        if isinstance(call, EachBatch):
+            return self._bind_batches(call)
+        return self._guests.bind_fetch(call.op) if isinstance(call, FetchGuests) else self._guests.bind_admit(call.op)
 
     def _bind_batches(self, each_batch: EachBatch) -> BoundCall:
         calls = [self._session.bind(launch) for launch in each_batch.launches]

@@ -1,20 +1,22 @@
 """Guests: the experts that a GPU reads from host memory for one token, while the CPU computes its other misses.
 
 A CPU's cores seldom draw all that its memory can deliver, least of all for a format that is slow to decode. The link
-draws more. The misses are shared out so that both sides end together, by their rates as measured at first load.
+draws more. The misses are shared out so that both sides are equally busy, by their rates as measured at first load.
 """
 
 import platform
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.driver import Session
-from steelyard.backends.cuda.launch import Shape
-from steelyard.backends.cuda.ops.moe_offload import GUEST_EXPERTS, guests_of, most_guests
+from steelyard.backends.cuda.launch import Launch, Shape
+from steelyard.backends.cuda.ops import moe_guests
+from steelyard.backends.cuda.ops.moe_guests import GUESTS, Crossing, guests_of, list_of, most_guests, stage_of, turn_of
 from steelyard.backends.cuda.restore import Ends, Restorer
 from steelyard.backends.gpu.graphs import BoundCall
 from steelyard.backends.offload import experts
@@ -39,30 +41,48 @@ class GuestFetcher:
         self._ctx = ctx
         self._host = host
         self._restorer = restorer
-        self._base = base
+        self._base = base or 0
+        self._link = session.beside()
+        self._fetched = [session.event(), session.event()]  # for each turn
 
-    def bind(self, op: FusedMoe) -> BoundCall:
-        """What fetches the experts that `GUEST_EXPERTS` names."""
-        calls = [self._session.bind(launch) for launch in self._restorer.launches(self._ends(op))]
+    def bind_fetch(self, op: FusedMoe) -> BoundCall:
+        launch = self._fetch(op)
+        self._session.load([launch.kernel])
+        fetch = self._link.bind(launch)
+        fetched = self._fetched[turn_of(self._ctx.program.trace, op)]
+        return lambda shape: self._session.fork(self._link, partial(fetch, shape), fetched)
+
+    def bind_admit(self, op: FusedMoe) -> BoundCall:
+        ctx = self._ctx
+        ends = []
+        for section, offset in self._sections(op):
+            for guest in range(most_guests(op)):
+                at = offset + guest * section.nbytes
+                expert = list_of(ctx, op) + WORD * guest
+                ends.append((section, Ends(stage_of(ctx, op) + at, ctx.address(GUESTS) + at, expert)))
+        restores = [self._session.bind(launch) for launch in self._restorer.launches(ends)]
+        fetched = self._fetched[turn_of(ctx.program.trace, op)]
 
         def call(shape: Shape) -> None:
-            for each in calls:
-                each(shape)
+            self._session.join(fetched)
+            for restore in restores:
+                restore(shape)
 
         return call
 
-    def _ends(self, op: FusedMoe) -> Iterator[tuple[Section, Ends]]:
-        if self._base is None:
-            return
-        view = guests_of(self._ctx, op)
-        ctx = self._ctx.within(view.layout, {})
+    def _sections(self, op: FusedMoe) -> Iterator[tuple[Section, int]]:
+        """Each section, and the offset of the first guest's. That is the same in a stage as in `GUESTS`."""
+        regions = guests_of(self._ctx, op).layout.regions
         for weight in op.find(Weight):
-            on_host = self._base + self._host.layout.regions[weight].offset
-            for section in experts.sections(ctx.program, weight):
-                for guest in range(view.capacity):
-                    source = on_host + section.offset(0, op.experts.size)
-                    target = ctx.address(weight) + section.offset(guest, view.capacity)
-                    yield section, Ends(source, target, ctx.address(GUEST_EXPERTS) + WORD * guest)
+            for section in experts.sections(self._ctx.program, weight):
+                yield section, regions[weight].offset - regions[GUESTS].offset + section.offset(0, most_guests(op))
+
+    def _fetch(self, op: FusedMoe) -> Launch:
+        crossings = []
+        for section, offset in self._sections(op) if self._base else ():
+            on_host = self._host.layout.regions[section.weight].offset + section.offset(0, op.experts.size)
+            crossings.append(Crossing(self._base + on_host, stage_of(self._ctx, op) + offset, section.nbytes))
+        return moe_guests.fetch(self._ctx, op, crossings)
 
     def share(self) -> float:
         """The link's part of the rate at which it and the CPU get through the first layer's experts.
@@ -71,7 +91,7 @@ class GuestFetcher:
         """
         program = self._ctx.program
         op = next(iter(experts.layers_of(program.trace).values()))
-        if self._base is None or not most_guests(op):
+        if not self._base or not most_guests(op):
             return 0
         kinds = [(matrix.shape, program.formats[matrix].name) for matrix in op.matrices]
         key = repr((platform.node(), self._session.uuid, self._host.level, self._host.threads, op.top_k, kinds))
@@ -81,10 +101,10 @@ class GuestFetcher:
         return _shares[key]
 
     def _measure(self, op: FusedMoe, key: str) -> float:
-        fetch = self.bind(op)
+        fetch = self._session.bind(self._fetch(op))
 
         def seconds_on_link(chosen: NDArray[np.int32]) -> float:
-            self._session.upload(self._ctx.address(GUEST_EXPERTS), chosen.ctypes.data, chosen.nbytes)
+            self._session.upload(list_of(self._ctx, op), chosen.ctypes.data, chosen.nbytes)
             self._session.wait()
             start = time.perf_counter()
             fetch(Shape(1))

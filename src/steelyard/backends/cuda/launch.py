@@ -72,9 +72,17 @@ class EachBatch:
 
 @dataclass(frozen=True)
 class FetchGuests:
-    """The launches that read some of an op's experts straight from host memory. See expert_guests.py."""
+    """Starts reading some of an op's experts from host memory, beside the calls that follow. See expert_guests.py."""
 
     op: FusedMoe
 
 
-Call = Launch | Gemm | Collective | EachBatch | FetchGuests
+@dataclass(frozen=True)
+class AdmitGuests:
+    """Waits for those experts, and gives them the device's layout."""
+
+    op: FusedMoe
+
+
+ForExpertCache = EachBatch | FetchGuests | AdmitGuests
+Call = Launch | Gemm | Collective | ForExpertCache

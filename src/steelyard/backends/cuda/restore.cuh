@@ -57,11 +57,8 @@ __global__ __launch_bounds__(4 * PANEL) void restore(int rows, int units, int pa
                                                      const __grid_constant__ AllEnds ends) {
     constexpr int PITCH = (SPAN * Bits::BYTES + 3) / 4 | 1;  // in words; an odd one spreads the rows over the banks
     __shared__ u32 stored[PANEL][PITCH];
-    Ends end = ends.at[blockIdx.z];
-    if (end.expert) {
-        if (*end.expert < 0) return;
-        end.source += (u64)*end.expert * rows * units * Bits::BYTES;
-    }
+    const Ends end = ends.at[blockIdx.z];
+    if (end.expert && *end.expert < 0) return;
     const int first_row = blockIdx.x * PANEL;
     const int first_unit = blockIdx.y * SPAN;
     const int span = min(SPAN, units - first_unit);

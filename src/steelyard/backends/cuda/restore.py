@@ -32,7 +32,7 @@ _BANDS_AS_ROWS = {4: "PACKED_INT4", 8: "PACKED_INT8"}  # the CPU lays a band's c
 class Ends(Struct):
     source: ConstBytePtr
     target: BytePtr
-    expert: ConstIntPtr  # if not null, the source is the first of a run, and this says which to take, or -1 for none
+    expert: ConstIntPtr  # if not null, it is -1 where there is nothing to restore
 
 
 class AllEnds(Struct):

@@ -71,6 +71,10 @@ def layers_of(trace: Trace) -> dict[Weight, FusedMoe]:
     return {op.down.matrix: op for op in trace.ops if isinstance(op, FusedMoe)}
 
 
+def layer_of(trace: Trace, op: FusedMoe) -> int:
+    return list(layers_of(trace)).index(op.down.matrix)
+
+
 def slots_of(program: Program, weight: Weight) -> int:
     return min(program.offload.expert_slots or 0, weight.shape[0])
 

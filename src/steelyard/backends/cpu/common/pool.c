@@ -14,12 +14,15 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "common/vector.h"
 
 enum {
     FALSE_SHARING_BYTES = 128,  // cache lines are fetched in pairs
     STACK_BYTES = 1 << 20,
-    SPIN_NS = 50 * 1000,      // covers the gaps within a decode step
-    LINGER_NS = 1000 * 1000,  // covers the gap between two steps
+    SPIN_NS = 50 * 1000,                // covers the gaps within a decode step
+    LINGER_NS = 1000 * 1000,            // covers the gap between two steps
+    PREFETCH_BYTES = 2048,              // between two polls
+    MOST_PREFETCHED_BYTES = 512 << 10,  // by one thread for one job, which its L2 cache must hold
 };
 
 // Where threads sleep. `sleepers` spares the waker a system call when there are none.
@@ -29,10 +32,20 @@ typedef struct {
     pthread_cond_t condition;
 } Event;
 
+// How far one thread has come with what is upcoming.
+typedef struct {
+    _Alignas(FALSE_SHARING_BYTES) unsigned expectation;
+    int index;
+    int strip;
+    uint32_t done;  // of its share of that strip
+    uint32_t total;
+} Cursor;
+
 typedef struct {
     _Alignas(FALSE_SHARING_BYTES) atomic_int unclaimed;
     Pool* pool;
     pthread_t thread;
+    Cursor cursor;
 } Share;
 
 struct Pool {
@@ -47,6 +60,11 @@ struct Pool {
     const void* argument;
     int items;
 
+    // A thread may read these as they change. That at worst wastes a prefetch, which no address can make fail.
+    _Alignas(FALSE_SHARING_BYTES) atomic_uint expectations;
+    volatile int num_upcoming;
+    volatile Upcoming upcoming[MOST_UPCOMING];
+
     _Alignas(FALSE_SHARING_BYTES) atomic_int unfinished;
     Share shares[];  // the first is the caller's
 };
@@ -56,21 +74,48 @@ typedef bool Ready(const Share* share);
 static bool has_work(const Share* share) { return share->unclaimed > 0 || share->pool->closing; }
 static bool is_finished(const Share* share) { return share->pool->unfinished == 0; }
 
+// Prefetches the next piece of a thread's share of what is upcoming. Returns false if there is none.
+static bool prefetch_piece(Share* share) {
+    const Pool* pool = share->pool;
+    Cursor* cursor = &share->cursor;
+    const unsigned expectation = atomic_load_explicit(&pool->expectations, memory_order_acquire);
+    if (cursor->expectation != expectation) *cursor = (Cursor){.expectation = expectation};
+    if (cursor->index >= pool->num_upcoming || cursor->total >= MOST_PREFETCHED_BYTES) return false;
+
+    const Upcoming upcoming = pool->upcoming[cursor->index];
+    const int threads = pool->threads;
+    const int from = (int)(share - pool->shares) * upcoming.parts - upcoming.part * threads;  // over `threads`
+    const int64_t first = (int64_t)upcoming.strip_bytes * max_int(from, 0) / threads + cursor->done;
+    const int64_t end = (int64_t)upcoming.strip_bytes * min_int(from + upcoming.parts, threads) / threads;
+    const uint8_t* strip = upcoming.bytes + (size_t)cursor->strip * upcoming.strip_bytes;
+    for (int64_t at = first; at < end && at < first + PREFETCH_BYTES; at += CACHE_LINE) {
+        __builtin_prefetch(strip + at, 0, 2);
+        cursor->total += CACHE_LINE;
+    }
+    cursor->done += PREFETCH_BYTES;
+    if (first + PREFETCH_BYTES < end) return true;
+    cursor->done = 0;
+    if (++cursor->strip < upcoming.strips) return true;
+    cursor->strip = 0;
+    cursor->index++;
+    return true;
+}
+
 // Polls for up to `timeout` nanoseconds. After SPIN_NS it yields the core between polls.
-static bool poll_until(Ready* ready, const Share* share, int64_t timeout) {
+static bool poll_until(Ready* ready, Share* share, int64_t timeout) {
     int64_t start = nanoseconds();
     for (int64_t waited = 0; waited < timeout; waited = nanoseconds() - start) {
         if (waited > SPIN_NS) sched_yield();
         for (int spin = 0; spin < 32; spin++) {
             if (ready(share)) return true;
-            relax();
+            if (!prefetch_piece(share)) relax();
         }
     }
     return false;
 }
 
 // A thread that wakes to find its share already taken polls again. Otherwise it might be late for every job.
-static void wait_until(Ready* ready, const Share* share, Event* event, int64_t timeout) {
+static void wait_until(Ready* ready, Share* share, Event* event, int64_t timeout) {
     while (!ready(share) && !poll_until(ready, share, timeout)) {
         pthread_mutex_lock(&event->mutex);
         event->sleepers++;
@@ -148,6 +193,14 @@ void pool_run(Pool* pool, Task* task, const void* argument, int items) {
     wait_until(is_finished, &pool->shares[0], &pool->finished, SPIN_NS);
 }
 
+void pool_expect(Pool* pool, const Upcoming* upcoming, int count) {
+    for (int index = 0; index < count; index++) pool->upcoming[index] = upcoming[index];
+    pool->num_upcoming = count;
+    atomic_store_explicit(&pool->expectations, pool->expectations + 1, memory_order_release);
+}
+
+bool pool_prefetch(Pool* pool) { return prefetch_piece(&pool->shares[0]); }
+
 static void event_init(Event* event) {
     pthread_mutex_init(&event->mutex, NULL);
     pthread_cond_init(&event->condition, NULL);
@@ -181,7 +234,7 @@ Pool* pool_open(int threads) {
     event_init(&pool->work);
     event_init(&pool->finished);
     for (int index = 0; index < threads; index++) pool->shares[index].pool = pool;
-    // Workers read the count only once they have a job.
+    // Workers read the count only once they have a job, or expect one.
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
         Share* share = &pool->shares[pool->threads];
         int error = start_thread(&share->thread, worker_main, share);

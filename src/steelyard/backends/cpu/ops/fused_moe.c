@@ -2,6 +2,8 @@
 //
 // Pairs are sorted by expert and cut into tiles, so each expert is read once. A row then adds its pairs' results in
 // its own order, so its sum does not depend on the other rows of the step.
+#include "ops/fused_moe.h"
+
 #include "common/activation.h"
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
@@ -9,7 +11,9 @@
 typedef struct {
     const FusedMoeArgs* op;
     int top_k;
+    int tiles;
     int panels;  // that each tile meets in the current matmul
+    int slices;  // into which they are cut
     Operand gathered;
     Operand activated;
 } Job;
@@ -77,12 +81,28 @@ static void expert_panel(const ExpertLinear* experts, const ExpertTile* tile, in
     write_sums(out + tile->first * pitch + index * PANEL, pitch, matrix.rows - index * PANEL, x.rows, sums, false);
 }
 
-static void gate_up_panel(const void* argument, int item) {
+typedef struct {
+    const ExpertTile* tile;
+    int panel;
+} Item;
+
+// Items take one slice of the panels with each tile, and then the next slice. With a slice for each thread, a thread
+// reads the same part of an expert whichever others are chosen, and so it can prefetch that part before it knows.
+static Item item_at(const Job* job, int item) {
+    const int slice = ((item / job->tiles + 1) * job->slices - 1) / job->panels;
+    const int first = job->panels * slice / job->slices;
+    const int count = job->panels * (slice + 1) / job->slices - first;
+    const int within = item - first * job->tiles;
+    return (Item){&job->op->tiles[within / count], first + within % count};
+}
+
+static void gate_up_panel(const void* argument, int index) {
     const Job* job = argument;
+    const Item item = item_at(job, index);
     const ExpertLinear* inner = job->op->inner;
     int matrix_panels = ceil_div(inner->matrices.rows, PANEL);
-    int which = item % job->panels / matrix_panels;  // the gate, or up
-    expert_panel(inner + which, &job->op->tiles[item / job->panels], item % matrix_panels, &job->gathered,
+    int which = item.panel / matrix_panels;  // the gate, or up
+    expert_panel(inner + which, item.tile, item.panel % matrix_panels, &job->gathered,
                  job->op->gate_up + which * inner->matrices.rows, 2 * job->op->down.matrices.width);
 }
 
@@ -125,10 +145,10 @@ static void activate_place(const void* argument, int place) {
     convert_place(job, &job->activated, place);
 }
 
-static void down_panel(const void* argument, int item) {
+static void down_panel(const void* argument, int index) {
     const Job* job = argument;
-    expert_panel(&job->op->down, &job->op->tiles[item / job->panels], item % job->panels, &job->activated,
-                 job->op->gathered, job->op->out.width);
+    const Item item = item_at(job, index);
+    expert_panel(&job->op->down, item.tile, item.panel, &job->activated, job->op->gathered, job->op->out.width);
 }
 
 // Adds a row's weighted results to its output.
@@ -146,7 +166,46 @@ static void combine(const Context* ctx, const void* argument, int row) {
     }
 }
 
-void op_fused_moe(const Context* ctx, const FusedMoeArgs* op) {
+static int inner_matrices(const FusedMoeArgs* op) { return op->inner[1].matrices.bytes ? 2 : 1; }
+
+typedef struct {
+    int count;
+    Upcoming upcoming[MOST_UPCOMING];
+} Expected;
+
+// Adds an expert's planes and side in each of the matrices of one matmul, if there is room.
+static void expect(Expected* expected, const ExpertLinear* linears, int matrices, int expert) {
+    for (int which = 0; which < matrices && expected->count + 2 <= MOST_UPCOMING; which++) {
+        const Weight matrix = expert_of(&linears[which].matrices, expert);
+        const Panel panel = panel_of(&matrix, 0);
+        const size_t side_bytes = matrix.rows * matrix.row_bytes - PLANES * panel.pitch;
+        expected->upcoming[expected->count++] = (Upcoming){panel.planes, panel.pitch, PLANES, which, matrices};
+        expected->upcoming[expected->count++] = (Upcoming){panel.side, side_bytes, 1, which, matrices};
+    }
+}
+
+void prefetch_inner(Pool* pool, const FusedMoeArgs* op, const int32_t* experts, int count) {
+    Expected expected = {0};
+    for (int index = 0; index < count; index++) {
+        const int expert = experts[index] - op->first_expert;
+        if (expert >= 0 && expert < op->experts) expect(&expected, op->inner, inner_matrices(op), expert);
+    }
+    pool_expect(pool, expected.upcoming, expected.count);
+}
+
+static void prefetch_down(Pool* pool, const Job* job) {
+    Expected expected = {0};
+    for (int tile = 0; tile < job->tiles; tile++) expect(&expected, &job->op->down, 1, job->op->tiles[tile].expert);
+    pool_expect(pool, expected.upcoming, expected.count);
+}
+
+static void multiply(const Context* ctx, Task* task, Job* job, int panels) {
+    job->panels = panels;
+    job->slices = ctx->header->rows == 1 ? min_int(pool_threads(ctx->pool), panels) : 1;
+    pool_run(ctx->pool, task, job, job->tiles * panels);
+}
+
+void run_experts(const Context* ctx, const FusedMoeArgs* op, void (*before_last)(void*), void* argument) {
     int top_k = op->routes.width / 2;
     int pairs = ctx->header->rows * top_k;
     Job job = {
@@ -156,16 +215,18 @@ void op_fused_moe(const Context* ctx, const FusedMoeArgs* op) {
         .activated = {.scratch = op->operands, .x = {op->activated.values, op->down.matrices.width, false}},
     };
     int local_pairs;
-    int tiles = sort_pairs(&job, pairs, &local_pairs);
-    int matrices = op->inner[1].matrices.bytes ? 2 : 1;
+    job.tiles = sort_pairs(&job, pairs, &local_pairs);
+    int matrices = inner_matrices(op);
     for (int index = 0; index < matrices; index++) prepare_for(&job.gathered, &op->inner[index].matrices);
     prepare_for(&job.activated, &op->down.matrices);
 
     pool_run(ctx->pool, gather, &job, local_pairs);
-    job.panels = matrices * ceil_div(op->inner[0].matrices.rows, PANEL);
-    pool_run(ctx->pool, gate_up_panel, &job, tiles * job.panels);
+    if (ctx->header->rows == 1) prefetch_down(ctx->pool, &job);
+    multiply(ctx, gate_up_panel, &job, matrices * ceil_div(op->inner[0].matrices.rows, PANEL));
     pool_run(ctx->pool, activate_place, &job, local_pairs);
-    job.panels = ceil_div(op->down.matrices.rows, PANEL);
-    pool_run(ctx->pool, down_panel, &job, tiles * job.panels);
+    if (before_last) before_last(argument);
+    multiply(ctx, down_panel, &job, ceil_div(op->down.matrices.rows, PANEL));
     for_each_row(ctx, combine, &job, &op->out);
 }
+
+void op_fused_moe(const Context* ctx, const FusedMoeArgs* op) { run_experts(ctx, op, NULL, NULL); }

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "common/step.h"
+#include "ops/fused_moe.h"
 
 enum {
     SPIN_NS = 200 * 1000,         // covers the gap between two layers
@@ -27,18 +27,30 @@ typedef struct {
     pthread_cond_t woken;
     atomic_bool closing;
     _Atomic int64_t idle_since;
+    int foreseen_op;  // whose experts are being prefetched
 } Worker;
+
+// Starts prefetching the experts that the device foresees, if they are those of another op than before.
+static void heed_forecast(void* argument) {
+    Worker* worker = argument;
+    const MoeWorkerArgs* args = &worker->args;
+    const Forecast forecast = *(volatile Forecast*)&args->mailbox->forecast;
+    if (forecast.op == worker->foreseen_op || forecast.op < 0 || forecast.op >= args->num_ops) return;
+    worker->foreseen_op = forecast.op;
+    prefetch_inner(args->pool, &args->ops[forecast.op], forecast.experts, MOST_FORESEEN);
+}
 
 // After an interrupted step, the device may write its next request while this one is read. The answer is then of no
 // use and is never taken, but nothing that was read may lead out of a buffer: so the routes are copied first.
-static void compute(const MoeWorkerArgs* args) {
+static void compute(Worker* worker) {
+    const MoeWorkerArgs* args = &worker->args;
     const int index = __atomic_load_n(&args->mailbox->op, __ATOMIC_RELAXED);
     const StepHeader header = {.rows = __atomic_load_n(&args->mailbox->rows, __ATOMIC_RELAXED)};
     if (index < 0 || index >= args->num_ops || header.rows < 0 || header.rows > args->most_rows) return;
     const FusedMoeArgs* op = &args->ops[index];
     memcpy(op->routes.values, args->routes, sizeof(float) * header.rows * op->routes.width);
     memset(op->out.values, 0, sizeof(float) * header.rows * op->out.width);
-    op_fused_moe(&(Context){.pool = args->pool, .header = &header}, op);
+    run_experts(&(Context){.pool = args->pool, .header = &header}, op, heed_forecast, worker);
 }
 
 static void nap(Worker* worker) {
@@ -59,12 +71,13 @@ static void* serve(void* argument) {
         const unsigned long long asked = __atomic_load_n(&mailbox->asked, __ATOMIC_ACQUIRE);
         const int64_t idle = nanoseconds() - worker->idle_since;
         if (asked != answered) {
-            compute(&worker->args);
+            compute(worker);
             answered = asked;
             __atomic_store_n(&mailbox->answered, answered, __ATOMIC_RELEASE);
             worker->idle_since = nanoseconds();
         } else if (idle < SPIN_NS) {
-            relax();
+            heed_forecast(worker);
+            if (!pool_prefetch(worker->args.pool)) relax();
         } else if (idle < LINGER_NS) {
             sched_yield();
         } else {

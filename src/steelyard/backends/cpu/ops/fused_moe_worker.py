@@ -2,6 +2,7 @@
 
 The device writes the rows, their routes, `op` and `rows`, and then a new stamp to `asked`. The worker writes the sums,
 and then that stamp to `answered`. The device reads no sum before it has seen its own stamp there.
+At any time it may also write a `forecast`, whose experts the threads prefetch while they wait.
 """
 
 from typing import Annotated
@@ -10,14 +11,25 @@ from steelyard.backends.abi import I32, U64, Length, Pointer, Struct
 
 WORKER_CLOSED = 1  # in `answered`: no answer will come. No stamp has this value.
 
-CONSTANTS = {"WORKER_CLOSED": WORKER_CLOSED}
+MOST_FORESEEN = 15  # so that a forecast is one cache line
+
+CONSTANTS = {"WORKER_CLOSED": WORKER_CLOSED, "MOST_FORESEEN": MOST_FORESEEN}
+
+
+class Forecast(Struct):
+    """The experts that the device expects to ask for next. It only guides prefetching, so it may be wrong or torn."""
+
+    experts: Annotated[tuple[I32, ...], Length(MOST_FORESEEN)]  # -1 for none
+    op: I32
 
 
 class Mailbox(Struct):
     asked: U64
     op: I32  # among the worker's
     rows: I32
-    padding: Annotated[tuple[U64, ...], Length(14)]  # each side writes to cache lines of its own
+    padding: Annotated[tuple[U64, ...], Length(14)]  # what is written apart has a pair of cache lines of its own
+    forecast: Forecast
+    more_padding: Annotated[tuple[U64, ...], Length(8)]
     answered: U64
 
 

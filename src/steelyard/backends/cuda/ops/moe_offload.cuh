@@ -18,17 +18,15 @@ __global__ void moe_find_slots(Routing routing, Placing placing) {
     if (pair < *routing.live_rows * routing.top_k) route_to_view(routing, placing, pair);
 }
 
-// For a warp whose lanes have the pairs of a step's one row. The first of its misses become guests.
-DEVICE bool becomes_guest(const Routing& routing, const Guests& guests, float share, bool missed) {
-    const u32 misses = __ballot_sync(FULL_MASK, missed);
-    const int count = min(guests.most, __float2int_rd(share * (__popc(misses) + 1)));
-    const int index = __popc(misses & (1u << lane()) - 1);
-    const bool is_guest = missed && index < count;
-    if (lane() < guests.most && lane() >= min(count, __popc(misses))) guests.experts[lane()] = -1;
-    if (is_guest) guests.experts[index] = expert_of(routing, lane());
-    if (lane() < routing.top_k)
-        guests.routes[lane()] = {is_guest ? routing.first_expert + index : -1, __ldcg(&routing.choices[lane()].weight)};
-    return is_guest;
+// Writes the route to the guests of a pair of a step's one row. Returns whether its expert is one of them.
+DEVICE bool route_to_guests(const Routing& routing, const Guests& guests, int pair) {
+    const int expert = expert_of(routing, pair);
+    int route = -1;
+    for (int index = 0; expert >= 0 && index < guests.most; index++) {
+        if (__ldcg(guests.experts + index) == expert) route = routing.first_expert + index;
+    }
+    guests.routes[pair] = {route, __ldcg(&routing.choices[pair].weight)};
+    return route >= 0;
 }
 
 // A block routes one row, and gives the host its misses. The last to finish asks, if any row had one.
@@ -42,9 +40,9 @@ __global__ void moe_ask_host(Routing routing, Placing placing, Operand x, int wi
 
     bool missed = false;
     const int pair = blockIdx.x * routing.top_k + threadIdx.x;
-    if (threadIdx.x < routing.top_k) missed = route_to_view(routing, placing, pair);
-    if (guests.most && warp() == 0) missed &= !becomes_guest(routing, guests, __ldcg(&handoff->link_share), missed);
     if (threadIdx.x < routing.top_k) {
+        missed = route_to_view(routing, placing, pair);
+        if (guests.most && route_to_guests(routing, guests, pair)) missed = false;
         const Choice& choice = routing.choices[pair];
         request.routes[pair] = {missed ? __ldcg(&choice.expert) : -1, __ldcg(&choice.weight)};
     }

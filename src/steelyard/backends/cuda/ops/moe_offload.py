@@ -1,7 +1,7 @@
 """Experts that are in host memory: the launches around the usual kernels, which see a view of the cache.
 
 In a small step the device asks the CPU for the misses, multiplies the hits, and adds the answer. Python has no part
-in that, so the step is one graph. For one token the device also takes some misses itself, as expert_guests.py says.
+in that, so the step is one graph. For one token the device also takes some misses itself, as moe_guests.py says.
 A large step multiplies the hits, and then each batch that is streamed.
 """
 
@@ -11,24 +11,30 @@ from typing import Annotated
 
 from steelyard.backends.abi import I32, U64, Float, Pointer, Struct
 from steelyard.backends.cpu.ops import fused_moe_worker
-from steelyard.backends.cpu.ops.fused_moe_worker import Mailbox  # noqa: F401 (kernels get the structs of their module)
+from steelyard.backends.cpu.ops.fused_moe_worker import Forecast, Mailbox  # noqa: F401 (kernels get these structs)
 from steelyard.backends.cuda.common.structs import ConstFloatPtr, ConstIntPtr, FloatPtr, Operand
 from steelyard.backends.cuda.context import Context
-from steelyard.backends.cuda.launch import Call, EachBatch, FetchGuests, Launch, Params, block_per_row, ceil_div
+from steelyard.backends.cuda.launch import (
+    AdmitGuests,
+    Call,
+    EachBatch,
+    FetchGuests,
+    Launch,
+    Params,
+    block_per_row,
+    ceil_div,
+)
+from steelyard.backends.cuda.ops import moe_guests
 from steelyard.backends.cuda.ops.moe_pairs import IntPtr, Routing, routing_of
 from steelyard.backends.kernel import Scratch
 from steelyard.backends.offload import expert_views, experts
 from steelyard.backends.step_table import WORD
 from steelyard.spec import ops
 from steelyard.spec.program import Program
-from steelyard.spec.weights import Weight
 
 CONSTANTS = fused_moe_worker.CONSTANTS
 
 STATE = "experts' state"  # a `Handoff`, each expert's place, and then each one's count of pairs
-GUESTS = "experts' guests"
-GUEST_EXPERTS = "guests' experts"  # each guest's index in its layer, or -1
-GUEST_ROUTES = "routes to guests"
 
 _THREADS = 256
 
@@ -62,7 +68,7 @@ class Request(Struct):
 
 
 class Guests(Struct):
-    experts: IntPtr
+    experts: ConstIntPtr
     routes: ChoicePtr
     most: I32
 
@@ -94,20 +100,9 @@ class MoeAddAnswerParams(Params):
     out: FloatPtr
 
 
-def most_guests(op: ops.FusedMoe) -> int:
-    return min(op.top_k, op.experts.size) // 2
-
-
-def guests_of(ctx: Context, op: ops.FusedMoe) -> expert_views.View:
-    return expert_views.in_area(ctx.program, ctx.layout, op, GUESTS, most_guests(op), GUEST_ROUTES)
-
-
 def scratch(program: Program, op: ops.FusedMoe) -> Iterator[Scratch]:
     yield from experts.scratch(program, op)
-    guests = most_guests(op)
-    yield Scratch(GUESTS, guests * sum(experts.room_in_batch(program, weight) for weight in op.find(Weight)))
-    yield Scratch(GUEST_EXPERTS, WORD * guests)
-    yield Scratch(GUEST_ROUTES, WORD * op.routes.width)
+    yield from moe_guests.scratch(program, op)
     yield Scratch(STATE, ctypes.sizeof(Handoff) + 2 * WORD * len(experts.layers_of(program.trace)) * op.experts.size)
 
 
@@ -118,13 +113,24 @@ def lower(
     slots = expert_views.of_slots(ctx.program, ctx.layout, op)
     hits = multiply(ctx.within(slots.layout, slots.stacks), op, rows) if slots.capacity else ()
     placing = _placing(ctx, op, 0, slots.capacity)
-    if rows <= experts.cpu_rows(ctx.program):
-        has_guests = rows == 1 and most_guests(op) > 0
-        yield _ask_host(ctx, op, placing, most_guests(op) if has_guests else 0)
-        if has_guests:
-            guests = guests_of(ctx, op)
-            yield FetchGuests(op)
+    if rows == 1:
+        foreseen_by = moe_guests.foreseen_by(ctx.program.trace)
+        if all(op is not coming for _, coming in foreseen_by.values()):
+            yield from _invite(ctx, op)
+        yield _ask_host(ctx, op, placing, moe_guests.most_guests(op))
+        yield from hits
+        if op in foreseen_by:
+            router, coming = foreseen_by[op]
+            calls, foreseen = moe_guests.foresee(ctx, router, op)
+            yield from calls
+            yield from _invite(foreseen, coming)
+        if moe_guests.most_guests(op):
+            guests = moe_guests.guests_of(ctx, op)
+            yield AdmitGuests(op)
             yield from multiply(ctx.within(guests.layout, guests.stacks), op, rows)
+        yield _add_answer(ctx, op)
+    elif rows <= experts.cpu_rows(ctx.program):
+        yield _ask_host(ctx, op, placing, 0)
         yield from hits
         yield _add_answer(ctx, op)
     else:
@@ -144,13 +150,15 @@ def find_batch(ctx: Context, op: ops.FusedMoe, first_place: int) -> Launch:
 def _placing(ctx: Context, op: ops.FusedMoe, first: int, count: int) -> Placing:
     layers = experts.layers_of(ctx.program.trace)
     row_bytes = WORD * max(matrix.shape[0] for matrix in layers)
-    places = ctx.address(STATE) + ctypes.sizeof(Handoff) + row_bytes * _layer(ctx, op)
+    places = ctx.address(STATE) + ctypes.sizeof(Handoff) + row_bytes * experts.layer_of(ctx.program.trace, op)
     counts = places + row_bytes * len(layers)
     return Placing(places=places, counts=counts, first=first, count=count, slot_routes=ctx.address(experts.SLOT_ROUTES))
 
 
-def _layer(ctx: Context, op: ops.FusedMoe) -> int:
-    return list(experts.layers_of(ctx.program.trace)).index(op.down.matrix)
+def _invite(ctx: Context, op: ops.FusedMoe) -> Iterator[Call]:
+    yield moe_guests.invite(ctx, op, _placing(ctx, op, 0, 0).places, ctx.address(STATE) + Handoff.link_share.offset)
+    if moe_guests.most_guests(op):
+        yield FetchGuests(op)
 
 
 def _find_slots(ctx: Context, op: ops.FusedMoe, placing: Placing) -> Launch:
@@ -163,7 +171,7 @@ def _ask_host(ctx: Context, op: ops.FusedMoe, placing: Placing, guests: int) -> 
         mailbox=ctx.address(experts.MAILBOX),
         rows=ctx.address(experts.MISSED_ROWS),
         routes=ctx.address(experts.MISSED_ROUTES),
-        op=_layer(ctx, op),
+        op=experts.layer_of(ctx.program.trace, op),
     )
     params = MoeAskHostParams(
         routing=routing_of(ctx, op),
@@ -172,7 +180,7 @@ def _ask_host(ctx: Context, op: ops.FusedMoe, placing: Placing, guests: int) -> 
         width=op.x.width,
         handoff=ctx.address(STATE),
         request=request,
-        guests=Guests(experts=ctx.address(GUEST_EXPERTS), routes=ctx.address(GUEST_ROUTES), most=guests),
+        guests=Guests(experts=moe_guests.list_of(ctx, op), routes=ctx.address(moe_guests.GUEST_ROUTES), most=guests),
     )
     return Launch(params, block_per_row, _THREADS, template=(ctx.operand_type(op.x),))
 
