@@ -252,7 +252,7 @@ def test_a_server_gives_an_offloaded_model_a_small_batch(folder):
 
 def test_a_server_empties_the_card_for_an_offloaded_model_and_shares_the_host():
     def listed(kernels, planned, on_host=0):
-        source = SimpleNamespace(options=Options(), device=SimpleNamespace(kernels=kernels))
+        source = SimpleNamespace(options=Options(), device=SimpleNamespace(is_integrated=False, kernels=kernels))
         return SimpleNamespace(source=source, planned_bytes=planned, budget=10, host_bytes=on_host, host_budget=30)
 
     small = listed(CudaRegistry(), 1)
