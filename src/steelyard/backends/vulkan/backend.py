@@ -1,7 +1,7 @@
 """The Vulkan back end: loading, and steps that are replayed from command buffers."""
 
+import ctypes
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -16,11 +16,12 @@ from steelyard.backends.gpu.graphs import BoundOp, Segment, enqueue, shapes_of
 from steelyard.backends.layout import RESULTS, STEP, Layout, Region
 from steelyard.backends.offload.host_experts import HostExperts
 from steelyard.backends.step import SampledToken, Step
-from steelyard.backends.step_table import WORD, StepTable, read_results
+from steelyard.backends.step_table import WORD, ResultEntry, StepTable, read_results
 from steelyard.backends.vulkan.context import Context
 from steelyard.backends.vulkan.device import explained
 from steelyard.backends.vulkan.host_experts import MissedExperts
 from steelyard.backends.vulkan.kept_experts import KeptExperts
+from steelyard.backends.vulkan.lanes import Lane
 from steelyard.backends.vulkan.launch import Shader, Shape
 from steelyard.backends.vulkan.memory import Memory
 from steelyard.backends.vulkan.registry import VulkanRegistry
@@ -30,27 +31,7 @@ from steelyard.spec.ops import Buffer, FusedMoe, Handover, Rows
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
-
-class _Lane:
-    """The host memory of one step, with its copies. There are two, so that one is written while the other's runs."""
-
-    def __init__(self, session: Session, layout: Layout, memory: Memory) -> None:
-        table = session.device.allocate(layout.regions[STEP].nbytes, on_host=True)
-        results = session.device.allocate(max(WORD, layout.regions[RESULTS].nbytes), on_host=True)
-        table.array[:] = 0
-        results.array[:] = 0
-        self.table = table.array.view(np.int32)
-        self.results = results.array
-        self.ticket = 0  # of its last step
-
-        # A recorded copy has a fixed size, so there is one for each of several.
-        self._sizes = sorted({min(1 << bit, table.nbytes) for bit in range(12, 34, 2)})
-        copy_table = partial(session.copy, memory.place(STEP), table.at())
-        self._uploads = [session.capture(partial(copy_table, nbytes)) for nbytes in self._sizes]
-        self.download = session.capture(partial(session.copy, results.at(), memory.place(RESULTS), results.nbytes))
-
-    def upload(self, nbytes: int) -> None:
-        self._uploads[bisect_left(self._sizes, nbytes)]()
+_RESULT_BYTES = ctypes.sizeof(ResultEntry)
 
 
 class VulkanBackend(Backend):
@@ -70,7 +51,13 @@ class VulkanBackend(Backend):
             layout = kept.layout(layout)
             reader = kept.reader(reader)
         self._memory = memory = Memory(session, layout)
-        self._lanes = cycle([_Lane(session, layout, memory) for _ in range(2)])
+        self._table_address = memory.place(STEP).address
+        self._results_address = memory.place(RESULTS).address
+        self._tables = cycle([Lane(session, layout.regions[STEP].nbytes) for _ in range(2)])
+        unread_steps = 2 + self.program.limits.draft
+        self._results = cycle(
+            [Lane(session, layout.regions[RESULTS].nbytes, is_read=True) for _ in range(unread_steps)]
+        )
         if part := layout.host_experts:
             host = self._cleanup.enter_context(closing(HostExperts(part.program, part.layout, self.threads)))
             host.open(reader)
@@ -119,12 +106,13 @@ class VulkanBackend(Backend):
 
     def launch(self, step: Step) -> Callable[[], list[SampledToken]]:
         session = self._session
-        lane = next(self._lanes)
+        table = next(self._tables)
+        results = next(self._results)
         shapes = shapes_of(step, self._sections)
         samples = step.pass_name in self.program.trace.samplers
-        session.wait(lane.ticket)
+        session.wait(table.ticket)  # by then, the last step to use `results` has ended too
         try:
-            lane.upload(WORD * self._sections.write(step, lane.table))
+            self._upload(step, table)
             for indices, cut in self._cuts[step.pass_name]:
                 self._segments[indices].launch(*shapes)
                 if isinstance(cut, Handover):
@@ -132,15 +120,19 @@ class VulkanBackend(Backend):
                 elif cut and step.rows:
                     self._share_with_host(cut, shapes)
             if step.outputs and samples:
-                lane.download()
+                results.transfer(self._results_address, _RESULT_BYTES * len(step.outputs), results.address)
         finally:
-            lane.ticket = ticket = session.submit()
+            table.ticket = ticket = session.submit()
 
-        def results() -> list[SampledToken]:
+        def wait() -> list[SampledToken]:
             session.wait(ticket)
-            return read_results(step, lane.results) if samples else []
+            return read_results(step, results.bytes) if samples else []
 
-        return results
+        return wait
+
+    def _upload(self, step: Step, table: Lane) -> None:
+        words = self._sections.write(step, table.bytes.view(np.int32))
+        table.transfer(table.address, WORD * words, self._table_address)
 
     def _share_with_host(self, op: FusedMoe, shapes: tuple[Shape, Shape]) -> None:
         sent = self._session.submit()
@@ -224,8 +216,7 @@ class VulkanBackend(Backend):
                 start = index + 1
 
     def run_ops(self, indices: range, step: Step) -> None:
-        lane = next(self._lanes)
-        lane.upload(WORD * self._sections.write(step, lane.table))
+        self._upload(step, next(self._tables))
         self._session.run(partial(enqueue, self._ops[indices.start : indices.stop], *shapes_of(step, self._sections)))
 
     def close(self) -> None:

@@ -33,6 +33,7 @@ def _barrier(after: int, before: int) -> Any:
 
 
 _BETWEEN_SHADERS = _barrier(vk.VK_ACCESS_SHADER_WRITE_BIT, vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT)
+_TO_HOST = _barrier(vk.VK_ACCESS_SHADER_WRITE_BIT, vk.VK_ACCESS_HOST_READ_BIT)
 _BETWEEN_ALL = _barrier(vk.VK_ACCESS_MEMORY_WRITE_BIT, vk.VK_ACCESS_MEMORY_READ_BIT | vk.VK_ACCESS_MEMORY_WRITE_BIT)
 
 
@@ -117,6 +118,11 @@ class Session:
         self._separate(_ALL, _ALL, _BETWEEN_ALL)
         lib.vkCmdCopyBuffer(self._recorded[-1], source.allocation.buffer, to.allocation.buffer, 1, run)
         self._separate(_ALL, _ALL | vk.VK_PIPELINE_STAGE_HOST_BIT, _BETWEEN_ALL)
+
+    def show_to_host(self) -> None:
+        """Likewise for what shaders have written there."""
+        self._separate(_COMPUTE, vk.VK_PIPELINE_STAGE_HOST_BIT, _TO_HOST)
+        self._barrier_is_due = True
 
     def _separate(self, earlier: int, later: int, barrier: Any) -> None:
         lib.vkCmdPipelineBarrier(self._recorded[-1], earlier, later, 0, 1, barrier, 0, ffi.NULL, 0, ffi.NULL)
