@@ -93,7 +93,7 @@ def test_a_round_is_launched_whole_before_the_host_waits_and_no_token_runs_twice
     events = []
     starts = []
     with steelyard.load(path, device=fast_device, context=128, draft="mtp", threads=1) as engine:
-        device = engine.core.local_backend if fast_device == "cuda" else make_lag(engine)
+        device = engine.core.local_backend if fast_device != "cpu" else make_lag(engine)
         launch = device.launch
 
         def watched(step):

@@ -104,7 +104,7 @@ def speedup_over_cpu(gpu: Device, model: Excerpt, cache_format: Format, stand_in
 
     def seconds_on(device: Device) -> float:
         with closing(device.new_backend(program, lay_out(program, device.kernels))) as backend:
-            backend.open(stand_in(program))
+            backend.open(stand_in(program, False))
             every_op = [range(len(program.trace.ops))]
             prefill, decode = (
                 min(backend.time_ops(replace(step, outputs=step.outputs[:1]), every_op)[0] for _ in range(3))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from steelyard.backends.gpu.graph_shapes import SHORT_ROWS
 from steelyard.backends.layout import RESULTS, lay_out
 from steelyard.backends.reference.backend import ReferenceBackend
 from steelyard.backends.reference.registry import ReferenceRegistry
@@ -21,7 +22,7 @@ from steelyard.engine.opening import StandIn
 from steelyard.planner.devices import Device
 from steelyard.planner.excerpt import VOCABULARY, Excerpt
 from steelyard.spec.formats import Format
-from steelyard.spec.ops import Buffer, Embed, Route, Sample
+from steelyard.spec.ops import Embed, Route, Sample
 from steelyard.spec.program import Program
 from steelyard.spec.state import PAGE, Limits, pages_for
 
@@ -56,7 +57,7 @@ class Match:
 
 def program_of(excerpt: Excerpt, cache_format: Format, rows: int) -> Program:
     """With room for a step in each bucket up to so many rows."""
-    return Program(excerpt.trace, excerpt.formats, cache_format, Limits(2 * rows, _SEQUENCES, rows, _OUTPUTS))
+    return Program(excerpt.trace, excerpt.formats, cache_format, Limits(3 * rows, _SEQUENCES, rows, _OUTPUTS))
 
 
 def steps_of(program: Program, sizes: Sequence[int]) -> Iterator[Step]:
@@ -92,16 +93,22 @@ def steps_of(program: Program, sizes: Sequence[int]) -> Iterator[Step]:
         yield Step(number, spans, outputs)
 
 
+def _sizes(backend: VulkanBackend) -> list[int]:
+    """The rows of a step in each bucket that has shaders of its own. The few-row ones meet short and long contexts."""
+    long = backend.program.limits.rows // 2 + 1
+    sizes = sorted({*backend.telling_row_counts(), long}, reverse=True)
+    few = [rows for rows in sizes if rows <= SHORT_ROWS]
+    return [*sizes[1:], long, long, *few]
+
+
 def match_twins(device: Device, program: Program, stand_in: StandIn) -> Iterator[Match]:
-    """Run a long step, and then a shorter one in each bucket that has shaders of its own."""
     backend = device.new_backend(program, lay_out(program, device.kernels))
     assert isinstance(backend, VulkanBackend)
     twin = ReferenceBackend(program, lay_out(program, ReferenceRegistry()), device.threads)
     with closing(backend), closing(twin), np.errstate(all="ignore"):
         for each in (backend, twin):
-            each.open(stand_in(program))
-        sizes = {*backend.telling_row_counts(), program.limits.rows // 2 + 1}
-        for step in steps_of(program, sorted(sizes, reverse=True)):
+            each.open(stand_in(program, False))
+        for step in steps_of(program, _sizes(backend)):
             for indices, shaders in backend.launches(step):
                 ops = [program.trace.ops[index] for index in indices]
                 formats = [program.formats[op.table] for op in ops if isinstance(op, Embed)]
@@ -124,29 +131,32 @@ def _error_of_ops(backend: VulkanBackend, twin: ReferenceBackend, step: Step, in
     for buffer, values in before.items():
         backend.copy_in(buffer, values)
     backend.run_ops(indices, step)
-    for index in indices:
-        twin.run_op(index, step)
-
     errors = [0.0]
-    if isinstance(ops[-1], Sample):
-        sampled = read_results(step, backend.raw(backend.layout.regions[RESULTS]))
-        errors.append(float(sampled != twin.sample(ops[-1].logits, step)))
+    for index, op in zip(indices, ops, strict=True):
+        twin.run_op(index, step)
+        if isinstance(op, Route):
+            errors.append(_follow_routes(backend, twin.live(op.routes, step), op, is_read=op is not ops[-1]))
+        elif isinstance(op, Sample):
+            sampled = read_results(step, backend.raw(backend.layout.regions[RESULTS]))
+            errors.append(float(sampled != twin.sample(op.logits, step)))
     routes = {op.routes for op in trace.ops if isinstance(op, Route)}
-    for buffer in (each for each in buffers if trace.lifetimes[each].stop > indices.stop):
+    for buffer in (each for each in buffers if trace.lifetimes[each].stop > indices.stop and each not in routes):
         expected = twin.live(buffer, step)
-        found = backend.read(buffer, len(expected))
-        errors.append(
-            _route_error(found, expected) if buffer in routes else _error(found, expected, before.get(buffer))
-        )
-        _make_ordinary(buffer, expected, routes)
+        errors.append(_error(backend.read(buffer, len(expected)), expected, before.get(buffer)))
+        if expected.any():
+            expected *= _RMS / np.sqrt(np.mean(np.square(expected)))
     return float(np.max(np.nan_to_num(errors, nan=np.inf, posinf=np.inf)))
 
 
-def _make_ordinary(buffer: Buffer, values: Floats, routes: set[Buffer]) -> None:
-    if buffer in routes:
-        values[:] = values[np.arange(len(values)) % _DISTINCT_ROUTES]
-    elif values.any():
-        values *= _RMS / np.sqrt(np.mean(np.square(values)))
+def _follow_routes(backend: VulkanBackend, expected: Floats, op: Route, is_read: bool) -> float:
+    """The routes' error. Where the same launch has gone on to use them, the twin takes the device's choices."""
+    found = backend.read(op.routes, len(expected))
+    error = _route_error(found, expected, op.scores.width)
+    if is_read and error < TOLERANCE:
+        expected[:] = found
+    elif not is_read:
+        expected[:] = expected[np.arange(len(expected)) % _DISTINCT_ROUTES]
+    return error
 
 
 def _error(found: Floats, expected: Floats, before: Floats | None = None) -> float:
@@ -157,11 +167,11 @@ def _error(found: Floats, expected: Floats, before: Floats | None = None) -> flo
     return float(np.max(np.linalg.norm(found - expected, axis=1) / size.clip(1e-30)))
 
 
-def _route_error(found: Floats, expected: Floats) -> float:
+def _route_error(found: Floats, expected: Floats, count: int) -> float:
     """Rounding may swap a row's last expert for the next best, whose weight is then nearly the same."""
     experts, twin_experts = (each.view(np.int32)[:, 0::2] for each in (found, expected))
     others = (experts[:, :, None] != twin_experts[:, None, :]).all(2).sum(1)
-    if others.max() > 2 or others.sum() > 1 + len(others) // 2:
+    if experts.min() < 0 or experts.max() >= count or others.max() > 2 or others.sum() > 1 + len(others) // 2:
         return 1.0
     same = others == 0
     return _error(np.sort(found[same, 1::2]), np.sort(expected[same, 1::2])) if same.any() else 0.0

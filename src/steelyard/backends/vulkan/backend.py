@@ -35,6 +35,8 @@ _RESULT_BYTES = ctypes.sizeof(ResultEntry)
 
 
 class VulkanBackend(Backend):
+    holds_tokens = True
+
     def __init__(self, program: Program, layout: Layout, threads: int) -> None:
         super().__init__(program, layout, threads)
         self.overlaps = program.trace.pooled is None  # pooled rows are read from a buffer that the next step reuses
@@ -120,7 +122,7 @@ class VulkanBackend(Backend):
                 elif cut and step.rows:
                     self._share_with_host(cut, shapes)
             if step.outputs and samples:
-                results.transfer(self._results_address, _RESULT_BYTES * len(step.outputs), results.address)
+                self._download(step, results)
         finally:
             table.ticket = ticket = session.submit()
 
@@ -133,6 +135,11 @@ class VulkanBackend(Backend):
     def _upload(self, step: Step, table: Lane) -> None:
         words = self._sections.write(step, table.bytes.view(np.int32))
         table.transfer(table.address, WORD * words, self._table_address)
+
+    def _download(self, step: Step, results: Lane) -> None:
+        first = self._results_address
+        held = None if step.held_from is None else first + _RESULT_BYTES * step.held_from
+        results.transfer(first, _RESULT_BYTES * len(step.outputs), results.address, also_to=held)
 
     def _share_with_host(self, op: FusedMoe, shapes: tuple[Shape, Shape]) -> None:
         sent = self._session.submit()

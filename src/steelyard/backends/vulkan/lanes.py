@@ -39,7 +39,7 @@ class Lane:
         orders_bytes = _ORDERS * ctypes.sizeof(Order)
         allocation = session.device.allocate(orders_bytes + nbytes, on_host=True)
         allocation.array[:] = 0
-        self._orders = (Order * _ORDERS).from_buffer(allocation.array)
+        self._orders = (Order * _ORDERS).from_buffer(allocation.array.data)
         self.bytes = allocation.array[orders_bytes:]
         self.address = allocation.address + orders_bytes  # for the device
         self.ticket = 0  # of its last step

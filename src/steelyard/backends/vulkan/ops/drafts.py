@@ -44,13 +44,13 @@ class RecallPreviousParams(Params):
     out: FloatPtr
 
 
-@kernel(ops.RecallPrevious, Fields(recent=_RECENT, x=Maybe(STEP_ROWS), out=STEP_ROWS))
+@kernel(ops.RecallPrevious, Fields(recent=_RECENT, lag=ANY, x=Maybe(STEP_ROWS), out=STEP_ROWS))
 def recall_previous(ctx: Context, op: ops.RecallPrevious, bucket: int) -> Iterator[Launch]:
     params = RecallPreviousParams(
         step=ctx.step,
         width=op.out.width,
         recent=ctx.address(op.recent),
-        lag=1,
+        lag=op.lag,
         x=ctx.address(op.x) if op.x else 0,
         out=ctx.address(op.out),
     )
