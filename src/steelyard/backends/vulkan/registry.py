@@ -48,7 +48,7 @@ class VulkanRegistry(KernelRegistry):
         return [*super().scratch(KeptExperts(program).program), *host_scratch(program)]
 
     def runtime_bytes(self, program: Program) -> int:
-        """Room for any driver's context, pipelines and command buffers. NVIDIA's counts only a few MiB of them."""
+        """Room for any driver's context, pipelines and command buffers. With an H100 they take 20 MiB."""
         return 256 * MIB
 
     def host_runtime_bytes(self, program: Program) -> int:
