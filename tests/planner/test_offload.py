@@ -181,6 +181,8 @@ def test_this_machine_offloads_unless_told_not_to(folder, gpu):
     assert (plan.host_budget, plan.ceiling.host.bandwidth, plan.ceiling.host.link) == (32 * GIB, 50e9, 32e9)
     (step,) = plan.ceiling.decode_stages
     assert step.host_s == pytest.approx(step.host_read_bytes / (50e9 + 32e9), rel=0.05)
+    (step,) = steelyard.plan(path, device="cuda", batch=8, cache_tokens=4096, context=4096).ceiling.decode_stages
+    assert step.host_s == pytest.approx((step.host_read_bytes - LAYERS * 4 * EXPERT_BYTES) / 50e9, rel=0.05)  # 4 guests
     refused = steelyard.plan(path, device="cuda", offload=False)
     assert refused.host is None and refused.reasons[0].startswith("weights is short")
     assert all("--no-offload" in choice.command for choice in refused.choices)

@@ -12,10 +12,12 @@ from functools import cached_property
 from steelyard.backends.kernel import KernelRegistry
 from steelyard.backends.layout import HOST_KERNELS, Layout, lay_out
 from steelyard.backends.offload import streaming
+from steelyard.backends.offload.experts import most_guests
 from steelyard.planner.estimator import MemoryEstimator
 from steelyard.planner.peaks import HostPeaks, Peaks
 from steelyard.spec.ops import FusedMoe
-from steelyard.spec.program import MODEL, Program
+from steelyard.spec.program import Program
+from steelyard.spec.weights import Weight
 from steelyard.spec.work import Load, Work
 
 _MOST_MICRO_BATCHES = 8  # counts that are tried, from one up to the pipeline's depth
@@ -127,11 +129,7 @@ class Roofline:
             on_cpu.add(misses)
         bound = self.bound(replace(work, sent=0))
         cpu_compute_s = _compute_s(on_cpu, host.operations, HOST_KERNELS)
-        # For one row the link carries some of the misses. That adds to what the CPU's threads were measured to read,
-        # but not to the bandwidth of the memory itself, which is what a given or assumed figure is.
-        is_shared = load.rows == 1 and host.bandwidth_basis == "measured" and not self.estimator.kernels.on_host
-        is_shared &= moves_experts
-        misses_s = 0 if streams else misses.read / (host.bandwidth + is_shared * host.link)
+        misses_s = 0 if streams else (misses.read - self._guest_bytes(host, misses.read)) / host.bandwidth
         cpu_s = max(layers_read / host.bandwidth + misses_s, cpu_compute_s or 0)
         if misses.read and not streams:  # the card reads the hits meanwhile
             assert self.peaks.bandwidth and self.hit_rate is not None
@@ -146,13 +144,31 @@ class Roofline:
             host_s=cpu_s,
         )
 
+    @property
+    def _experts_ops(self) -> list[FusedMoe]:
+        return [op for op in self._layout.device_program.trace.model.ops if isinstance(op, FusedMoe)]
+
+    def _guest_bytes(self, host: HostPeaks, missed: float) -> float:
+        """How much of a step's misses the link carries while the CPU reads the rest.
+
+        Its rate adds to what the CPU's threads were measured to read, but not to the bandwidth of the memory itself,
+        which is what a given or assumed figure is.
+        """
+        if host.bandwidth_basis != "measured" or self.estimator.kernels.on_host:
+            return 0
+        program = self._layout.device_program
+        room = sum(
+            most_guests(op) * program.weight_bytes(weight) / op.experts.size
+            for op in self._experts_ops
+            for weight in op.find(Weight)
+        )
+        return min(room, missed * host.link / (host.bandwidth + host.link))
+
     def _misses(self, load: Load) -> Work:
         """The work of the experts that the card does not cache."""
-        program = self._layout.device_program
         routed = Work()
-        for index in program.trace.op_ranges[MODEL]:
-            if isinstance(op := program.trace.ops[index], FusedMoe):
-                op.count(routed, program, load)
+        for op in self._experts_ops:
+            op.count(routed, self._layout.device_program, load)
         misses = Work()
         if self.hit_rate is not None and self.hit_rate < 1:
             misses.add(routed, 1 - self.hit_rate)

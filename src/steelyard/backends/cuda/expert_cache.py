@@ -44,7 +44,7 @@ class _Lane:
 
 
 class CudaExpertCache(ExpertCache):
-    link_share: float  # of a token's misses, which become guests
+    link_share: float  # of the misses, which become guests
 
     def __init__(
         self, session: Session, ctx: Context, reader: Callable[[Weight], Read], threads: int, cleanup: ExitStack

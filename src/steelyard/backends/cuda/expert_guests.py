@@ -1,4 +1,4 @@
-"""Guests: the experts that a GPU reads from host memory for one token, while the CPU computes its other misses.
+"""Guests: the experts that a GPU reads from host memory for one step, while the CPU computes its other misses.
 
 A CPU's cores seldom draw all that its memory can deliver, least of all for a format that is slow to decode. The link
 draws more. The misses are shared out so that both sides are equally busy, by their rates as measured at first load.
@@ -16,11 +16,11 @@ from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.driver import Session
 from steelyard.backends.cuda.launch import Launch, Shape
 from steelyard.backends.cuda.ops import moe_guests
-from steelyard.backends.cuda.ops.moe_guests import GUESTS, Crossing, guests_of, list_of, most_guests, stage_of, turn_of
+from steelyard.backends.cuda.ops.moe_guests import GUESTS, Crossing, guests_of, list_of, stage_of, turn_of
 from steelyard.backends.cuda.restore import Ends, Restorer
 from steelyard.backends.gpu.graphs import BoundCall
 from steelyard.backends.offload import experts
-from steelyard.backends.offload.experts import Section
+from steelyard.backends.offload.experts import Section, most_guests
 from steelyard.backends.offload.host_experts import HostExperts
 from steelyard.backends.step_table import WORD
 from steelyard.disk_cache import keep, recall

@@ -104,6 +104,11 @@ def cpu_rows(program: Program) -> int:
     return min(1 << rows.bit_length() - 1, _MOST_CPU_ROWS)
 
 
+def most_guests(op: FusedMoe) -> int:
+    """How many of an op's misses a card may fetch for itself, in a step whose other misses the CPU computes."""
+    return min(op.top_k, op.experts.size) // 2
+
+
 def are_offloaded(program: Program) -> bool:
     return program.offload.expert_slots is not None and bool(program.trace.routed)
 

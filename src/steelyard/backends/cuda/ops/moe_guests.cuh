@@ -2,24 +2,25 @@
 #pragma once
 #include "ops/moe_pairs.cuh"
 
-// One warp, whose lanes have the pairs of a step's one row. The router's best misses become guests, since a forecast
-// is surest of those and the link cannot take a fetch back. The host is told of the others.
+// One warp, whose lanes have a step's first pairs: they have more misses than there is room for guests. The router's
+// best become guests, since a forecast is surest of those and the link cannot take a fetch back.
 __global__ void moe_invite_guests(Routing routing, const int* places, int slots, const float* link_share, int* guests,
                                   int most, int op, Forecast* forecast) {
     pdl_launch_dependents();
-    const bool live = *routing.live_rows > 0 && lane() < routing.top_k;
+    const bool live = lane() < *routing.live_rows * routing.top_k;
     pdl_wait();
     const int expert = live ? expert_of(routing, lane()) : -1;
-    const bool missed = expert >= 0 && places[expert] >= slots;
+    const bool is_first = lane() == __ffs(__match_any_sync(FULL_MASK, expert)) - 1;  // of the pairs with its expert
+    const bool missed = is_first && expert >= 0 && places[expert] >= slots;
     const u32 misses = __ballot_sync(FULL_MASK, missed);
     const int count = min(most, __float2int_rn(__ldcg(link_share) * __popc(misses)));
     const int index = __popc(misses & (1u << lane()) - 1);
     if (missed && index < count) guests[index] = expert;
     if (lane() >= count && lane() < most) guests[lane()] = -1;
 
-    // One store writes the experts, and the op that follows them.
+    // The host is told of one row's other misses. One store writes them, and the op that follows them.
     const int for_host = missed && index >= count ? routing.first_expert + expert : -1;
-    if (lane() <= MOST_FORESEEN) ((int*)forecast)[lane()] = lane() == MOST_FORESEEN ? op : for_host;
+    if (*routing.live_rows == 1 && lane() <= MOST_FORESEEN) ((int*)forecast)[lane()] = lane() == MOST_FORESEEN ? op : for_host;
 }
 
 template <class Unit>

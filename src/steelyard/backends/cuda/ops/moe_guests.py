@@ -1,8 +1,9 @@
-"""For a step of one token: foreseeing a layer's misses, and inviting some of them to the device as *guests*.
+"""Inviting some of a layer's misses to the device as *guests*, and foreseeing them in a step of one token.
 
 A layer's row is much like the one before it, so its router, given that earlier row, names most of its experts. While
 the earlier layer runs, the link then fetches the guests into a stage, and the CPU's idle threads prefetch the other
-misses. A wrong forecast wastes only that: the CPU computes whichever misses are not guests.
+misses. A wrong forecast wastes only that: the CPU computes whichever misses are not guests. With more rows the CPU
+takes long enough for the guests to be fetched meanwhile.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from steelyard.backends.cuda.ops.moe_pairs import IntPtr, Routing, routing_of
 from steelyard.backends.cuda.ops.route import route
 from steelyard.backends.kernel import Scratch
 from steelyard.backends.offload import expert_views, experts
+from steelyard.backends.offload.experts import most_guests
 from steelyard.backends.step_table import WORD
 from steelyard.spec.formats import PartRole
 from steelyard.spec.ops import FusedMoe, Op, Route
@@ -75,10 +77,6 @@ class MoeFetchGuestsParams(Params):
     crossings: Crossings
 
 
-def most_guests(op: FusedMoe) -> int:
-    return min(op.top_k, op.experts.size) // 2
-
-
 def turn_of(trace: Trace, op: FusedMoe) -> int:
     return experts.layer_of(trace, op) % len(_STAGES)
 
@@ -100,7 +98,8 @@ def scratch(program: Program, op: FusedMoe) -> Iterator[Scratch]:
     nbytes = guests * sum(experts.room_in_batch(program, weight) for weight in op.find(Weight))
     yield from (Scratch(name, nbytes) for name in (GUESTS, *_STAGES))
     yield from (Scratch(name, WORD * guests) for name in _LISTS)
-    yield from (Scratch(name, WORD * op.routes.width) for name in (GUEST_ROUTES, _FORESEEN_ROUTES))
+    yield Scratch(GUEST_ROUTES, WORD * experts.cpu_rows(program) * op.routes.width)
+    yield Scratch(_FORESEEN_ROUTES, WORD * op.routes.width)
     yield Scratch(_FORESEEN_SCORES, WORD * op.experts.size * op.experts.ranks)
 
 

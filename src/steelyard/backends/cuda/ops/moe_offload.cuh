@@ -18,7 +18,7 @@ __global__ void moe_find_slots(Routing routing, Placing placing) {
     if (pair < *routing.live_rows * routing.top_k) route_to_view(routing, placing, pair);
 }
 
-// Writes the route to the guests of a pair of a step's one row. Returns whether its expert is one of them.
+// Writes a pair's route to the guests. Returns whether its expert is one of them.
 DEVICE bool route_to_guests(const Routing& routing, const Guests& guests, int pair) {
     const int expert = expert_of(routing, pair);
     int route = -1;

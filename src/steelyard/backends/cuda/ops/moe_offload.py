@@ -1,7 +1,7 @@
 """Experts that are in host memory: the launches around the usual kernels, which see a view of the cache.
 
 In a small step the device asks the CPU for the misses, multiplies the hits, and adds the answer. Python has no part
-in that, so the step is one graph. For one token the device also takes some misses itself, as moe_guests.py says.
+in that, so the step is one graph. The device also takes some misses itself, as moe_guests.py says.
 A large step multiplies the hits, and then each batch that is streamed.
 """
 
@@ -47,7 +47,7 @@ class Handoff(Struct):
     stamp: U64  # of the last request. Each step begins with one that no earlier step reached.
     awaited: U64  # that of the current op's, or 0 if it has no misses
     arrived: I32  # counts the rows that have been written, and above them those that have a miss
-    link_share: Float  # of one row's misses, which become guests
+    link_share: Float  # of the misses, which become guests
 
 
 class Placing(Struct):
@@ -113,25 +113,21 @@ def lower(
     slots = expert_views.of_slots(ctx.program, ctx.layout, op)
     hits = multiply(ctx.within(slots.layout, slots.stacks), op, rows) if slots.capacity else ()
     placing = _placing(ctx, op, 0, slots.capacity)
-    if rows == 1:
-        foreseen_by = moe_guests.foreseen_by(ctx.program.trace)
+    if rows <= experts.cpu_rows(ctx.program):
+        foreseen_by = moe_guests.foreseen_by(ctx.program.trace) if rows == 1 else {}
         if all(op is not coming for _, coming in foreseen_by.values()):
             yield from _invite(ctx, op)
-        yield _ask_host(ctx, op, placing, moe_guests.most_guests(op))
+        yield _ask_host(ctx, op, placing)
         yield from hits
         if op in foreseen_by:
             router, coming = foreseen_by[op]
             calls, foreseen = moe_guests.foresee(ctx, router, op)
             yield from calls
             yield from _invite(foreseen, coming)
-        if moe_guests.most_guests(op):
+        if experts.most_guests(op):
             guests = moe_guests.guests_of(ctx, op)
             yield AdmitGuests(op)
             yield from multiply(ctx.within(guests.layout, guests.stacks), op, rows)
-        yield _add_answer(ctx, op)
-    elif rows <= experts.cpu_rows(ctx.program):
-        yield _ask_host(ctx, op, placing, 0)
-        yield from hits
         yield _add_answer(ctx, op)
     else:
         transit = expert_views.of_transit(ctx.program, ctx.layout, op)
@@ -157,7 +153,7 @@ def _placing(ctx: Context, op: ops.FusedMoe, first: int, count: int) -> Placing:
 
 def _invite(ctx: Context, op: ops.FusedMoe) -> Iterator[Call]:
     yield moe_guests.invite(ctx, op, _placing(ctx, op, 0, 0).places, ctx.address(STATE) + Handoff.link_share.offset)
-    if moe_guests.most_guests(op):
+    if experts.most_guests(op):
         yield FetchGuests(op)
 
 
@@ -166,7 +162,7 @@ def _find_slots(ctx: Context, op: ops.FusedMoe, placing: Placing) -> Launch:
     return Launch(params, lambda shape: (ceil_div(shape.rows * op.top_k, _THREADS),), _THREADS)
 
 
-def _ask_host(ctx: Context, op: ops.FusedMoe, placing: Placing, guests: int) -> Launch:
+def _ask_host(ctx: Context, op: ops.FusedMoe, placing: Placing) -> Launch:
     request = Request(
         mailbox=ctx.address(experts.MAILBOX),
         rows=ctx.address(experts.MISSED_ROWS),
@@ -180,7 +176,11 @@ def _ask_host(ctx: Context, op: ops.FusedMoe, placing: Placing, guests: int) -> 
         width=op.x.width,
         handoff=ctx.address(STATE),
         request=request,
-        guests=Guests(experts=moe_guests.list_of(ctx, op), routes=ctx.address(moe_guests.GUEST_ROUTES), most=guests),
+        guests=Guests(
+            experts=moe_guests.list_of(ctx, op),
+            routes=ctx.address(moe_guests.GUEST_ROUTES),
+            most=experts.most_guests(op),
+        ),
     )
     return Launch(params, block_per_row, _THREADS, template=(ctx.operand_type(op.x),))
 
