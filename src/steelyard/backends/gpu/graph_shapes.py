@@ -20,7 +20,7 @@ _BUSY_SEQUENCES = 32
 _SHORT_PROMPT = 64
 
 SHORT_ROWS = 4
-SHORT_CONTEXT = 1024
+SHORT_CONTEXT = 640
 
 
 def _up_to(sizes: Sequence[int], most: int) -> list[int]:

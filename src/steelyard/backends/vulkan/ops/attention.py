@@ -37,12 +37,13 @@ CONSTANTS = {"MOST_SPLITS": MOST_SPLITS} | {way.name: way.value for way in Way}
 
 _TEAM = 8  # lanes, as in team.slang
 _FEW_ROWS = 16  # up to which every row attends alone, as if it decoded
-_QUERIES = 8  # whose sums a thread holds
+_PREFILL_QUERIES = 8  # whose sums a thread holds
+_SPLIT_QUERIES = 4  # fewer, since more workgroups then hide one another's waits
 _MOST_VALUES = 256  # channels of a workgroup, so that it has no more threads than that; several share a larger head
 _WHOLE_THREADS = 512
 _MOST_CREWS = 8
-_WORKGROUPS_A_UNIT = 6  # that keep memory busy
-_MOST_WORKGROUPS = 1024  # that splits are planned for, on any device
+_WORKGROUPS_A_UNIT = 3  # that keep memory busy
+_MOST_WORKGROUPS = 512  # that splits are planned for, on any device
 
 
 class AttendParams(Params):
@@ -62,7 +63,7 @@ class MergeSplitsParams(Params):
 
 
 def _slots(op: ops.PagedAttention, rows: int, workgroups: int) -> int:
-    wanted = ceil_div(workgroups, Tile(op, _QUERIES).across)
+    wanted = ceil_div(workgroups, Tile(op, _SPLIT_QUERIES).across)
     return max(rows, min(wanted, rows * MOST_SPLITS))
 
 
@@ -79,7 +80,7 @@ def _scratch(program: Program, op: ops.PagedAttention) -> Iterator[Scratch]:
 )
 def paged_attention(ctx: Context, op: ops.PagedAttention, bucket: int) -> Iterator[Launch]:
     if bucket > _FEW_ROWS:
-        yield attention_matrices.launch(ctx, op, bucket) or _plain_prefill(ctx, op)
+        yield attention_matrices.launch(ctx, op) or _plain_prefill(ctx, op)
         yield from _split(ctx, op, bucket, lambda shape: shape.decode_rows)
     elif bucket > SHORT_ROWS:
         yield from _split(ctx, op, bucket, lambda shape: shape.rows)
@@ -102,7 +103,7 @@ def _parts(op: ops.PagedAttention) -> int:
 
 
 def _plain_prefill(ctx: Context, op: ops.PagedAttention) -> Launch:
-    tile = Tile(op, _QUERIES)
+    tile = Tile(op, _PREFILL_QUERIES)
     params = AttendParams(op=attention.view(ctx, op), partials=0, slots=0, every_row=False)
     return Launch(
         params,
@@ -128,7 +129,7 @@ def _whole(ctx: Context, op: ops.PagedAttention, rows: Callable[[Shape], int]) -
 def _split(ctx: Context, op: ops.PagedAttention, bucket: int, rows: Callable[[Shape], int]) -> Iterator[Launch]:
     every_row = bucket <= _FEW_ROWS
     limits = ctx.program.limits
-    tile = Tile(op, _QUERIES, one_row=True)
+    tile = Tile(op, _SPLIT_QUERIES, one_row=True)
     workgroups = min(_WORKGROUPS_A_UNIT * ctx.features.compute_units, _MOST_WORKGROUPS)
     slots = _slots(op, min(bucket, limits.rows if every_row else limits.outputs), workgroups)
     given = {"op": attention.view(ctx, op), "partials": ctx.address(PARTIALS), "slots": slots, "every_row": every_row}
