@@ -97,7 +97,7 @@ def test_ops_are_timed_with_a_window_that_rolls(folder):
 def test_ops_cover_the_program_and_are_sorted_by_time_lost(fast_device, tiny_folder):
     result = steelyard("bench", tiny_folder, *QUICK, "--device", fast_device, "--ops", "--json").json
     for times in (result["ops"]["prefill"], result["ops"]["decode"]):
-        assert sum(each["calls"] for each in times) == 1 + 2 * 8 + 3
+        assert sum(each["calls"] * len(each["op"].split(" + ")) for each in times) == 1 + 2 * 8 + 3
         assert [each["lost_s"] for each in times] == sorted(
             (each["seconds"] - each["floor_s"] for each in times), reverse=True
         )

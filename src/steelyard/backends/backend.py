@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from steelyard.backends.collective import DeviceCommunicator, HostCommunicator
 from steelyard.backends.layout import Holds, Layout, Region
 from steelyard.backends.step import SampledToken, Step
-from steelyard.spec.ops import Buffer, Handover
+from steelyard.spec.ops import Buffer, Handover, Op
 from steelyard.spec.program import Program
 from steelyard.spec.weights import Weight
 
@@ -143,6 +143,10 @@ class Backend(Executor):
     @abstractmethod
     def backed_bytes(self, region: Region) -> int:
         """How much of a region has real memory behind it, by the system's account."""
+
+    def defers(self, op: Op, step: Step) -> bool:
+        """Whether an op's work in a step is done in the launch of a later op."""
+        return False
 
     @abstractmethod
     def time_ops(self, step: Step, groups: Sequence[Sequence[int]]) -> list[float]:

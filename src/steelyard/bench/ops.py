@@ -3,7 +3,8 @@
 import random
 import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from steelyard.backends.backend import Backend
@@ -44,6 +45,18 @@ def _span(program: Program, tokens: list[int], depth: int, index: int) -> Span:
     return span
 
 
+def _launched_together(backend: Backend, step: Step) -> Iterator[list[int]]:
+    """The indices of a step's ops, in the runs that cannot be timed apart."""
+    trace = backend.program.trace
+    indices = trace.op_ranges[step.pass_name]
+    run = []
+    for index in indices:
+        run.append(index)
+        if index == indices[-1] or not backend.defers(trace.ops[index], step):
+            yield run
+            run = []
+
+
 def time_ops(
     backend: Backend, roofline: Roofline, tokens: int, depth: int, params: SamplingParams, repeats: int
 ) -> list[OpTime]:
@@ -59,8 +72,11 @@ def time_ops(
     step = Step(1, spans, [Output((index + 1) * tokens - 1, index, params) for index in range(sequences)])
 
     groups: dict[str, list[int]] = defaultdict(list)
-    for index in program.trace.op_ranges[step.pass_name]:
-        groups[_label(program.trace.ops[index])].append(index)
+    calls = Counter[str]()
+    for run in _launched_together(backend, step):
+        label = " + ".join(_label(program.trace.ops[index]) for index in run)
+        groups[label] += run
+        calls[label] += 1
     runs = [backend.time_ops(step, list(groups.values())) for _ in range(repeats)]
 
     times = []
@@ -72,7 +88,7 @@ def time_ops(
         if roofline.peaks.bandwidth:
             bound = roofline.bound(work)
             limit = bound.limit if bound.seconds else None
-            times.append(OpTime(label, len(indices), seconds, bound.seconds, seconds - bound.seconds, limit))
+            times.append(OpTime(label, calls[label], seconds, bound.seconds, seconds - bound.seconds, limit))
         else:
-            times.append(OpTime(label, len(indices), seconds, None, None, None))
+            times.append(OpTime(label, calls[label], seconds, None, None, None))
     return sorted(times, key=lambda time: -(time.seconds if time.lost_s is None else time.lost_s))

@@ -14,7 +14,7 @@ from steelyard.backends.backend import Backend, Read
 from steelyard.backends.bounds import ActivationBounds
 from steelyard.backends.collective import Collective
 from steelyard.backends.cpu.backend import CpuBackend
-from steelyard.backends.cuda.buckets import SMALL_M_ROWS, UNBOUNDED
+from steelyard.backends.cuda.buckets import SMALL_M_ROWS, UNBOUNDED, bucket_of
 from steelyard.backends.cuda.common.workspace import WORKSPACE
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.cublas import ROW_STEP, Cublas
@@ -34,7 +34,7 @@ from steelyard.backends.reference.decode import decode
 from steelyard.backends.step import SampledToken, Step
 from steelyard.backends.step_table import WORD, ResultEntry, StepTable, read_results
 from steelyard.spec.formats import F32
-from steelyard.spec.ops import Buffer, FusedMoe, Handover
+from steelyard.spec.ops import Buffer, FusedMoe, Handover, Op, Rows
 from steelyard.spec.program import Program, Space
 from steelyard.spec.weights import Weight
 
@@ -251,6 +251,11 @@ class CudaBackend(Backend):
     def backed_bytes(self, region: Region) -> int:
         self._session.enter()
         return max(0, min(region.nbytes, self._session.allocation_at(self._base) - region.offset))
+
+    def defers(self, op: Op, step: Step) -> bool:
+        ops = self.program.trace.ops
+        rows = step.rows if op.rows is Rows.STEP else len(step.outputs)
+        return op in ops and not self._ops[ops.index(op)].calls[bucket_of(rows)]
 
     def time_ops(self, step: Step, groups: Sequence[Sequence[int]]) -> list[float]:
         """Time each group as a graph of its own, because events between ops would stop them overlapping."""

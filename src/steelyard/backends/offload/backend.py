@@ -105,6 +105,9 @@ class OffloadingBackend(Backend):
     def streams(self, rows: int) -> bool:
         return self._device.streams(rows)
 
+    def defers(self, op: Op, step: Step) -> bool:
+        return self._device.defers(op, step)
+
     def time_ops(self, step: Step, groups: Sequence[Sequence[int]]) -> list[float]:
         self._step = replace(step, outputs=(), pass_name=MODEL)
         ops = self.program.trace.ops
