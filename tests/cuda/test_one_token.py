@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from steelyard.backends.registry import REGISTRIES
@@ -44,7 +45,7 @@ def launches_for_one_token(program):
 def test_norms_and_a_second_projection_take_no_launch():
     rig = Rig()
     program = finished(rig, *record_layer(rig, "Q4_K", "Q6_K"))
-    assert launches_for_one_token(program)[1:] == ["matvec", "gated_matvec", "embed", "matvec", "rms_norm_add_norm"]
+    assert launches_for_one_token(program)[1:] == ["matvec", "embed", "matvec", "rms_norm_add_norm"]
 
 
 def test_a_norm_is_not_fused_where_a_result_takes_the_place_of_its_input():
@@ -117,3 +118,47 @@ def test_rope_and_the_cache_over_two_pages(format, size, interleaved, cache_form
     results = record_attention_layer(rig, format, size, interleaved)
     steps = [Step(position, [Span([position % 3], position, [1, 0])], []) for position in range(36)]
     assert_close(rig, results, steps, replace(ONE_ROW, context=64), tolerance, cache_format, "cuda")
+
+
+def record_between_attentions(rig, format, other, size, interleaved, width=4096):
+    record = rig.record
+    residual = rig.input(rig.rng.normal(0, 1, (3, width)))
+    attended = record.as_operand(rig.input(rig.rng.normal(0, 1, (3, width))))
+    record.linear_add(residual, attended, rig.linear(width, width, format))
+    gate, up = (rig.linear(4352, width, format) for _ in range(2))
+    gated = record.gated_linear(record.normalize(residual, rig.norm(width)), gate, up)
+    record.linear_add(residual, gated, rig.linear(width, 4352, other))
+    axes = [Axis("heads", 6, size)] + [Axis("kv", 2, size)] * 2
+    matrices = [rig.matrix([axis, width], each) for axis, each in zip(axes, (format, format, other), strict=True)]
+    linears = (Linear(matrix, rig.vector(matrix.shape[0])) for matrix in matrices)
+    qkv = record.project(record.normalize(residual, rig.norm(width)), *linears)
+    cache = PagedCache("cache", axes[1])
+    q = record.rope_and_cache(qkv, Rope(plain_frequencies(size, 1e2), 1.2, interleaved), cache)
+    return [residual, q, record.paged_attention(q, cache, size**-0.5)]
+
+
+def test_the_products_between_two_attentions_take_one_launch():
+    rig = Rig()
+    rig.matrix = lambda axes, format: rig.weight(axes, format, np.zeros(0))  # lowering reads no weights
+    launches = launches_for_one_token(finished(rig, *record_between_attentions(rig, "Q4_K", "Q6_K", 128, False)))
+    assert launches[-4:] == ["elementwise", "matvec", "schedule_attention", "attention_decode"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("shape", "sms"), [(("Q4_K", "Q6_K", 128, False), 114), (("Q5_K", "Q4_K", 96, True), 7)], ids=str
+)
+def test_a_chain_from_one_attention_to_the_next(shape, sms, monkeypatch):
+    """With few SMs, a block has more tiles than it finishes in one round."""
+    from steelyard.backends.cuda import driver
+
+    real = driver.attribute
+    monkeypatch.setattr(
+        driver,
+        "attribute",
+        lambda device, name: min(sms, real(device, name)) if "PROCESSOR" in name else real(device, name),
+    )
+    rig = Rig()
+    results = record_between_attentions(rig, *shape)
+    steps = [Step(position, [Span([position], position, [0])], []) for position in range(3)]
+    assert_close(rig, results, steps, ONE_ROW, 0.005, device="cuda")

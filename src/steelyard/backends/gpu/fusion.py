@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from steelyard.backends.gpu.context import GpuContext
 from steelyard.spec.ops import Op
 
-_LOOKAHEAD = 6  # ops that a rule sees
+_LOOKAHEAD = 12  # ops that a rule sees
 
 
 class Fusion(NamedTuple):

@@ -2,8 +2,14 @@
 #pragma once
 #include "common/runs.cuh"
 
+// The threads that share out a row.
+struct WholeBlock {
+    static DEVICE int count() { return blockDim.x; }
+    static DEVICE float sum(float value) { return block_sum(value); }
+};
+
 // A thread's share of a group of `width` values: EACH runs of eight. Those past the end are zeros.
-template <int EACH>
+template <int EACH, class Threads = WholeBlock>
 struct Share {
     int width;
     Vec8 runs[EACH];
@@ -13,7 +19,7 @@ struct Share {
     DEVICE void each_run(Body body) {
 #pragma unroll
         for (int run = 0; run < EACH; run++) {
-            const int column = 8 * (run * blockDim.x + threadIdx.x);
+            const int column = 8 * (run * Threads::count() + threadIdx.x);
             if (column < width) body(run, column);
         }
     }
@@ -51,7 +57,7 @@ struct Share {
         float total = 0;
 #pragma unroll
         for (int i = 0; i < 8 * EACH; i++) total += term(runs[i / 8].at[i % 8]);
-        return block_sum(total);
+        return Threads::sum(total);
     }
     DEVICE float sum_of_squares() const {
         return sum([](float value) { return value * value; });

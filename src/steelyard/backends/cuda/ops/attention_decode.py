@@ -7,7 +7,7 @@ from steelyard.backends.cuda.common.attention import Attention, attention_of, qu
 from steelyard.backends.cuda.common.structs import ConstBytePtr, KvCacheView, L2Prefetch, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params
-from steelyard.backends.cuda.ops import attention_schedule
+from steelyard.backends.cuda.ops import attention_schedule, matvec
 from steelyard.backends.cuda.ops.attention_schedule import GROUP_QUERIES, WARPS_PER_SM
 from steelyard.backends.kernel import MIB
 from steelyard.spec import ops
@@ -86,5 +86,7 @@ def _next_mlp(ctx: Context, op: ops.PagedAttention, bucket: int) -> list[l2_pref
     later = trace.ops[trace.lifetimes[op.out].stop :]
     matmul = next((each for each in later if each.matrices), None)
     if not attention_schedule.has_few_contexts(op, bucket) or not isinstance(matmul, ops.GatedLinear):
+        return [l2_prefetch.NOTHING, l2_prefetch.NOTHING]
+    if bucket == 1 and matvec.chain_of(ctx, trace.ops[trace.lifetimes[op.out][-1] :]):  # which fetches them itself
         return [l2_prefetch.NOTHING, l2_prefetch.NOTHING]
     return [l2_prefetch.first_rows(ctx, matrix, _PREFETCH_BYTES // 2) for matrix in matmul.matrices]

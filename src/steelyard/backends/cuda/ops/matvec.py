@@ -1,51 +1,45 @@
-"""Products of one token with wide K-quant matrices, on Hopper.
-
-One launch also does the norm just before it, and a second projection and a convolution just after.
-"""
+"""Products of one token with wide matrices, on Hopper. One launch does all of them from one attention to the next."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Annotated, NamedTuple
+from itertools import islice
+from typing import Annotated
 
 from steelyard.backends.abi import I32, Float, Length, Struct
 from steelyard.backends.cuda.common import small_m
 from steelyard.backends.cuda.common.structs import (
     ACTIVATIONS,
-    ROW_GROUP,
+    BytePtr,
+    ConstBytePtr,
     ConstFloatPtr,
     FloatPtr,
-    Linear,
     Norm,
     Operand,
     Pieces,
     StepView,
+    Vector,
 )
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import FLOAT_TYPES
-from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params, ceil_div
+from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params, ceil_div, instantiated
 from steelyard.backends.cuda.ops.linear_wgmma import gate_limit
+from steelyard.backends.cuda.ops.matvec_stages import MOST_PRODUCTS, MOST_STAGES, Work, leading_stages
+from steelyard.backends.cuda.ops.project_rope import Rotation, rotation, turn_arguments
 from steelyard.backends.gpu.fusion import Fusion, Rule
-from steelyard.spec import ops, weights
+from steelyard.backends.kernel import MIB
+from steelyard.spec import ops
 from steelyard.spec.formats import F16, F32
-from steelyard.spec.ops import Buffer
 
-MOST_PRODUCTS = 4
-MATVEC_WARPS = 16
-RING_BYTES = 108 * 1024  # of weights on their way to a block
+MATVEC_WARPS = 16  # that multiply
+TEAM_WARPS = 4  # of those, which share a ring of weights; one more fills it
+ROUND_TILES = 16  # whose sums a block holds at once
 
-CONSTANTS = {"MOST_PRODUCTS": MOST_PRODUCTS, "MATVEC_WARPS": MATVEC_WARPS, "RING_BYTES": RING_BYTES}
+CONSTANTS = {"MATVEC_WARPS": MATVEC_WARPS, "TEAM_WARPS": TEAM_WARPS, "ROUND_TILES": ROUND_TILES}
 
-_THREADS = WARP_SIZE * MATVEC_WARPS
+_TEAMS = MATVEC_WARPS // TEAM_WARPS
 _TILE_ROWS = 16
-_MOST_TILES = _THREADS // _TILE_ROWS  # of a block, which has a thread for each of their rows
-_QUANTIZED = ("Q4_K", "Q5_K", "Q6_K")
-_STRIDE = 256  # of those
-_WIDTHS = range(MATVEC_WARPS * _STRIDE, 32 * 1024 + 1, _STRIDE)
-_WIDEST_NORMED = 8 * 1024  # token that fits in a block's spare registers
-_HEAD_SIZES = (32, 64, 128, 256)  # that neighbouring lanes of one warp hold
-_TAPS = 4
-
-_Norm = ops.Normalize | ops.NormalizeThenGate
+_SHARED_BYTES = 226 * 1024  # all that a block may have, less its barriers
+_PREFETCH_BYTES = 5 * MIB  # what an H100's memory delivers while a chain's last weights are multiplied
+_LINE_BYTES = 128
 
 
 class Token(Struct):
@@ -54,21 +48,30 @@ class Token(Struct):
     operand: Operand
     unnormed: ConstFloatPtr
     gate: ConstFloatPtr
-    norm: Norm  # whose scale is float32
+    norm: Norm
     width: I32
 
 
 class Product(Struct):
-    """A linear with its result, and the blocks that work on it. An absent one starts after the last block."""
-
-    linear: Linear
+    weights: BytePtr
+    bias: Vector
     out: FloatPtr
-    first_block: I32
+    rows: I32
+    first_tile: I32  # among the stage's
+
+
+class Stage(Struct):
+    """The first `blocks` take tiles in turn, `each` times and `extra` more. Any other tile has a block to itself."""
+
+    token: Token
     blocks: I32
-
-
-class Products(Struct):
-    each: Annotated[tuple[Product, ...], Length(MOST_PRODUCTS)]
+    each: I32
+    extra: I32
+    tiles: I32
+    spills: I32  # weights for which the rings have no room yet wait in L2
+    gated: Operand  # a gate's result
+    limit: Float  # of that
+    products: Annotated[tuple[Product, ...], Length(MOST_PRODUCTS)]
 
 
 class Convolution(Struct):
@@ -79,103 +82,127 @@ class Convolution(Struct):
     outs: Pieces
 
 
+class Chain(Struct):
+    stages: Annotated[tuple[Stage, ...], Length(MOST_STAGES)]
+    convolution: Convolution  # or
+    rotation: Rotation  # of the last stage's results
+    ring_bytes: I32  # of each team's
+    next: ConstBytePtr  # weights that are prefetched in the end
+    next_bytes: I32  # of those, for each team
+
+
 class MatvecParams(Params):
     function = "matvec"
-    token: Token
-    products: Products
-    convolution: Convolution
-
-
-class GatedMatvecParams(Params):
-    function = "gated_matvec"
-    token: Token
-    products: Products
-    limit: Float
-    out: Operand
-
-
-class _Work(NamedTuple):
-    """The matmuls of one launch."""
-
-    taken: Sequence[ops.Op]
-    x: Buffer
-    linears: Sequence[weights.Linear]
-    outs: Sequence[Buffer]  # a gate and its up have one between them
+    chain: Chain
 
 
 @Rule
 def products_of_one_token(ctx: Context, following: Sequence[ops.Op]) -> Fusion | None:
-    normalize = following[0] if isinstance(following[0], _Norm) else None
-    matmuls = following[1:] if normalize else following
-    work = _work(matmuls)
-    if not work or not _suits(ctx, work) or (normalize and not _can_normalize(ctx, normalize, work)):
-        return None
-    # Some blocks write while others still read, and a buffer's place is given away after its last op.
-    touched = [*work.outs, *(normalize.buffers[:-1] if normalize else [])]
-    if not (normalize and ctx.ends_in(work.x, work.taken)):
-        touched.append(work.x)
-    if not ctx.are_apart(touched):
-        return None
-    convolve = _convolution_after(ctx, work, matmuls[len(work.taken) :])
-    if convolve and not ctx.are_apart([*touched, *convolve.outs]):
-        convolve = None
-    return Fusion(bool(normalize) + len(work.taken) + bool(convolve), [_launch(ctx, normalize, work, convolve)])
+    stages = chain_of(ctx, following)
+    return Fusion(sum(len(work.taken) for work in stages), [_launch(ctx, stages)]) if stages else None
 
 
-def _work(following: Sequence[ops.Op]) -> _Work | None:
-    """What one launch can take from the start of some ops."""
-    match following:
-        case [ops.Project() as first, ops.Project() as second, *_] if (
-            second.x is first.x and len(first.outs + second.outs) <= MOST_PRODUCTS
-        ):
-            return _Work([first, second], first.x, first.linears + second.linears, first.outs + second.outs)
-        case [ops.Project() as project, *_]:
-            return _Work([project], project.x, project.linears, project.outs)
-        case [ops.LinearAdd() as add, *_]:
-            return _Work([add], add.x, [add.linear], [add.residual])
-        case [ops.GatedLinear() as gated, *_]:
-            return _Work([gated], gated.x, [gated.gate, gated.up], [gated.out])
-    return None
+def chain_of(ctx: Context, following: Sequence[ops.Op]) -> list[Work]:
+    """The stages that one launch takes from the start of some ops, if any.
 
-
-def _suits(ctx: Context, work: _Work) -> bool:
-    """Whether the kernel takes some matmuls, and beats the small-M one. It takes K-quants, and floats beside them.
-
-    Small-M kernels overlap one another better. They win in a model so narrow that each SM has one block of its rows.
+    Small-M kernels overlap one another better. They win unless a matmul needs several of their blocks on an SM.
     """
-    formats = {linear.matrix: ctx.program.formats[linear.matrix].name for linear in work.linears}
-    quantized = [matrix for matrix, format in formats.items() if format not in FLOAT_TYPES]
-    known = all(formats[matrix] in _QUANTIZED and matrix.shape[0] % ROW_GROUP == 0 for matrix in quantized)
-    alike = len(set(formats.values())) == 1 or not isinstance(work.taken[0], ops.GatedLinear)
-    narrow_side = min(work.x.width, sum(matrix.shape[0] for matrix in quantized))
-    return (
-        ctx.hopper and known and alike and work.x.width in _WIDTHS and narrow_side > small_m.BLOCK_OUTPUTS * ctx.num_sms
+    stages = list(leading_stages(ctx, following)) if ctx.hopper else []
+    return stages if _beats_small_m(ctx, stages) else []
+
+
+def _beats_small_m(ctx: Context, stages: Sequence[Work]) -> bool:
+    if len(stages) == 1:
+        return _is_wide(ctx, stages[0])
+    return any(_fills_sms(ctx, work.results) for work in stages)
+
+
+def _fills_sms(ctx: Context, rows: int) -> bool:
+    return rows > small_m.BLOCK_OUTPUTS * ctx.num_sms
+
+
+def _is_wide(ctx: Context, work: Work) -> bool:
+    """Whether it belongs to a model so wide that memory bounds its chains, rather than the waits between stages."""
+    return _fills_sms(ctx, min(work.results, work.x.width))
+
+
+def _token(ctx: Context, work: Work) -> Token:
+    token = Token(operand=ctx.operand(work.x), width=work.x.width)
+    if normalize := work.normalize:
+        token.unnormed = ctx.address(normalize.x)
+        token.norm = ctx.norm(normalize.norm)
+        if isinstance(normalize, ops.NormalizeThenGate):
+            token.gate = ctx.address(normalize.gate)
+        if ctx.ends_in(work.x, work.matmuls):
+            token.operand.data = 0
+    return token
+
+
+def _stage(ctx: Context, work: Work) -> Stage:
+    """Tiles are shared among as few blocks as end as soon. Those of floats, which are far longer, go apart."""
+    height = _TILE_ROWS * len(work.outs) // len(work.linears)
+    tiles = [ceil_div(out.width, height) for out in work.outs]
+    floats = [ctx.program.formats[linear.matrix].name in FLOAT_TYPES for linear in work.linears]
+    apart = [count * is_float for count, is_float in zip(tiles, floats, strict=False)]
+    shared = sum(tiles) - sum(apart)
+    blocks = ceil_div(shared, ceil_div(shared, ctx.num_sms - sum(apart)))
+    each, extra = divmod(shared, blocks)
+
+    products = [
+        Product(weights=ctx.address(linear.matrix), bias=ctx.linear(linear).bias, rows=ctx.stacks[linear.matrix].rows)
+        for linear in work.linears
+    ]
+    first_tile = 0
+    for index in sorted(range(len(tiles)), key=apart.__getitem__):
+        products[index].out = ctx.address(work.outs[index])
+        products[index].first_tile = first_tile
+        first_tile += tiles[index]
+    stage = Stage(
+        token=_token(ctx, work),
+        blocks=blocks,
+        each=each,
+        extra=extra,
+        tiles=sum(tiles),
+        spills=_is_wide(ctx, work),
+        products=tuple(products),
     )
+    if isinstance(gated := work.matmuls[0], ops.GatedLinear):
+        stage.gated = ctx.operand(gated.out)
+        stage.limit = gate_limit(gated)
+    return stage
 
 
-def _can_normalize(ctx: Context, op: _Norm, work: _Work) -> bool:
-    if isinstance(op, ops.NormalizeThenGate) and (op.norm.scale.elements not in _HEAD_SIZES or op.activation != "silu"):
-        return False
-    fits = op.x.width <= _WIDEST_NORMED and ctx.program.formats[op.norm.scale] == F32
-    return fits and work.x is op.out and op.out.rows is op.x.rows
+def _blocks_of(stage: Stage) -> int:
+    return stage.blocks + stage.tiles - stage.each * stage.blocks - stage.extra
 
 
-def _convolution_after(ctx: Context, work: _Work, later: Sequence[ops.Op]) -> ops.CausalConv1d | None:
-    """The convolution that alone reads the first result, if it is of the delta net's kind."""
-    match later:
-        case [
-            ops.CausalConv1d(convolution=ops.Convolution(activation="silu", bias=None, dilation=1) as rule) as op,
-            *_,
-        ]:
-            feeds = isinstance(work.taken[0], ops.Project) and op.inputs == (work.outs[0],)
-            plain = rule.kernel_size == _TAPS and ctx.program.formats[rule.taps] == F32
-            return op if feeds and plain and ctx.ends_in(work.outs[0], [op]) else None
-    return None
+def _token_type(ctx: Context, work: Work) -> str:
+    arguments = (ctx.operand_type(work.x), ceil_div(work.x.width, 8 * WARP_SIZE * MATVEC_WARPS))
+    if not work.normalize:
+        return instantiated("PlainToken", arguments)
+    head_size = work.normalize.norm.scale.elements if isinstance(work.normalize, ops.NormalizeThenGate) else 0
+    return instantiated("NormedToken", (*arguments, head_size))
 
 
-def _convolution(ctx: Context, op: ops.CausalConv1d | None) -> Convolution:
-    if not op:
-        return Convolution()
+def _result_type(ctx: Context, work: Work) -> str:
+    match work.taken[-1]:
+        case ops.LinearAdd():
+            return "Added"
+        case ops.GatedLinear() as op:
+            return instantiated("Gated", (ctx.operand_type(op.out), ACTIVATIONS[op.activation]))
+        case ops.RopeAndCache() as op:
+            return instantiated("Turned", turn_arguments(ctx, op))
+        case ops.CausalConv1d():
+            return "Convolved"
+    return "Written"
+
+
+def _stage_type(ctx: Context, work: Work) -> str:
+    decoders = (small_m.decoder_type(ctx, work.x, linear.matrix, bucket=1) for linear in work.linears)
+    return instantiated("StageOf", (_token_type(ctx, work), _result_type(ctx, work), len(work.linears), *decoders))
+
+
+def _convolution(ctx: Context, op: ops.CausalConv1d) -> Convolution:
     return Convolution(
         step=ctx.step,
         taps=ctx.address(op.convolution.taps),
@@ -185,59 +212,47 @@ def _convolution(ctx: Context, op: ops.CausalConv1d | None) -> Convolution:
     )
 
 
-def _share_blocks(ctx: Context, tiles: Sequence[int], row_bytes: Sequence[int]) -> list[int]:
-    """The blocks for each matrix: one an SM in all, or as few times that as hold the tiles, shared out by bytes."""
-    blocks = [ceil_div(count, _MOST_TILES) for count in tiles]
-
-    def load(index: int) -> int:
-        return row_bytes[index] * ceil_div(tiles[index], blocks[index]) if blocks[index] < tiles[index] else 0
-
-    for _ in range(min(-sum(blocks) % ctx.num_sms, sum(tiles) - sum(blocks))):
-        blocks[max(range(len(tiles)), key=load)] += 1
-    return blocks
-
-
-def _products(ctx: Context, work: _Work, shares: Sequence[int]) -> Products:
-    each = [Product(first_block=sum(shares)) for _ in range(MOST_PRODUCTS)]
-    for product, linear in zip(each, work.linears, strict=False):
-        product.linear = ctx.linear(linear)
-    for product, out, first, share in zip(each, work.outs, accumulate(shares, initial=0), shares, strict=False):
-        product.out = ctx.address(out)
-        product.first_block = first
-        product.blocks = share
-    return Products(each=tuple(each))
+def _next_weights(ctx: Context, last: ops.Op, ring_bytes: int) -> range:
+    """The addresses to prefetch after a chain: the next gate's, from where the next chain's rings will be full."""
+    every = ctx.program.trace.ops
+    matmuls = (op for op in every[every.index(last) + 1 :] if op.matrices)
+    gate = next((op for op in islice(matmuls, 2) if isinstance(op, ops.GatedLinear)), None)
+    if not gate:
+        return range(0)
+    matrix = gate.gate.matrix
+    held_rows = ctx.num_sms * _TEAMS * ring_bytes // (2 * ctx.program.row_bytes(matrix))
+    start = held_rows * matrix.width // 4  # in a K-quant's first plane, which has two bits of each weight
+    whole = range(ctx.address(matrix), ctx.address(matrix) + ctx.program.weight_bytes(matrix))
+    return whole[start - start % _LINE_BYTES :][:_PREFETCH_BYTES]
 
 
-def _launch(ctx: Context, normalize: _Norm | None, work: _Work, convolve: ops.CausalConv1d | None) -> Launch:
-    op = work.taken[0]
-    x = work.x
-    gated = isinstance(op, ops.GatedLinear)
-    tiles = [ceil_div(out.width, _TILE_ROWS // 2 if gated else _TILE_ROWS) for out in work.outs]
-    shares = _share_blocks(ctx, tiles, [ctx.program.row_bytes(linear.matrix) for linear in work.linears])
-    products = _products(ctx, work, shares)
-    token = Token(operand=ctx.operand(x), width=x.width)
-    if normalize:
-        token.unnormed = ctx.address(normalize.x)
-        token.norm = ctx.norm(normalize.norm)
-        if ctx.ends_in(x, work.taken):
-            token.operand.data = 0
-    head_size = 0
-    if isinstance(normalize, ops.NormalizeThenGate):
-        token.gate = ctx.address(normalize.gate)
-        head_size = normalize.norm.scale.elements
+def _launch(ctx: Context, stages: Sequence[Work]) -> Launch:
+    lowered = tuple(_stage(ctx, work) for work in stages)
+    blocks = max(map(_blocks_of, lowered))
+    token_bytes = F16.nbytes(max(work.x.width for work in stages))
+    sums_bytes = F32.nbytes(ROUND_TILES * MATVEC_WARPS * _TILE_ROWS)
+    ring_bytes = _share(_SHARED_BYTES - token_bytes - sums_bytes, _TEAMS)
+    prefetched = _next_weights(ctx, stages[-1].taken[-1], ring_bytes)
+    chain = Chain(
+        stages=lowered,
+        ring_bytes=ring_bytes,
+        next=prefetched.start,
+        next_bytes=_share(len(prefetched), blocks * _TEAMS),
+    )
+    match stages[-1].after:
+        case ops.CausalConv1d() as convolve:
+            chain.convolution = _convolution(ctx, convolve)
+        case ops.RopeAndCache() as rope:
+            chain.rotation = rotation(ctx, rope)
+    return Launch(
+        MatvecParams(chain=chain),
+        template=tuple(_stage_type(ctx, work) for work in stages),
+        grid=lambda _: (blocks,),
+        threads=WARP_SIZE * (MATVEC_WARPS + _TEAMS),
+        shared_bytes=_SHARED_BYTES,
+    )
 
-    block = f"Matvec<{ctx.operand_type(x)}, {ceil_div(x.width, 8 * _THREADS)}, {int(bool(normalize))}, {head_size}>"
-    decoders = (small_m.decoder_type(ctx, x, linear.matrix, bucket=1) for linear in work.linears)
-    template: tuple[str | int, ...] = (block, f"Formats<{int(gated)}, {', '.join(decoders)}>")
-    if isinstance(op, ops.GatedLinear):
-        params: Params = GatedMatvecParams(
-            token=token, products=products, limit=gate_limit(op), out=ctx.operand(op.out)
-        )
-        template += (ctx.operand_type(op.out), ACTIVATIONS[op.activation])
-    else:
-        params = MatvecParams(token=token, products=products, convolution=_convolution(ctx, convolve))
-        template += (isinstance(op, ops.LinearAdd), bool(convolve))
-    sums_bytes = F32.nbytes(max(map(ceil_div, tiles, shares)) * MATVEC_WARPS * _TILE_ROWS)
-    grid = (sum(shares),)
-    shared_bytes = RING_BYTES + F16.nbytes(x.width) + sums_bytes
-    return Launch(params, template=template, grid=lambda _: grid, threads=_THREADS, shared_bytes=shared_bytes)
+
+def _share(nbytes: int, shares: int) -> int:
+    """One of some equal shares, in whole lines."""
+    return nbytes // shares // _LINE_BYTES * _LINE_BYTES

@@ -40,6 +40,10 @@ class Work(NamedTuple):
         return self.matmuls[0].x
 
     @property
+    def results(self) -> int:
+        return sum(out.width for out in self.outs)
+
+    @property
     def taken(self) -> list[ops.Op]:
         return [op for op in (self.normalize, *self.matmuls, self.after) if op]
 

@@ -1,24 +1,16 @@
 // One token's queries, keys and values, with RoPE and the store into a 16-bit cache.
 #pragma once
-#include "common/kv_cache.cuh"
+#include "common/rope_turn.cuh"
 #include "common/small_m.cuh"
-
-// One channel's factors on itself and on its pair's other channel, and where its result goes.
-struct Turn {
-    float cosine, sine, bias;
-    void* to;
-};
 
 // A block has 16 pairs of one head: first q's, then k's, then v's. Unless RoPE interleaves the pairs, the block's
 // second tile of weight rows is half a head after its first.
 template <class T, int TILES, int WARPS, class C, int HEAD_SIZE, bool INTERLEAVED, class Q, class K, class V>
-SMALL_M_KERNEL project_and_rope(StepView step, Operand x, Linear q, Linear k, Linear v, Rope rope, float* queries,
-                                KvCacheView cache_view) {
+SMALL_M_KERNEL project_and_rope(Operand x, Linear q, Linear k, Linear v, Rotation rotation) {
     constexpr int BLOCKS_A_HEAD = HEAD_SIZE / 32;
     constexpr int SECOND_TILE = INTERLEAVED ? 16 : HEAD_SIZE / 2;
     constexpr int PARTNER = INTERLEAVED ? 1 : 16;  // the bit in which the lanes of a pair differ
     pdl_launch_dependents();
-    const KvCache<C, HEAD_SIZE> cache{cache_view};
     const int q_blocks = q.w.rows / 32;
     const int k_blocks = k.w.rows / 32;
     const int which = (blockIdx.x >= q_blocks) + (blockIdx.x >= q_blocks + k_blocks);
@@ -28,26 +20,13 @@ SMALL_M_KERNEL project_and_rope(StepView step, Operand x, Linear q, Linear k, Li
     const int first_channel = index % BLOCKS_A_HEAD * (INTERLEAVED ? 32 : 16);
     const int first_row = head * HEAD_SIZE + first_channel;
     const int channel = first_channel + lane() / 16 * SECOND_TILE + lane() % 16;
-    const int pair = INTERLEAVED ? channel / 2 : channel % (HEAD_SIZE / 2);
 
     // Only the first warp ends with the sums. What it needs then waits in shared memory, since registers are short.
-    __shared__ Turn turns[32];
+    __shared__ Turn<C, HEAD_SIZE, INTERLEAVED> turns[32];
+    __shared__ float biases[32];
     if (warp() == 0) {
-        const RowEntry row = step.rows[0];
-        Turn turn = {1, 0, load_value(linear.bias, head * HEAD_SIZE + channel, 0),
-                     queries + head * HEAD_SIZE + channel};
-        if (which > 0) {
-            u8* page = cache.keys(cache.block_table_of(step, row), head, row.position);
-            page += which == 2 ? cache.keys_to_values() : 0;
-            turn.to = (u16*)page + row.position % PAGE * HEAD_SIZE + channel;
-        }
-        if (which < 2) {
-            const float frequency = rope.factors.frequencies[pair] / load_value(rope.factors.divisors, pair, 1);
-            sincosf(row.position * frequency, &turn.sine, &turn.cosine);
-            turn.cosine *= rope.magnitude;
-            turn.sine *= lane() & PARTNER ? rope.magnitude : -rope.magnitude;
-        }
-        turns[lane()] = turn;
+        biases[lane()] = load_value(linear.bias, head * HEAD_SIZE + channel, 0);
+        turns[lane()] = turns->of(rotation, which, head, channel);
     }
 
     SmallMatmul<T, TILES, WARPS> matmul(x, 0, 1, index);
@@ -60,12 +39,7 @@ SMALL_M_KERNEL project_and_rope(StepView step, Operand x, Linear q, Linear k, Li
     else
         matmul.template multiply<Q, 2>(tiles, matmul.sums);
     matmul.finish([&](u64, float sum) {
-        const Turn turn = turns[lane()];
-        const float own = sum + turn.bias;
-        const float turned = own * turn.cosine + __shfl_xor_sync(FULL_MASK, own, PARTNER) * turn.sine;
-        if (blockIdx.x < q_blocks)
-            *(float*)turn.to = turned;
-        else
-            *(u16*)turn.to = C::narrow(turned);
+        const float own = sum + biases[lane()];
+        turns[lane()].write(which, own, __shfl_xor_sync(FULL_MASK, own, PARTNER));
     });
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from steelyard.backends.abi import Struct
 from steelyard.backends.cuda.common import hadamard, small_m
 from steelyard.backends.cuda.common.structs import FloatPtr, KvCacheView, Linear, Operand, StepView
 from steelyard.backends.cuda.context import Context
@@ -12,16 +13,22 @@ from steelyard.spec import ops
 from steelyard.spec.formats import BF16, F16
 
 
+class Rotation(Struct):
+    """What common/rope_turn.cuh needs of a `RopeAndCache`."""
+
+    step: StepView
+    rope: Rope
+    queries: FloatPtr
+    cache: KvCacheView
+
+
 class ProjectAndRopeParams(Params):
     function = "project_and_rope"
-    step: StepView
     x: Operand
     q: Linear
     k: Linear
     v: Linear
-    rope: Rope
-    queries: FloatPtr
-    cache_view: KvCacheView
+    rotation: Rotation
 
 
 @Rule
@@ -56,21 +63,22 @@ def _is_plain_rope(ctx: Context, op: ops.RopeAndCache) -> bool:
     return whole_heads and in_16_bits and usual and all(norm is None for norm in norms)
 
 
+def rotation(ctx: Context, op: ops.RopeAndCache) -> Rotation:
+    return Rotation(
+        step=ctx.step, rope=lower_rope(ctx, op.rope), queries=ctx.address(op.q), cache=ctx.kv_cache(op.cache)
+    )
+
+
+def turn_arguments(ctx: Context, op: ops.RopeAndCache) -> tuple[str | int, ...]:
+    """The template arguments of its `Turn`."""
+    return (ctx.cache_type(op.cache), op.cache.head_size, op.rope.interleaved)
+
+
 def _launch(ctx: Context, project: ops.Project, op: ops.RopeAndCache) -> Launch:
     q, k, v = map(ctx.linear, project.linears)
-    params = ProjectAndRopeParams(
-        step=ctx.step,
-        x=ctx.operand(project.x),
-        q=q,
-        k=k,
-        v=v,
-        rope=lower_rope(ctx, op.rope),
-        queries=ctx.address(op.q),
-        cache_view=ctx.kv_cache(op.cache),
-    )
+    params = ProjectAndRopeParams(x=ctx.operand(project.x), q=q, k=k, v=v, rotation=rotation(ctx, op))
     blocks = sum(out.width for out in project.outs) // small_m.BLOCK_OUTPUTS
     warps = small_m.warps_per_block(blocks, ctx.num_sms, tiles=1)
     decoders = (small_m.decoder_type(ctx, project.x, matrix, bucket=1) for matrix in project.matrices)
-    heads = (ctx.cache_type(op.cache), op.cache.head_size, op.rope.interleaved)
-    template: tuple[str | int, ...] = (ctx.operand_type(project.x), 1, warps, *heads, *decoders)
+    template = (ctx.operand_type(project.x), 1, warps, *turn_arguments(ctx, op), *decoders)
     return Launch(params, template=template, grid=lambda _: (blocks,), threads=WARP_SIZE * warps)
