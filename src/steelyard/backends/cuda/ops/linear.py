@@ -281,7 +281,9 @@ def gated_linear(ctx: Context, op: ops.GatedLinear, bucket: int) -> Iterator[Cal
 def prefetch_after_gate(ctx: Context, out: Buffer, row_blocks: int) -> tuple[l2_prefetch.Prefetch, int]:
     """The weights that a small-M gate's last blocks prefetch, and the number of those blocks."""
     readers = ctx.program.trace.readers.get(out)
-    down = l2_prefetch.first_rows(ctx, readers[0], _PREFETCH_BYTES) if readers else l2_prefetch.NOTHING
+    down = l2_prefetch.NOTHING
+    if readers and ctx.program.formats[readers[0]] not in (F16, BF16):  # floats keep memory busy to the end
+        down = l2_prefetch.first_rows(ctx, readers[0], _PREFETCH_BYTES)
     return down, min(row_blocks, _PREFETCHERS_PER_SM * ctx.num_sms)
 
 
