@@ -37,15 +37,15 @@ struct EntryWriter {
     const float scale, bias;
     const PairTurn turn;
 
-    // The entry is the one that `row` finishes, and RoPE takes the position of its first token.
-    DEVICE EntryWriter(const EntryRecipe& recipe, const StepView& step, const RowEntry& row)
+    // The entry is the one that `row` finishes, and RoPE takes the position of its first token, plus `shift`.
+    DEVICE EntryWriter(const EntryRecipe& recipe, const StepView& step, const RowEntry& row, int shift = 0)
         : recipe(recipe),
           cache(recipe.cache, step, row),
           index(row.position / Cache::RATIO),
           is_normed(threadIdx.x < recipe.normed),
           scale(is_normed ? norm_scale(recipe.norm, threadIdx.x) : 0),
           bias(is_normed ? load_value(recipe.bias, threadIdx.x, 0) : 0),
-          turn(recipe.rope, step.spans[row.span].long_rope, index * Cache::RATIO,
+          turn(recipe.rope, step.spans[row.span].long_rope, index * Cache::RATIO + shift,
                min((int)threadIdx.x, recipe.rope.pairs - 1)) {}
 
     DEVICE void write(float value) const {

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from steelyard.backends.cuda.common import entry_cache, entry_writing
 from steelyard.backends.cuda.common.accepts import FP32_STATE, NORM, STEP_ROWS
 from steelyard.backends.cuda.common.entry_writing import EntryRecipe
-from steelyard.backends.cuda.common.structs import MAX_PIECES, FloatPtr, Norm, Pieces, StepView
+from steelyard.backends.cuda.common.structs import MAX_PIECES, ConstFloatPtr, FloatPtr, Norm, Pieces, StepView
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import Call, Launch, Params
 from steelyard.backends.gpu.rope import ROPE
 from steelyard.backends.kernel import kernel
-from steelyard.backends.supports import Each, Fields, Range
+from steelyard.backends.supports import Each, Fields, Maybe, Range
 from steelyard.spec import ops
 
 
@@ -20,6 +20,8 @@ class PoolIndexKeysParams(Params):
     projected: Pieces
     q_norm: Norm
     recipe: EntryRecipe
+    shifts: ConstFloatPtr
+    run_shifts: ConstFloatPtr
     pending: FloatPtr
     head_weights: FloatPtr
     q: FloatPtr
@@ -28,6 +30,8 @@ class PoolIndexKeysParams(Params):
 @kernel(
     ops.PoolIndexKeys,
     Fields(
+        shifts=Maybe(STEP_ROWS),
+        run_shifts=Maybe(STEP_ROWS),
         projected=Each(STEP_ROWS, count=Range(1, MAX_PIECES)),
         q_norm=NORM,
         k_norm=NORM,
@@ -44,6 +48,8 @@ def pool_index_keys(ctx: Context, op: ops.PoolIndexKeys, bucket: int) -> Iterato
         projected=ctx.pieces(op.projected),
         q_norm=ctx.norm(op.q_norm),
         recipe=entry_writing.recipe(ctx, op.cache, op.k_norm, op.rope),
+        shifts=ctx.address(op.shifts) if op.shifts else 0,
+        run_shifts=ctx.address(op.run_shifts) if op.run_shifts else 0,
         pending=ctx.address(op.pending),
         head_weights=ctx.address(op.head_weights),
         q=ctx.address(op.q),
