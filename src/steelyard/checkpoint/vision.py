@@ -1,14 +1,14 @@
 """A checkpoint's vision tower, joined with its stored tensors; and what it adds to the text model's pass."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from steelyard.blocks.vision import Tower
 from steelyard.checkpoint.expected import Matcher
-from steelyard.checkpoint.join import Check, Model, listed
+from steelyard.checkpoint.join import Check, Model, Spell, listed
 from steelyard.checkpoint.stored import Checkpoint
 from steelyard.errors import BadUsage, Refused
 from steelyard.models.config import Config
@@ -106,7 +106,6 @@ def has_tower(model: Model) -> bool:
 def join_vision(model: Model, most_tokens: int, mmproj: str | None = None) -> Vision:
     """Raises `Refused`, with the reason that a user who sends an image is to be told."""
     checkpoint = model.checkpoint
-    spellings: Callable[[str], Sequence[str]] = _spellings
     if mmproj and (model.recipe or not checkpoint.gguf):
         raise BadUsage(f"--mmproj is for a GGUF that generates text, which {checkpoint.name} is not")
     if not (mmproj or has_tower(model)):
@@ -119,12 +118,13 @@ def join_vision(model: Model, most_tokens: int, mmproj: str | None = None) -> Vi
         model_type = translated.model_type
         config = Config(translated.config, checkpoint.origin, from_gguf=True)
         processor = Config(translated.processor, checkpoint.origin)
-        spellings = lambda name: [translated.stored_name(name)]  # noqa: E731
+        spell = translated.stored_name
     else:
         config = Config(checkpoint.settings, checkpoint.origin)
         if (model_type := config.values["model_type"]) not in SIGHTS:
             raise Refused(f"the vision tower of {model_type} is not supported, only those of {', '.join(SIGHTS)}")
         processor = _processor(checkpoint)
+        spell = partial(_stored_name, checkpoint)
     sight = SIGHTS[model_type](config, processor, model.decoder.embedding.axes[1], most_tokens)
 
     processor = sight.processor
@@ -134,7 +134,7 @@ def join_vision(model: Model, most_tokens: int, mmproj: str | None = None) -> Vi
     rearranged = dict(_rearranged(sight))
     return Vision(
         sight,
-        _joined(replace(model, checkpoint=checkpoint), sight.tower, rearranged, spellings),
+        _joined(replace(model, checkpoint=checkpoint), sight.tower, rearranged, spell),
         rearranged,
         [each / scale for each in processor.numbers("image_mean", COLOURS, above=-1)],
         [each / scale for each in processor.numbers("image_std", COLOURS)],
@@ -152,8 +152,7 @@ def with_tower_checked(check: Check, model: Model) -> Check:
         return replace(check, notes=[*check.notes, f"it takes no images: {refusal}"])
     if model.checkpoint.gguf:
         return replace(check, notes=[*check.notes, f"its vision tower, {tower.checkpoint.name}, is whole"])
-    names = model.checkpoint.names
-    used = {name for weight in tower.formats for name in _spellings(weight.name) if name in names}
+    used = {_stored_name(model.checkpoint, weight.name) for weight in tower.formats}
     unused = [name for name in check.unused if name not in used]
     tensors = model.checkpoint.table.tensors
     nbytes = sum(tensors[name].nbytes for name in unused) if check.weights_anchored else None
@@ -180,14 +179,11 @@ def _rearranged(sight: Sight) -> Iterator[tuple[Weight, Source]]:
         yield weight, Source(replace(weight, axes=(tensors, Axis("values", math.prod(how.shape)))), how)
 
 
-def _joined(
-    model: Model, tower: Tower, rearranged: Mapping[Weight, Source], spellings: Callable[[str], Sequence[str]]
-) -> Model:
+def _joined(model: Model, tower: Tower, rearranged: Mapping[Weight, Source], spell: Spell) -> Model:
     matcher = Matcher(model.checkpoint)
     formats = {}
     for weight in tower.trace.weights:
-        names = spellings(weight.name)
-        name = next(filter(matcher.stores, names), names[0])
+        name = spell(weight.name)
         source, how = rearranged.get(weight) or (weight, StoredAs(weight.shape))
         found = {matcher.plain(source, name + suffix, how.shape) or BF16 for suffix in how.suffixes}
         formats[source] = formats[weight] = format = found.pop()
@@ -202,7 +198,8 @@ def _joined(
     return Model(model.checkpoint, model.config, model.decoder, formats, matcher.stored, None)
 
 
-def _spellings(name: str) -> list[str]:
+def _stored_name(checkpoint: Checkpoint, name: str) -> str:
     """Versions of `transformers` differ in the modules that they put around a tower."""
     names = (name, name.replace("tower.vision_model.", "tower."))
-    return [prefix + each for each in names for prefix in ("", "model.")]
+    spellings = (prefix + each for each in names for prefix in ("", "model."))
+    return next((each for each in spellings if each in checkpoint.names), name)

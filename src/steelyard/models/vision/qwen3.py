@@ -137,7 +137,8 @@ def _read(keys: Config, text: Config) -> Translated:
         "deepstack_visual_indexes": tapped,
     }
     architecture = text.values["general.architecture"]
-    text.require(f"{architecture}.n_deepstack_layers", len(tapped), f"so many has the tower in {keys.origin}")
+    key = f"{architecture}.n_deepstack_layers"
+    text.with_defaults(**{key: 0}).require(key, len(tapped), "the mmproj's tower feeds so many layers")
     sections = text.counts(f"{architecture}.rope.dimension_sections")[:3]
     config = {
         "vision_config": vision,
