@@ -117,14 +117,15 @@ def test_pieces_are_summed_rightly_and_alike_each_time(format, shape):
 
 
 @pytest.mark.cuda
-def test_the_tiling_of_the_largest_steps(monkeypatch):
-    """Two blocks then share their tokens, and each has two tiles."""
+@pytest.mark.parametrize(("format", "tokens", "tiles"), [("FP8", 128, 2), ("BF16", 128, 2), ("Q4_0", 256, 1)])
+def test_the_tiling_of_the_largest_steps(format, tokens, tiles, monkeypatch):
+    """Two blocks then share their tokens, or for an even number of pieces their weights."""
     rig = Rig(fp8_activations=True)
-    residual, *_ = record_mlp(rig, "FP8", channels=1152)
-    steps = [step_of(rows) for rows in (65, 513)]
+    residual, *_ = record_mlp(rig, format, channels=1152)
+    steps = [step_of(rows) for rows in (65, 200, 500, 513)]
     with rig.open("cuda", [residual], LIMITS) as backend:
         usual = read_steps(backend, [residual], steps)
-    monkeypatch.setattr(linear_wgmma, "choose_tiling", lambda *_: linear_wgmma.Tiling(128, 128, 2, 2, 0.6))
+    monkeypatch.setattr(linear_wgmma, "choose_tiling", lambda *_: linear_wgmma.Tiling(tokens, tokens, tiles, 2, 0.6))
     with rig.open("cuda", [residual], LIMITS) as backend:
         largest = read_steps(backend, [residual], steps)
     for (found,), (expected,) in zip(largest, usual, strict=True):

@@ -147,10 +147,10 @@ struct DecodeSchedule {
 DEVICE int sms_for_prefill(const StepView& step, const Attention& attention, int sms) {
     // For heads of 128 on an H100, in microseconds. Only their ratios matter, and those hold for other heads.
     constexpr float DECODE_TILE = 0.0028f;  // of the whole card
-    constexpr float PREFILL_KEY = 0.021f;   // of one SM, for a tile of 128 queries, while the others keep memory busy
-    constexpr float PREFILL_START = 10.5f;
-    constexpr float MOST = 0.5f;     // of the SMs; the others must still keep memory busy
-    constexpr float LIMIT = 1.125f;  // of the SMs wanted, past which taking turns is as quick
+    constexpr float PREFILL_KEY = 0.023f;   // of one SM, for a tile of 128 queries, while the others keep memory busy
+    constexpr float PREFILL_START = 11.5f;
+    constexpr float MOST = 0.5f;    // of the SMs; the others must still keep memory busy
+    constexpr float LIMIT = 1.25f;  // of the SMs wanted, past which taking turns is as quick
     float decode = 0;
     float prefill = 0;
 #pragma unroll 1

@@ -91,6 +91,58 @@ struct Write : Results {
         matmul.adds ? write_strips<true>(strips, sums) : write_strips<false>(strips, sums);
     }
 
+    // In a large step all warps share a patch, which has 32 tokens at a time. A warp then calls use(turn, results) with
+    // the whole piece's results for each of its tokens.
+    static constexpr int TOKENS_IN_A_ROUND = 4;  // of a warp
+    DEVICE int token_of_turn(int turn) const {
+        return piece.first_token + turn / TOKENS_IN_A_ROUND * 32 + thread / 32 * TOKENS_IN_A_ROUND +
+               turn % TOKENS_IN_A_ROUND;
+    }
+    template <int COUNT, class Use>
+    DEVICE void for_each_token(const Strip (&strips)[2], const float (&sums)[1][COUNT], Use use) const {
+        using Patch = float[32][WARPGROUPS * TILE_ROWS + 4];
+        static_assert(sizeof(Patch) <= PATCH_BYTES && TOKENS_IN_A_ROUND * CONSUMER_THREADS / 32 == 32);
+        Patch& shared = *(Patch*)patch;
+        const Vector& bias = matmul.linears[piece.which].bias;
+        const float biases[2] = {load_value(bias, strips[0].row(), 0), load_value(bias, strips[1].row(), 0)};
+        auto store = [&](int round) {
+#pragma unroll
+            for (int strip = 0; strip < 2; strip++) {
+                const int row = strips[strip].first_row - piece.first_row + quad();
+#pragma unroll
+                for (int index = 0; index < 8; index++)
+                    shared[index / 2 * 8 + 2 * quad_lane() + index % 2][row] =
+                        sum_of(sums, strip, 8 * round + index) * matmul.x_scale + biases[strip];
+            }
+        };
+        // Only the stores are unrolled, since fetching more instructions would take longer than running them.
+#pragma unroll 1
+        for (int round = 0; round < COUNT / 16; round++) {
+            sync_threads(1, CONSUMER_THREADS);
+#pragma unroll
+            for (int each = 0; each < COUNT / 16; each++)
+                if (each == round) store(each);
+            sync_threads(1, CONSUMER_THREADS);
+#pragma unroll
+            for (int i = 0; i < TOKENS_IN_A_ROUND; i++)
+                use(round * TOKENS_IN_A_ROUND + i, shared[thread / 32 * TOKENS_IN_A_ROUND + i]);
+        }
+    }
+
+    template <int COUNT>
+    DEVICE void weights_as_rows_together(const Strip (&strips)[2], const float (&sums)[1][COUNT]) const {
+        if (outputs() % 4) return weights_as_rows(strips, sums);
+        const int row = piece.first_row + 4 * lane();
+        for_each_token(strips, sums, [&](int turn, const float* results) {
+            const int token = token_of_turn(turn);
+            const bool live = token < live_rows && row < outputs();
+            float* to = matmul.outs[piece.which] + (u64)token * outputs() + row;
+            const float4 four = ((const float4*)results)[lane()];
+            write_if<true>(live && matmul.adds, to, four);
+            write_if<false>(live && !matmul.adds, to, four);
+        });
+    }
+
     // A warp's patch has 8 tokens of RUN outputs. Its padding spreads stores over the banks.
     static constexpr int RUN = 64;
     using Patch = float[8][RUN + 8];

@@ -81,6 +81,35 @@ struct RopeAndStore : Write {
         }
     }
 
+    // A lane has two neighbouring pairs of each token, and looks up one of the warp's tokens for all.
+    template <int COUNT>
+    DEVICE void weights_as_rows_together(const Strip (&strips)[2], const float (&sums)[1][COUNT]) const {
+        if (piece.first_row >= outputs()) return;
+        const RowEntry own_row = row_of(token_of_turn(lane()));
+        const u32 own_slot = is_queries() ? 0 : slot_of(own_row, piece.first_row);
+        const float frequencies[2] = {frequency_of(2 * lane()), frequency_of(2 * lane() + 1)};
+        for_each_token(strips, sums, [&](int turn, const float* results) {
+            const int position = __shfl_sync(FULL_MASK, own_row.position, turn);
+            const u32 slot = __shfl_sync(FULL_MASK, own_slot, turn);
+            float2 first = ((const float2*)results)[lane()];
+            float2 second = ((const float2*)(results + PAIRS))[lane()];
+            if (!is_values()) {
+                rotate(first.x, second.x, cosine_and_sine(position, frequencies[0]));
+                rotate(first.y, second.y, cosine_and_sine(position, frequencies[1]));
+            }
+            const int token = token_of_turn(turn);
+            if (token < live_rows && is_queries()) {
+                float2* query = (float2*)(matmul.outs[0] + (u64)token * outputs() + piece.first_row) + lane();
+                query[0] = first;
+                query[PAIRS / 2] = second;
+            } else if (token < live_rows) {
+                u32* head = (u32*)cached(slot) + lane();
+                head[0] = C::pack(first.x, first.y);
+                head[PAIRS / 2] = C::pack(second.x, second.y);
+            }
+        });
+    }
+
     // Neighbouring lanes swap words, so that a quad writes a whole sector.
     DEVICE void store_head(const float (&sums)[PAIRS], int half, u16* head, bool live) const {
         const bool is_odd = quad_lane() % 2;

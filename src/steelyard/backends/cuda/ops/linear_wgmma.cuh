@@ -1,7 +1,7 @@
 // Matmuls on Hopper: one block on each SM works through pieces of the output, as stream_k.cuh deals them out.
 //
 // Its first warpgroup feeds a pipeline, and each of WARPGROUPS others multiplies TILES tiles of weights by TOKENS
-// tokens. The blocks of a cluster have the same tokens, and each loads a share of them for all.
+// tokens. The two blocks of a cluster have the same tokens or the same weights, and each loads half of those for both.
 #pragma once
 #include "common/stream_k.cuh"
 #include "ops/linear_results.cuh"
@@ -30,7 +30,9 @@ struct WgmmaMatmul {
     static constexpr int SCALES_OFFSET = BOXES * BOX_BYTES + WEIGHT_BYTES;
     static constexpr int STAGE_BYTES = SCALES_OFFSET + (FORM == FP8_GROUPS ? SWIZZLE_ALIGNMENT : 0);
     static constexpr int BLOCK_OUTPUTS = TILES * WARPGROUPS * TILE_ROWS / (Finish::GATED ? 2 : 1);
-    static constexpr int BAND = 2048 / TOKENS;  // pieces along the tokens, whose operand L2 can keep
+    static constexpr int BAND = 2048 / TOKENS;  // blocks' pieces along the tokens, whose operand L2 can keep
+    // A large step's results are written by all warps together, as a gate's always are. Few of its pieces are cut.
+    static constexpr bool TOGETHER = DECODES && CLUSTER > 1 && !Finish::GATED;
     static constexpr int PRODUCERS = DECODES ? 1 : 2;
 
     // What a block does of a `Work`.
@@ -40,8 +42,11 @@ struct WgmmaMatmul {
 
     const Matmul& matmul;
     Pipeline<STAGE_BYTES, STAGES, CLUSTER> stages;
-    int live_rows, piece_tokens, token_pieces;
-    int block;  // counted from the last, as `Handover` asks
+    int live_rows, piece_tokens;
+    int token_blocks;       // of a cluster, side by side along the tokens. If there are two, they share their weights
+    int token_pieces;       // of whole clusters, as `row_pieces` are
+    const int* row_pieces;  // up to the end of each linear
+    int block;              // counted from the last, as `Handover` asks
     StreamK schedule;
 
     DEVICE WgmmaMatmul(const Matmul& matmul, int live_rows)
@@ -49,9 +54,11 @@ struct WgmmaMatmul {
           stages(PRODUCERS, 4 * WARPGROUPS),
           live_rows(live_rows),
           piece_tokens(tokens_in_a_piece(live_rows)),
-          token_pieces((live_rows + piece_tokens - 1) / piece_tokens),
+          token_blocks(blocks_along_tokens(live_rows)),
+          token_pieces((live_rows + piece_tokens - 1) / piece_tokens / token_blocks),
+          row_pieces(matmul.row_pieces + (token_blocks - 1) * MAX_LINEARS),
           block(gridDim.x - 1 - blockIdx.x),
-          schedule(block / CLUSTER, gridDim.x / CLUSTER, token_pieces * matmul.row_pieces[MAX_LINEARS - 1],
+          schedule(block / CLUSTER, gridDim.x / CLUSTER, token_pieces * row_pieces[MAX_LINEARS - 1],
                    (matmul.linears[0].w.width + STEP_COLUMNS - 1) / STEP_COLUMNS, matmul.most_cuts, matmul.enough) {}
 
     // A piece costs about as much as 16 more tokens would.
@@ -60,16 +67,26 @@ struct WgmmaMatmul {
         return cost(NARROW) < cost(TOKENS) ? NARROW : TOKENS;
     }
 
+    // Weights that TMA brings are the larger part of a stage, so a cluster shares those unless a block would be idle.
+    static DEVICE int blocks_along_tokens(int rows) {
+        return TOKENS_AS_ROWS && (rows + TOKENS - 1) / TOKENS % CLUSTER == 0 ? CLUSTER : 1;
+    }
+
     // Neighbouring pieces have the same weights, so that those are read from memory once for a band of tokens.
     DEVICE Part part_of(const Work& work) const {
-        const int in_band = BAND * matmul.row_pieces[MAX_LINEARS - 1];
-        const int band_start = work.piece / in_band * BAND;
-        const int band = min(BAND, token_pieces - band_start);
+        const int full_band = BAND / token_blocks;
+        const int in_band = full_band * row_pieces[MAX_LINEARS - 1];
+        const int band_start = work.piece / in_band * full_band;
+        const int band = min(full_band, token_pieces - band_start);
         const int row_piece = work.piece % in_band / band;
-        const int which = (row_piece >= matmul.row_pieces[0]) + (row_piece >= matmul.row_pieces[1]);
-        const int in_linear = row_piece - (which ? matmul.row_pieces[which - 1] : 0);
-        return {{which, (in_linear * CLUSTER + block % CLUSTER) * BLOCK_OUTPUTS,
-                 (band_start + work.piece % in_band % band) * piece_tokens},
+        const int which = (row_piece >= row_pieces[0]) + (row_piece >= row_pieces[1]);
+        int down = row_piece - (which ? row_pieces[which - 1] : 0);
+        int across = band_start + work.piece % in_band % band;
+        if (token_blocks > 1)
+            across = across * CLUSTER + block % CLUSTER;
+        else
+            down = down * CLUSTER + block % CLUSTER;
+        return {{which, down * BLOCK_OUTPUTS, across * piece_tokens},
                 work.first * STEP_COLUMNS,
                 min(work.end * STEP_COLUMNS, matmul.linears[0].w.width)};
     }
@@ -117,18 +134,27 @@ struct WgmmaMatmul {
         }
     }
 
+    // Loads a box of ROWS rows. A map's own box is one block's share of them.
+    template <int ROWS>
+    static DEVICE void load_box(u32 to, const TensorMap& map, int2 at, bool is_shared, Barrier& landed, u64 policy) {
+        constexpr int SHARE = ROWS / CLUSTER;
+        if (CLUSTER > 1 && is_shared) {
+            const int first = blockIdx.x % CLUSTER * SHARE;
+            tma_multicast(to + first * SWIZZLED_ROW, map, int2{at.x, at.y + first}, landed, (1 << CLUSTER) - 1);
+            return;
+        }
+#pragma unroll
+        for (int first = 0; first < ROWS; first += SHARE)
+            tma_load(to + first * SWIZZLED_ROW, map, int2{at.x, at.y + first}, landed, policy);
+    }
+
     DEVICE void load_tokens(const TensorMap& x, const Part& part, int column, Barrier& landed) {
         constexpr int SCALE_BYTES = FORM == FP8_GROUPS ? 4 * TOKENS : 0;
-        const int share = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
         landed.arrive_and_expect(BOXES * BOX_BYTES + SCALE_BYTES);
 #pragma unroll
         for (int box = 0; box < BOXES; box++) {
-            const u32 to = stages.buffer() + box * BOX_BYTES + share * SWIZZLED_ROW;
-            const int2 at = {column + box * BOX_COLUMNS, part.first_token + share};
-            if constexpr (CLUSTER > 1)
-                tma_multicast(to, x, at, landed, (1 << CLUSTER) - 1);
-            else
-                tma_load(to, x, at, landed);
+            const int2 at = {column + box * BOX_COLUMNS, part.first_token};
+            load_box<TOKENS>(stages.buffer() + box * BOX_BYTES, x, at, token_blocks == 1, landed, EVICT_NORMAL);
         }
         if constexpr (FORM == FP8_GROUPS) {
             const float* scales = matmul.x.scales + column / FP8_GROUP * matmul.x.scales_pitch + part.first_token;
@@ -145,7 +171,8 @@ struct WgmmaMatmul {
             const TensorMap& map = which == 0 ? w0 : which == 1 ? w1 : w2;
             const u32 to = stages.buffer() + BOX_BYTES + tile * WARPGROUPS * TILE_BYTES;
             const int2 at = {column, first_row_of_tile(part, 0, tile)};
-            tma_load(to, map, at, landed, token_pieces > 1 ? EVICT_NORMAL : EVICT_FIRST);
+            const u64 policy = token_pieces > 1 ? EVICT_NORMAL : EVICT_FIRST;
+            load_box<WARPGROUPS * TILE_ROWS>(to, map, at, token_blocks > 1, landed, policy);
         }
     }
 
@@ -218,7 +245,7 @@ struct WgmmaMatmul {
 
             pdl_wait();
             if (work.end - work.first < schedule.steps) {
-                constexpr bool ALONE = Finish::template WARPS_FINISH_ALONE<TOKENS_AS_ROWS>;
+                constexpr bool ALONE = Finish::template WARPS_FINISH_ALONE<TOKENS_AS_ROWS> && !TOGETHER;
                 const Team team = schedule.team(work, ALONE ? own_warp : 0);
                 if (team.finisher != schedule.worker) {
                     handover.give(sums, schedule.worker);
@@ -230,6 +257,8 @@ struct WgmmaMatmul {
                 {matmul, part, min(live_rows, part.first_token + piece_tokens), stages.spare(), thread}};
             if constexpr (TOKENS_AS_ROWS)
                 results.tokens_as_rows(sums);
+            else if constexpr (TOGETHER)
+                results.weights_as_rows_together(strips, sums);
             else
                 results.weights_as_rows(strips, sums);
         }

@@ -76,7 +76,8 @@ class Matmul(Struct):
     x: StagedOperand
     x_scale: Float
     linears: Annotated[tuple[Linear, ...], Length(MAX_LINEARS)]
-    row_pieces: Annotated[tuple[I32, ...], Length(MAX_LINEARS)]  # up to the end of each linear
+    # Up to the end of each linear: first where a cluster shares its tokens, and then where it shares its weights.
+    row_pieces: Annotated[tuple[I32, ...], Length(2 * MAX_LINEARS)]
     # For `Write`.
     outs: Annotated[tuple[FloatPtr, ...], Length(MAX_LINEARS)]
     adds: I32
@@ -144,7 +145,9 @@ def choose_tiling(ctx: Context, op: Product, form: OperandForm, bucket: int) -> 
     cluster = 2 if rows > _LARGE_STEP_ROWS else 1
     if form is OperandForm.FRAGMENT_ORDER:
         if rows <= 128 or rows * outputs * op.x.width < _LONG_PRODUCT:
-            return Tiling(tokens, narrow=tokens, tiles=1, cluster=1, enough=0.85)
+            # Where cuts fall unevenly a block finishes two pieces, and RoPE makes that long beside so few rows.
+            enough = 0.6 if isinstance(op, ops.Project) and rows <= 256 else 0.85
+            return Tiling(tokens, narrow=tokens, tiles=1, cluster=1, enough=enough)
         narrow = 256 if rows > _LARGE_STEP_ROWS else 192  # among many pieces, a second loop saves little
         return Tiling(256, narrow, tiles=1, cluster=cluster, enough=0.85)
     large_pieces = ceil_div(rows, tokens) * ceil_div(outputs, 2 * _BLOCK_ROWS)
@@ -159,19 +162,22 @@ def _linears(op: Product) -> tuple[weights.Linear, ...]:
     return (op.linear,) if isinstance(op, ops.LinearAdd) else (op.gate, op.up)
 
 
-def _matmul(ctx: Context, op: Product, x: StagedOperand, tiling: Tiling) -> Matmul:
-    linears = _linears(op)
-    piece_rows = tiling.tiles * tiling.cluster * _BLOCK_ROWS
+def _row_pieces(op: Product, piece_rows: int) -> Iterator[int]:
     if isinstance(op, ops.GatedLinear):
         pieces = [ceil_div(op.out.width, piece_rows // 2)]
     else:
-        pieces = [ceil_div(linear.matrix.shape[0], piece_rows) for linear in linears]
+        pieces = [ceil_div(linear.matrix.shape[0], piece_rows) for linear in _linears(op)]
+    return accumulate(pieces + [0] * (MAX_LINEARS - len(pieces)))
+
+
+def _matmul(ctx: Context, op: Product, x: StagedOperand, tiling: Tiling) -> Matmul:
+    block_rows = tiling.tiles * _BLOCK_ROWS
     matmul = Matmul(
         live_rows=ctx.live_rows(op.x),
         x=x,
         x_scale=ctx.precision.operand(op.x).scale,
-        linears=tuple(map(ctx.linear, linears)),
-        row_pieces=tuple(accumulate(pieces + [0] * (MAX_LINEARS - len(pieces)))),
+        linears=tuple(map(ctx.linear, _linears(op))),
+        row_pieces=(*_row_pieces(op, tiling.cluster * block_rows), *_row_pieces(op, block_rows)),
         most_cuts=min(_MOST_CUTS, ceil_div(op.x.width, STEP_COLUMNS)),
         enough=int(tiling.enough * ctx.num_sms / tiling.cluster),
         handed_sums=ctx.address(WORKSPACE.name),
@@ -247,8 +253,9 @@ def lower(
     x_map = _rows_map(x.data, ctx.program.capacity(op.x.rows), op.x.width, tiling.tokens // tiling.cluster, form)
     maps = [TensorMap()] * MAX_LINEARS
     if form is not OperandForm.FRAGMENT_ORDER:
+        box_rows = _BLOCK_ROWS // tiling.cluster
         for index, matrix in enumerate(matrices):
-            maps[index] = _rows_map(ctx.address(matrix), matrix.shape[0], op.x.width, _BLOCK_ROWS, form)
+            maps[index] = _rows_map(ctx.address(matrix), matrix.shape[0], op.x.width, box_rows, form)
 
     formats = [_format_type(ctx, matrix, form) for matrix in matrices]
     if len(set(formats)) == 1:
