@@ -1,10 +1,12 @@
 """Routing and experts against their reference twins."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from steelyard.backends.vulkan.ops import route
 from steelyard.spec.ops import Buffer, FusedMoe, Route, Router, Rows
 from steelyard.spec.weights import Axis, Linear
 from support.rig import Rig
@@ -63,6 +65,21 @@ def test_every_row_takes_the_same_experts():
     assert_products(rig, [out], [8, 65])
 
 
+@pytest.mark.parametrize("renormalize", [True, pytest.param(False, marks=NIGHTLY)])
+def test_one_rows_experts_are_chosen_by_their_first_product(renormalize):
+    rig = Rig()
+    residual = rig.input(rig.rng.normal(0, 1, (513, 64)))
+    x = rig.record.normalize(residual, rig.norm(64))
+    router = Router(Linear(rig.matrix([24, 64], "F32", row_norm=3)), 3, renormalize=renormalize, scale=4)
+    routes = Buffer("routes", Axis("chosen", 3, 2), Rows.STEP)
+    rig.record.add(Route(x, router, Buffer("scores", router.linear.outputs, Rows.STEP), routes))
+    gate, up, down = (Linear(rig.matrix([24, 64, 64], "Q8_0")) for _ in range(3))
+    activated = Buffer("activated", Axis("routed", 3, 64), Rows.STEP, operand=True)
+    rig.record.add(FusedMoe(x, routes, (gate, up), down, "silu", 3, activated, residual))
+    with patch.object(route, "top_k", side_effect=AssertionError):
+        assert_products(rig, [residual], [1])
+
+
 def stack(rig, shape, format, transposed):
     matrix = rig.matrix(shape, format)
     if transposed:
@@ -85,7 +102,8 @@ _GPT_OSS = {"activation": "offset_swiglu", "limit": 1.5, "interleaved": True}
         pytest.param("Q8_0", {"activation": "relu2", "gated": False}, marks=NIGHTLY),
     ],
 )
-def test_experts_with_biases(format, fields):
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=NIGHTLY), 16])
+def test_experts_with_biases(format, fields, rows):
     """Floats are stored by columns here."""
     rig = Rig()
     routes = record_route(rig, random_scores(rig, 4), 3)
@@ -95,4 +113,4 @@ def test_experts_with_biases(format, fields):
     activated = Buffer("activated", Axis("routed", 3, 96), Rows.STEP, operand=True)
     out = rig.input(rig.rng.normal(0, 0.5, (513, 64)))
     rig.record.add(FusedMoe(x, routes, (inner,), down, top_k=3, activated=activated, out=out, **fields))
-    assert_products(rig, [out], [1, 16])
+    assert_products(rig, [out], [rows])

@@ -4,6 +4,7 @@
 #ifdef KERNEL_sort_pairs
 groupshared uint counts[EXPERTS];
 groupshared uint next_places[EXPERTS];
+groupshared uint all_tiles;
 
 // One workgroup sorts the pairs by expert and cuts them into tiles. The order within an expert varies from run to run,
 // but no pair's result depends on it.
@@ -18,23 +19,23 @@ KERNEL void sort_pairs() {
     }
     barrier();
 
-    uint all_tiles = 0;
-    uint all_pairs = 0;
-    for (uint expert = 0; expert < EXPERTS; expert++) {
-        const uint count = counts[expert];
-        const uint tiles = (count + p.tile_tokens - 1) / p.tile_tokens;
-        if (thread == 0) next_places[expert] = all_pairs;
-        for (uint tile = thread; tile < tiles; tile += THREADS) {
-            const uint before = tile * p.tile_tokens;
-            const int tokens = min(int(count - before), p.tile_tokens);
-            p.tiles[all_tiles + tile] = {int(expert), int(all_pairs + before), tokens, 0};
+    for (uint expert = thread; expert < EXPERTS; expert += THREADS) {
+        uint tile = 0;
+        int first = 0;
+        for (uint earlier = 0; earlier < expert; earlier++) {
+            tile += (counts[earlier] + TILE_TOKENS - 1) / TILE_TOKENS;
+            first += counts[earlier];
         }
-        all_tiles += tiles;
-        all_pairs += count;
+        next_places[expert] = first;
+        const int end = first + counts[expert];
+        for (; first < end; first += TILE_TOKENS) {
+            p.tiles[tile++] = {int(expert), first, min(end - first, TILE_TOKENS), 0};
+        }
+        if (expert == EXPERTS - 1) all_tiles = tile;
     }
-    for (uint tile = all_tiles + thread; tile < p.most_tiles; tile += THREADS) p.tiles[tile] = {};
     barrier();
 
+    for (uint tile = all_tiles + thread; tile < p.most_tiles; tile += THREADS) p.tiles[tile] = {};
     for (uint pair = thread; pair < live; pair += THREADS) {
         const int expert = p.routes[pair].expert;
         if (expert < 0) continue;

@@ -1,8 +1,9 @@
 """The product for many tokens. See matmul.slang."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+from steelyard.backends.abi import Pointer
 from steelyard.backends.gpu.structs import FloatPtr, WordPtr
 from steelyard.backends.vulkan.context import Context
 from steelyard.backends.vulkan.features import Features, MatrixShape
@@ -11,6 +12,12 @@ from steelyard.backends.vulkan.products import product, stage
 from steelyard.backends.vulkan.products.product import Product, ProductView, Result
 
 CONSTANTS = product.CONSTANTS
+
+# Scratch for sorted pairs.
+TILES = "tiles of pairs"
+PAIRS = "sorted pairs"
+
+ExpertTilePtr = Annotated[int, Pointer("ExpertTile")]
 
 _MATRIX_SHAPES = ((16, 16, 16), (8, 16, 16), (16, 8, 16), (8, 8, 16), (8, 8, 8))  # as (M, N, K), the best first
 _OTHER_SHARED_BYTES = 64  # for a decoder's table
@@ -21,6 +28,8 @@ class MatmulParams(Params):
     product: ProductView
     x: WordPtr
     scales: FloatPtr
+    tiles: ExpertTilePtr
+    pairs: WordPtr
 
 
 class Tiling(NamedTuple):
@@ -41,14 +50,13 @@ class Tiling(NamedTuple):
 
 # The largest first.
 WIDE_TILINGS = (
-    Tiling(128, 128, 64, 32),
-    Tiling(128, 128, 64, 32, depth=32),
-    Tiling(64, 128, 32, 32),
+    Tiling(128, 128, 64, 64),
+    Tiling(64, 128, 32, 64),
     Tiling(64, 64, 32, 32),
     Tiling(32, 64, 32, 16),
     Tiling(32, 32, 16, 16, depth=128),
 )
-_NARROW_TILINGS = (Tiling(64, 64, 16, 16, depth=32), Tiling(32, 32, 16, 16, depth=32))  # for subgroups of 8 or 16
+_NARROW_TILINGS = (Tiling(64, 64, 16, 16, depth=32), Tiling(32, 32, 16, 16, depth=32))  # where registers are few
 _PLAIN_TILINGS = (Tiling(64, 64, 64, 64), Tiling(32, 64, 32, 64))
 
 
@@ -57,9 +65,10 @@ def _matrix_shape(features: Features) -> MatrixShape | None:
 
 
 def tilings_for(features: Features) -> list[Tiling]:
-    if not _matrix_shape(features):
+    matrix = _matrix_shape(features)
+    if not matrix:
         return list(_PLAIN_TILINGS)
-    tilings = WIDE_TILINGS if features.subgroup_size >= 32 else _NARROW_TILINGS
+    tilings = WIDE_TILINGS if matrix[0] == 16 and features.subgroup_size >= 32 else _NARROW_TILINGS
     return [tiling for tiling in tilings if tiling.shared_bytes <= features.shared_bytes]
 
 
@@ -99,8 +108,15 @@ def _launch(ctx: Context, part: Product, rows: int, tiling: Tiling, overlaps: bo
     if matrix:
         defines |= dict(zip(("MATRIX_M", "MATRIX_N", "MATRIX_K"), matrix, strict=True))
     patches = sums // (tiling.patch_tokens * tiling.patch_rows)
+    params = MatmulParams(
+        product=part.view(ctx),
+        x=ctx.address(stage.STAGED),
+        scales=ctx.address(stage.SCALES),
+        tiles=ctx.address(TILES) if part.experts else 0,
+        pairs=ctx.address(PAIRS) if part.experts else 0,
+    )
     return Launch(
-        MatmulParams(product=part.view(ctx), x=ctx.address(stage.STAGED), scales=ctx.address(stage.SCALES)),
+        params,
         grid=lambda step: part.grid(tiling.rows, tiling.tokens, min(step.rows, rows)),
         threads=patches * ctx.features.subgroup_size if matrix else sums // 16,
         defines=defines,

@@ -1,8 +1,11 @@
 // The product for one token or a few, which is bound by memory.
 //
-// `LANES` threads share a row, and take its groups in turn. Each holds `ROWS` rows, and loads `UNROLL` groups of each
-// at once. A workgroup makes `PASSES` over further rows. Quantized weights multiply 8-bit inputs. With `IN_SHARED`,
-// each workgroup brings one token's input into that form itself, norm included, while its first weights are loading.
+// `LANES` threads share `ROWS` rows, and take their groups in turn: each loads its next while it multiplies one. A
+// workgroup makes `PASSES` over further rows. Quantized weights multiply 8-bit inputs. With `IN_SHARED`, each workgroup
+// brings one token's input into that form itself, norm included, while its first weights are loading.
+#ifdef CHOOSES
+#include "products/choice.slang"
+#endif
 #include "products/product.slang"
 
 // With `SUMMED_PAIRS`, the rows of a token's experts are taken as one long row.
@@ -13,14 +16,16 @@ static const uint COLUMNS = SUMMANDS * WIDTH;
 
 static const uint PASS_ROWS = THREADS / LANES * ROWS;
 static const uint BLOCK_ROWS = PASSES * PASS_ROWS;
-static const uint STEPS = (LENGTH + UNROLL * LANES - 1) / (UNROLL * LANES);
+static const uint STEPS = (LENGTH + LANES - 1) / LANES;
+static const bool FILLS_STEPS = LENGTH % LANES == 0;
+static const uint BLOCK_RESULTS = BLOCK_ROWS / ROWS_PER_RESULT; // for each token, and a thread for each of those
 static const uint TEAMS = LANES / TEAM; // of a row
 
 groupshared float partial_sums[TOKENS][BLOCK_ROWS][TEAMS];
 
 #if IN_SHARED
 groupshared uint4 input[LENGTH * GROUP_VECTORS];
-groupshared float partial_squares[THREADS / TEAM];
+groupshared float partial_squares[SUBGROUPS];
 
 void put(uint column, float4 values) {
 #if FORMAT == FLOATS
@@ -36,8 +41,8 @@ void take_input(float* x, uint thread) {
     float squares = 0;
     [ForceUnroll] for (uint first = 0; first < COLUMNS; first += PART) squares += put_part(x, p.norm, first, thread);
     if (NORMALIZES) {
-        squares = team_sum<TEAM>(squares);
-        if (thread % TEAM == 0) partial_squares[thread / TEAM] = squares;
+        squares = WaveActiveSum(squares);
+        if (lane() == 0) partial_squares[subgroup()] = squares;
     }
     barrier();
 }
@@ -53,8 +58,8 @@ uint4 input_vector(uint row, uint index) { return read_words4((uint8_t*)p.x, row
 float inverse_rms() {
 #if NORMALIZES
     float squares = 0;
-    [unroll] for (uint team = 0; team < THREADS / TEAM; team++) squares += partial_squares[team];
-    return p.norm.inverse_rms(squares, COLUMNS);
+    for (uint i = lane(); i < SUBGROUPS; i += SUBGROUP) squares += partial_squares[i];
+    return p.norm.inverse_rms(WaveActiveSum(squares), COLUMNS);
 #else
     return 1;
 #endif
@@ -81,25 +86,25 @@ Choice summand(Tile tile, uint index) {
     return {choice.expert, WEIGHS_RESULT ? choice.weight : 1};
 }
 
-void load_groups(Tile tile, uint first_row, uint first_group, out Group held[UNROLL][ROWS]) {
-    [ForceUnroll] for (uint i = 0; i < UNROLL; i++) {
-        uint group = min(first_group + i * LANES, LENGTH - 1);
+// The same group of each of a thread's rows.
+struct Held {
+    Group groups[ROWS];
+
+    __init(Tile tile, uint first_row, uint group) {
+        if (!FILLS_STEPS) group = min(group, LENGTH - 1);
         if (ROUTING == SUMMED_PAIRS) {
             tile.expert = max(summand(tile, group / GROUPS).expert, 0);
             group %= GROUPS;
         }
         [ForceUnroll] for (uint r = 0; r < ROWS; r++) {
-            const uint row = first_row + r;
-            held[i][r] = Group(tile.holder(row).planes, tile.stored_row(row) * GROUPS + group);
+            const uint row = tile.first_row + first_row + r;
+            groups[r] = Group(tile.holder(row).planes, tile.stored_row(row) * GROUPS + group);
         }
     }
-}
 
-void add_groups(Tile tile, Group held[UNROLL][ROWS], uint first_group, inout float sums[TOKENS][ROWS]) {
-    [ForceUnroll] for (uint i = 0; i < UNROLL; i++) {
-        const uint own = first_group + i * LANES;
-        bool is_live = LENGTH % (UNROLL * LANES) == 0 || own < LENGTH;
-        const uint group = is_live ? own : 0;
+    void add_to(inout float sums[TOKENS][ROWS], Tile tile, uint group) {
+        bool is_live = FILLS_STEPS || group < LENGTH;
+        group = is_live ? group : 0;
         const Choice choice = summand(tile, group / GROUPS);
         is_live &= choice.expert >= 0;
         [ForceUnroll] for (uint n = 0; n < TOKENS; n++) {
@@ -108,12 +113,12 @@ void add_groups(Tile tile, Group held[UNROLL][ROWS], uint first_group, inout flo
                 x[v] = input_vector(input_row(tile.token(n)), group * GROUP_VECTORS + v);
             }
             [ForceUnroll] for (uint r = 0; r < ROWS; r++) {
-                const float sum = choice.weight * dot_group(held[i][r], x);
+                const float sum = choice.weight * dot_group(groups[r], x);
                 sums[n][r] += is_live ? sum : 0;
             }
         }
     }
-}
+};
 
 // A row's value for the tile's n-th token.
 float row_value(Tile tile, uint n, uint row, float factor) {
@@ -131,28 +136,42 @@ float row_value(Tile tile, uint n, uint row, float factor) {
 
 KERNEL void matvec(uint3 workgroup: SV_GroupID) {
     const uint thread = ::thread();
-    const Tile tile = Tile(workgroup.xy, BLOCK_ROWS, TOKENS);
+#ifdef CHOOSES
+    // Each workgroup finding one row's experts for itself takes less time than a launch for that.
+    choose_experts(p.rule, 0, thread);
+#endif
+    const Tile tile = Tile(workgroup.xy, BLOCK_ROWS, TOKENS, ONE_ROW);
     if (tile.tokens <= 0) return;
     const uint lane = thread % LANES;
     const uint own_row = thread / LANES * ROWS;
+    Held next = Held(tile, own_row, lane);
 
-    Group held[UNROLL][ROWS];
-    load_groups(tile, tile.first_row + own_row, lane, held);
+    // The result that this thread will write. What it is added to is loaded early too.
+    const uint n = thread / BLOCK_RESULTS;
+    const uint token = tile.token(n);
+    const uint result = tile.first_row / ROWS_PER_RESULT + thread % BLOCK_RESULTS;
+    const bool has_result = n < tile.tokens && result < tile.target.results;
+    float previous = 0;
+    if (has_result) previous = tile.previous(token, result);
+
     start_decoding(thread);
 #if IN_SHARED
     float* x = p.x + uint64_t(input_row(tile.first_token)) * COLUMNS;
     take_input(x, thread);
 #endif
+    const float norm_factor = inverse_rms();
 
     [loop] for (uint pass = 0; pass < PASSES; pass++) {
         const uint row = own_row + pass * PASS_ROWS;
         float sums[TOKENS][ROWS] = {};
         [loop] for (uint step = 0; step < STEPS; step++) {
-            add_groups(tile, held, step * UNROLL * LANES + lane, sums);
-            const bool is_last = step == STEPS - 1;
-            if (is_last && pass == PASSES - 1) break;
-            const uint next_group = is_last ? lane : (step + 1) * UNROLL * LANES + lane;
-            load_groups(tile, tile.first_row + row + (is_last ? PASS_ROWS : 0), next_group, held);
+            const uint group = step * LANES + lane;
+            const Held current = next;
+            const bool ends_row = step == STEPS - 1;
+            if (!ends_row || pass < PASSES - 1) {
+                next = Held(tile, ends_row ? row + PASS_ROWS : row, ends_row ? lane : group + LANES);
+            }
+            current.add_to(sums, tile, group);
         }
         [ForceUnroll] for (uint i = 0; i < TOKENS * ROWS; i++) {
             const float sum = team_sum<TEAM>(sums[i / ROWS][i % ROWS]);
@@ -161,24 +180,20 @@ KERNEL void matvec(uint3 workgroup: SV_GroupID) {
     }
     barrier();
 
-    static const uint BLOCK_RESULTS = BLOCK_ROWS / ROWS_PER_RESULT;
-    for (uint index = thread; index < TOKENS * BLOCK_RESULTS; index += THREADS) {
-        const uint n = index / BLOCK_RESULTS;
-        const uint row = index % BLOCK_RESULTS * ROWS_PER_RESULT;
-        const uint result = (tile.first_row + row) / ROWS_PER_RESULT;
-        if (n >= tile.tokens || result >= tile.target.results) continue;
-        const uint token = tile.token(n);
-        const float previous = tile.previous(token, result);
-        const float factor = inverse_rms() * input_weight(token);
+    if (has_result) {
+        const uint row = thread % BLOCK_RESULTS * ROWS_PER_RESULT;
+        const float factor = norm_factor * input_weight(token);
         const float up = IS_GATE ? row_value(tile, n, row + 1, factor) : 0;
         *tile.address(token, result) = finish(float2(row_value(tile, n, row, factor), up), previous);
     }
 
-#if NORMALIZES
-    if (p.normed == nullptr || workgroup.x != 0) return;
-    const float factor = inverse_rms();
+#ifdef CHOOSES
+    if (workgroup.x == 0 && thread == THREADS - 1) p.product.routes[workgroup.y] = choice_at(p.rule, workgroup.y);
+#endif
+#if KEEPS_NORMED
+    if (workgroup.x != 0) return;
     for (uint column = 4 * thread; column < COLUMNS; column += 4 * THREADS) {
-        store4(p.normed + column, load4(x + column) * factor * norm_scale(p.norm, column));
+        store4(p.normed + column, load4(x + column) * norm_factor * norm_scale(p.norm, column));
     }
 #endif
 }

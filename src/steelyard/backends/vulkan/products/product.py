@@ -13,14 +13,10 @@ from steelyard.backends.vulkan import formats
 from steelyard.backends.vulkan.context import Context
 from steelyard.backends.vulkan.formats.planes import Planes, planes_of
 from steelyard.backends.vulkan.launch import ceil_div
-from steelyard.spec.ops import Buffer
+from steelyard.spec.ops import Buffer, Router
 from steelyard.spec.weights import Linear
 
 MOST_TARGETS = 3
-
-# Scratch for sorted pairs.
-TILES = "tiles of pairs"
-PAIRS = "sorted pairs"
 
 
 class Result(IntEnum):
@@ -48,7 +44,6 @@ CONSTANTS = formats.CONSTANTS | {member.name: member.value for enum in (Result, 
 
 
 ChoicePtr = Annotated[int, Pointer("Choice")]
-ExpertTilePtr = Annotated[int, Pointer("ExpertTile")]
 
 
 class Target(Struct):
@@ -65,8 +60,6 @@ class ProductView(Struct):
     targets: Annotated[tuple[Target, ...], Length(MOST_TARGETS)]
     live_rows: ConstIntPtr
     routes: ChoicePtr
-    tiles: ExpertTilePtr
-    pairs: ConstIntPtr
     limit: Float
 
 
@@ -80,6 +73,7 @@ class Experts(NamedTuple):
     input_per_pair: bool = False  # and not per row
     weighs_input: bool = False
     weighs_result: bool = False
+    chooses_by: tuple[Router, Key] | None = None  # for one row: the launch finds its routes in these logits
 
     def most_tiles(self, rows: int, tile_tokens: int) -> int:
         """Of sorted pairs, whatever the routing."""
@@ -157,9 +151,6 @@ class Product:
         view = ProductView(targets=targets, live_rows=ctx.live_rows(self.x), limit=limit)
         if self.experts:
             view.routes = ctx.address(self.experts.routes)
-        if self.routing is Routing.SORTED_PAIRS:
-            view.tiles = ctx.address(TILES)
-            view.pairs = ctx.address(PAIRS)
         return view
 
     def defines(self, ctx: Context) -> dict[str, str | int]:

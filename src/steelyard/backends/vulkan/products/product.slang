@@ -18,7 +18,8 @@ struct Tile {
     int tokens;       // none, if the grid is larger than the step
     int expert;
 
-    __init(uint2 workgroup, uint block_rows, uint tile_tokens) {
+    // With `one_row` the step table is not read, so that no load of weights waits for it.
+    __init(uint2 workgroup, uint block_rows, uint tile_tokens, bool one_row = false) {
         target = p.product.targets[0];
         first_row = workgroup.x * block_rows;
         [ForceUnroll] for (uint next = 1; next < TARGETS; next++) {
@@ -28,14 +29,20 @@ struct Tile {
             target = p.product.targets[next];
         }
 #if ROUTING == SORTED_PAIRS
-        const ExpertTile tile = p.product.tiles[workgroup.y];
+        const ExpertTile tile = p.tiles[workgroup.y];
         first_token = tile.first;
         tokens = tile.count;
         expert = tile.expert;
 #else
         first_token = workgroup.y * tile_tokens;
-        tokens = min(*p.product.live_rows * (ROUTING == EACH_PAIR ? TOP_K : 1) - int(first_token), int(tile_tokens));
+        tokens = 1;
+        if (!one_row) tokens = *p.product.live_rows * (ROUTING == EACH_PAIR ? TOP_K : 1) - int(first_token);
+        tokens = min(tokens, int(tile_tokens));
+#if defined(CHOOSES)
+        expert = chosen[first_token];
+#else
         expert = ROUTING == EACH_PAIR ? p.product.routes[first_token].expert : 0;
+#endif
         if (expert < 0) tokens = 0;
 #endif
     }
@@ -43,7 +50,11 @@ struct Tile {
     // The tile's n-th token. One past its end stands for the last, so that it can be read.
     uint token(uint n) {
         const uint place = first_token + min(n, uint(tokens - 1));
-        return ROUTING == SORTED_PAIRS ? p.product.pairs[place] : place;
+#if ROUTING == SORTED_PAIRS
+        return p.pairs[place];
+#else
+        return place;
+#endif
     }
 
     // The matrix that holds one of the product's rows, and the row's index in it.
