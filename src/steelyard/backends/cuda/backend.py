@@ -61,6 +61,7 @@ class CudaBackend(Backend):
         self._cleanup = ExitStack()
         self._sections = StepTable(program)
         self._cuts = program.trace.cut_at(Handover)
+        self._follows = {each.name: each.follows for each in program.trace.passes}
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
         program = self.program
@@ -176,16 +177,16 @@ class CudaBackend(Backend):
             session.record(table.copied)
             if self.expert_cache:
                 self.expert_cache.begin(step)
-            for ops, handover in self._cuts[step.pass_name]:
-                self._segments[ops].launch(*shapes)
-                if handover:
-                    self._hand_over(handover, step, shapes)
+            cuts = self._cuts[self._follows[step.pass_name] or step.pass_name]
+            self._launch_cuts(cuts, step, shapes)
             if self.expert_cache:
                 self.expert_cache.end(step)
             if step.outputs and samples:
                 self._copy_results(step, results)
         finally:
             session.record(results.copied)
+        # A pass that follows another only fills a draft's cache, which it does while the host reads the tokens.
+        self._launch_cuts(self._cuts[step.pass_name][len(cuts) :], step, shapes)
 
         def wait() -> list[SampledToken]:
             session.enter()
@@ -193,6 +194,14 @@ class CudaBackend(Backend):
             return read_results(step, results.bytes) if samples else []
 
         return wait
+
+    def _launch_cuts(
+        self, cuts: Sequence[tuple[range, Handover | None]], step: Step, shapes: tuple[Shape, Shape]
+    ) -> None:
+        for ops, handover in cuts:
+            self._segments[ops].launch(*shapes)
+            if handover:
+                self._hand_over(handover, step, shapes)
 
     def _copy_results(self, step: Step, lane: _Lane) -> None:
         first = self._base + self.layout.regions[RESULTS].offset
