@@ -8,11 +8,14 @@ MODEL needs only its headers. Every draft token is verified, and a round costs t
 import statistics
 import sys
 import time
+from itertools import pairwise
+from unittest import mock
 
 from steelyard.api.engine import Engine
 from steelyard.bench.random_weights import random_reader
 from steelyard.engine.load import prepare
 from steelyard.engine.speculation.speculator import Speculator
+from steelyard.engine.step_loop import StepLoop
 from steelyard.planner.options import Options
 
 PROMPT = list(range(1000, 1512))
@@ -26,16 +29,12 @@ def load(model, format, device, draft):
 
 
 def seconds_a_step(engine):
-    """The difference between a long reply and a short one leaves out the prompt, and the shorter drafts at the end."""
-
-    def reply(tokens):
-        steps = engine.core.stats().steps
-        start = time.perf_counter()
-        engine.generate(PROMPT, max_tokens=tokens, temperature=TEMPERATURE, seed=1)
-        return time.perf_counter() - start, engine.core.stats().steps - steps
-
-    short, long = reply(8), reply(8 + STEPS)
-    return (long[0] - short[0]) / (long[1] - short[1])
+    """The median time between the ends of a reply's steps, which leaves out its prompt and its last, shorter drafts."""
+    ends = []
+    commit = StepLoop.commit_step
+    with mock.patch.object(StepLoop, "commit_step", lambda loop: (commit(loop), ends.append(time.perf_counter()))):
+        engine.generate(PROMPT, max_tokens=STEPS, temperature=TEMPERATURE, seed=1)
+    return statistics.median(after - before for before, after in pairwise(ends))
 
 
 def compare(plain, drafted):

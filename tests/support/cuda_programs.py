@@ -12,7 +12,15 @@ from steelyard.backends.cuda.common.structs import OperandForm
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import is_repacked
 from steelyard.backends.cuda.launch import Launch
-from steelyard.backends.cuda.ops import last_layer, moe_act_order, moe_guests, moe_offload, moe_pairs, moe_product
+from steelyard.backends.cuda.ops import (
+    draft_head,
+    last_layer,
+    moe_act_order,
+    moe_guests,
+    moe_offload,
+    moe_pairs,
+    moe_product,
+)
 from steelyard.backends.cuda.precision import Operand
 from steelyard.backends.cuda.restore import Restorer
 from steelyard.backends.layout import lay_out
@@ -114,8 +122,8 @@ def _record_streams(rig):
 
 
 def _record_wide_mlp(rig):
-    """Wide enough for the kernels that multiply one token on Hopper. Lowering reads no weights."""
-    width = 4352
+    """Wide enough for the kernels that multiply a few tokens on Hopper. Lowering reads no weights."""
+    width = 4608
     gate, up, down = (Linear(rig.weight([width, width], "Q4_K", np.zeros(0))) for _ in range(3))
     residual = rig.input(np.zeros((1, width)))
     gated = rig.record.gated_linear(rig.record.normalize(residual, rig.norm(width)), gate, up)
@@ -199,6 +207,8 @@ def launches_of(program, wide=(), hopper=False):
     calls.append(transpose.transpose(Stack(1, 8, 8, "F16", 128, transposed=True), Piece(0, 1, 0, 8), 0, 0))
     for op in program.trace.ops:
         calls += chain(*act_order.around(ctx, op, 1))
+        if isinstance(op, ops.Project) and op.rows is Rows.OUTPUT:
+            calls += draft_head.launches(ctx, op, op.matrices[0])
         if isinstance(op, ops.FusedMoe):
             as_if_sorted = moe_product.inner_product(ctx, op)._replace(permuted=True)
             calls += moe_act_order.permute(ctx, op, as_if_sorted, 64, 128, OperandForm.FRAGMENT_ORDER)
