@@ -40,11 +40,10 @@ class Tiling(NamedTuple):
     patch_tokens: int
     patch_rows: int
     depth: int = 64
-    stages: int = 1
 
     @property
     def shared_bytes(self) -> int:
-        lines = self.stages * (self.tokens + self.rows) * (2 * self.depth + 16)
+        lines = (self.tokens + self.rows) * (2 * self.depth + 16)
         return lines + 8 * self.tokens + _OTHER_SHARED_BYTES
 
 
@@ -101,7 +100,6 @@ def _launch(ctx: Context, part: Product, rows: int, tiling: Tiling, overlaps: bo
         "PATCH_TOKENS": tiling.patch_tokens,
         "PATCH_ROWS": tiling.patch_rows,
         "DEPTH": tiling.depth,
-        "STAGES": tiling.stages,
         "COOPERATIVE": int(bool(matrix)),
     }
     sums = tiling.tokens * tiling.rows

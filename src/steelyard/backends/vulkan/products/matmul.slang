@@ -8,7 +8,7 @@
 // In octets, of eight halves. The odd pitch puts neighbouring lines in different banks.
 static const uint OCTETS = DEPTH / 8;
 static const uint LINE = OCTETS + 1;
-static const uint STAGE = (TILE_TOKENS + BLOCK_ROWS) * LINE; // the tokens' lines, and then the rows'
+static const uint ALL_LINES = (TILE_TOKENS + BLOCK_ROWS) * LINE; // the tokens' lines, and then the rows'
 
 // Once the product is done, each crew of threads passes its sums through the same memory, a strip of tokens at a time.
 #if COOPERATIVE
@@ -21,7 +21,7 @@ static const uint STRIP_TOKENS = TILE_TOKENS;
 static const uint STRIP = STRIP_TOKENS * PATCH_ROWS / 4;
 static const uint STRIPS = THREADS / CREW * STRIP;
 
-groupshared uint4 lines[STAGES * STAGE > STRIPS ? STAGES * STAGE : STRIPS];
+groupshared uint4 lines[ALL_LINES > STRIPS ? ALL_LINES : STRIPS];
 groupshared uint tile_tokens[TILE_TOKENS];
 groupshared float token_factors[TILE_TOKENS];
 
@@ -46,16 +46,16 @@ struct Fetched {
         }
     }
 
-    void store(uint stage, uint thread) {
+    void store(uint thread) {
         [ForceUnroll] for (uint i = 0; i < OWN_OCTETS; i++) {
             const uint n = (thread + i * THREADS) / OCTETS;
             if (TILE_TOKENS * OCTETS % THREADS != 0 && n >= TILE_TOKENS) break;
-            lines[stage + n * LINE + thread % OCTETS] = octets[i];
+            lines[n * LINE + thread % OCTETS] = octets[i];
         }
         [ForceUnroll] for (uint i = 0; i < OWN_GROUPS; i++) {
             const uint row = (thread + i * THREADS) / LINE_GROUPS;
             if (BLOCK_ROWS * LINE_GROUPS % THREADS != 0 && row >= BLOCK_ROWS) break;
-            const uint first = stage + (TILE_TOKENS + row) * LINE + thread % LINE_GROUPS * (GROUP / 8);
+            const uint first = (TILE_TOKENS + row) * LINE + thread % LINE_GROUPS * (GROUP / 8);
             [ForceUnroll] for (uint octet = 0; octet < GROUP / 8; octet++) {
                 lines[first + octet] = groups[i].halves(octet);
             }
@@ -112,16 +112,16 @@ struct Sums {
         [ForceUnroll] for (uint i = 0; i < DOWN * ALONG; i++) matrices[i / ALONG][i % ALONG] = Accumulator(0.0);
     }
 
-    [mutating] [ForceInline] void add(uint stage, uint thread) {
+    [mutating] [ForceInline] void add(uint thread) {
         [ForceUnroll] for (uint octet = 0; octet < OCTETS; octet += MATRIX_K / 8) {
             Weights weights[ALONG];
             [ForceUnroll] for (uint j = 0; j < ALONG; j++) {
                 const uint line = TILE_TOKENS + first_row + j * MATRIX_N;
-                weights[j] = Weights.Load<CoopMatMatrixLayout.ColumnMajor>(lines, stage + line * LINE + octet, LINE);
+                weights[j] = Weights.Load<CoopMatMatrixLayout.ColumnMajor>(lines, line * LINE + octet, LINE);
             }
             [ForceUnroll] for (uint i = 0; i < DOWN; i++) {
                 const uint line = first_token + i * MATRIX_M;
-                let inputs = Inputs.Load<CoopMatMatrixLayout.RowMajor>(lines, stage + line * LINE + octet, LINE);
+                let inputs = Inputs.Load<CoopMatMatrixLayout.RowMajor>(lines, line * LINE + octet, LINE);
                 [ForceUnroll] for (uint j = 0; j < ALONG; j++) {
                     matrices[i][j] = coopMatMulAdd<float, false>(inputs, weights[j], matrices[i][j]);
                 }
@@ -152,15 +152,15 @@ struct Sums {
 
     __init(uint thread) { sums = {}; }
 
-    [mutating] void add(uint stage, uint thread) {
+    [mutating] void add(uint thread) {
         [loop] for (uint octet = 0; octet < OCTETS; octet++) {
             float4 weights[4][2];
             [ForceUnroll] for (uint j = 0; j < 4; j++) {
-                const uint4 words = lines[stage + (TILE_TOKENS + thread % ALONG + j * ALONG) * LINE + octet];
+                const uint4 words = lines[(TILE_TOKENS + thread % ALONG + j * ALONG) * LINE + octet];
                 weights[j] = {widen(words.xy, TYPE_FP16), widen(words.zw, TYPE_FP16)};
             }
             [ForceUnroll] for (uint i = 0; i < 4; i++) {
-                const uint4 words = lines[stage + (thread / ALONG + i * DOWN) * LINE + octet];
+                const uint4 words = lines[(thread / ALONG + i * DOWN) * LINE + octet];
                 const float4 inputs[2] = {widen(words.xy, TYPE_FP16), widen(words.zw, TYPE_FP16)};
                 [ForceUnroll] for (uint j = 0; j < 4; j++) {
                     sums[i][j] += dot(inputs[0], weights[j][0]) + dot(inputs[1], weights[j][1]);
@@ -200,12 +200,11 @@ KERNEL void matmul(uint3 workgroup: SV_GroupID) {
     Sums sums = Sums(thread);
     Fetched fetched = Fetched(tile, inputs, 0, thread);
     [loop] for (uint step = 0; step < STEPS; step++) {
-        const uint stage = step % STAGES * STAGE;
-        if (STAGES == 1) barrier();
-        fetched.store(stage, thread);
+        barrier();
+        fetched.store(thread);
         fetched = Fetched(tile, inputs, min(step + 1, STEPS - 1), thread);
         barrier();
-        sums.add(stage, thread);
+        sums.add(thread);
     }
     sums.write(tile, thread);
 }
