@@ -250,7 +250,9 @@ def test_the_audit_is_clean(models, fast_device):
 def test_a_checkpoint_without_one_or_with_part_of_one_is_refused(models, tiny_folder, tmp_path):
     assert "stores no prediction layer" in steelyard.plan(tiny_folder, device="cpu", draft="mtp").reasons[0]
     path = models("glm4_moe")[0].save(tmp_path / "model")
+    assert "its prediction layer is whole" in steelyard.check(path).notes[-1]
     edit_tensors(path, lambda tensors: tensors.pop("model.layers.2.hnorm.weight"))
+    assert "cannot draft" in steelyard.check(path).notes[-1]
     assert steelyard.plan(path, device="cpu").admitted
     assert "1 missing tensor: model.layers.2.hnorm" in steelyard.plan(path, device="cpu", draft="mtp").reasons[0]
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Unpack
 
+from steelyard.checkpoint.draft import with_prediction_layer_checked
 from steelyard.checkpoint.join import Check, join
 from steelyard.checkpoint.locate import locate
 from steelyard.checkpoint.vision import with_tower_checked
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 def check(model: str | os.PathLike[str], *, revision: str | None = None) -> Check:
     """Join a checkpoint's stored tensors with its architecture's, from headers alone."""
     result, joined = join(locate(model, revision))
-    return with_tower_checked(result, joined) if joined else result
+    return with_tower_checked(with_prediction_layer_checked(result, joined), joined) if joined else result
 
 
 def plan(model: str | os.PathLike[str], *, search: bool = False, **arguments: Unpack[PlanArguments]) -> Plan:

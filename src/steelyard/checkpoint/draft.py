@@ -1,11 +1,12 @@
 """The check of a draft's checkpoint, against its own description and against its target."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from steelyard.blocks.decoder import Decoder
 from steelyard.checkpoint.expected import Matcher
-from steelyard.checkpoint.join import Model, join, join_unused, listed, unjoined
+from steelyard.checkpoint.join import Check, Model, join, join_unused, listed, unjoined
 from steelyard.checkpoint.retrieval import require_task
 from steelyard.checkpoint.stored import Checkpoint
 from steelyard.checkpoint.vocabulary import difference, tokens_of
@@ -18,7 +19,15 @@ from steelyard.spec.formats import BF16
 from steelyard.spec.recorder import Recorder
 from steelyard.spec.weights import Weight
 
-__all__ = ["DraftDescription", "JoinedDraft", "join_draft", "join_prediction_layer", "names_its_target", "needs_target"]
+__all__ = [
+    "DraftDescription",
+    "JoinedDraft",
+    "join_draft",
+    "join_prediction_layer",
+    "names_its_target",
+    "needs_target",
+    "with_prediction_layer_checked",
+]
 
 
 class JoinedDraft(NamedTuple):
@@ -103,6 +112,15 @@ def join_prediction_layer(target: Model, holder: Model | None = None) -> JoinedD
     formats = {weight: format or BF16 for weight, format in found.items()}
     decoder = layer.decoder(target.decoder)
     return JoinedDraft(Model(holder.checkpoint, holder.config, decoder, formats, matcher.stored, None), layer)
+
+
+def with_prediction_layer_checked(check: Check, model: Model) -> Check:
+    """A model's check, with a note on its prediction layer if it stores one."""
+    try:
+        note = join_prediction_layer(model) and "its prediction layer is whole, and is loaded only where it drafts"
+    except Refused as refusal:
+        note = f"its prediction layer cannot draft: {refusal}"
+    return replace(check, notes=[*check.notes, note]) if note else check
 
 
 def _own_weights(description: DraftDescription, target: Model) -> list[Weight]:
