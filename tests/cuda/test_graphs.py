@@ -19,7 +19,8 @@ from support import tiny
 )
 def test_the_smallest_graph_that_has_the_rows_bounds_every_other_count(limits):
     rng = random.Random(0)
-    table = StepTable(SimpleNamespace(limits=limits, vocabulary=32, windows=(), trace=SimpleNamespace(updates=())))
+    trace = SimpleNamespace(states=(), updates=(), image_inputs=())
+    table = StepTable(SimpleNamespace(limits=limits, vocabulary=32, windows=(), trace=trace))
     for _ in range(200):
         lengths = rng.choices(rng.choice([[1], [1, 8], [1] * 30 + [9, 70, 700]]), k=rng.randint(1, limits.sequences))
         while sum(lengths) > limits.rows:
