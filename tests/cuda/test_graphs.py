@@ -33,7 +33,7 @@ def test_the_smallest_graph_that_has_the_rows_bounds_every_other_count(limits):
             assert limits.sequences < 32 and step.rows > 64
             continue
         counts = step.rows, len(step.spans), kinds.longest_span, kinds.decode_rows, kinds.prefill_spans
-        assert all(count <= bound for count, bound in zip(counts, shape, strict=True))
+        assert all(count <= bound for count, bound in zip(counts, shape[: len(counts)], strict=True))
         assert kinds.decode_rows == sum(len(span.tokens) for span in step.spans[: kinds.decode_spans])
         assert shape.rows < 1.25 * step.rows + 64
     assert [*head_shapes(limits)][-1].rows == limits.outputs
