@@ -1,6 +1,7 @@
 """The few CUDA driver objects that we use. A `Session` owns them all, and frees them in reverse order."""
 
 import ctypes
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -99,7 +100,12 @@ def _with_maps_encoded(params: Params) -> Params:
     return copy
 
 
-def _launch_attributes(launch: Launch, pdl: bool) -> Iterator[Any]:
+def _launch_attributes(launch: Launch, pdl: bool, carveout: int | None) -> Iterator[Any]:
+    if carveout is not None:
+        division = cu.CUlaunchAttribute()
+        division.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        division.value.sharedMemCarveout = carveout
+        yield division
     if pdl:
         early_start = cu.CUlaunchAttribute()
         early_start.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -132,6 +138,8 @@ class Session:
         self._cleanup = cleanup
         device, self._context = cleanup.enter_context(primary_context(uuid))
         self.num_sms = attribute(device, "MULTIPROCESSOR_COUNT")
+        self._shared_bytes_per_sm = attribute(device, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+        self._reserved_bytes_per_block = attribute(device, "RESERVED_SHARED_MEMORY_PER_BLOCK")
         self._arch = architecture(device)
         self.hopper = is_hopper(self._arch)
         self.enter()
@@ -238,6 +246,14 @@ class Session:
             module = self._own(cu.cuModuleLoadData(binary.cubin), cu.cuModuleUnload)
             self._functions[kernel] = _Function(checked(cu.cuModuleGetFunction(module, binary.symbol)), binary.pdl)
 
+    def _carveout(self, launch: Launch, function: Any) -> int | None:
+        """The percentage of an SM's shared memory that a launch asks for, if it asks."""
+        if not launch.blocks_per_sm:
+            return None
+        static = checked(cu.cuFuncGetAttribute(cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        needed = launch.blocks_per_sm * (static + launch.shared_bytes + self._reserved_bytes_per_block)
+        return min(100, math.ceil(100 * needed / self._shared_bytes_per_sm))
+
     def bind(self, launch: Launch) -> Callable[[Shape], None]:
         """A function that makes a launch. All but the grid is set up once, since a prefill step makes hundreds."""
         function, pdl = self._functions[launch.kernel]
@@ -251,7 +267,7 @@ class Session:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             earlier = checked(cu.cuFuncGetAttribute(limit, function))  # another launch of it may need more
             checked(cu.cuFuncSetAttribute(function, limit, max(earlier, launch.shared_bytes)))
-        if attributes := list(_launch_attributes(launch, pdl)):
+        if attributes := list(_launch_attributes(launch, pdl, self._carveout(launch, function))):
             config.attrs = attributes
             config.numAttrs = len(attributes)
         params = _with_maps_encoded(launch.params)

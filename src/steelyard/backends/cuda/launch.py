@@ -28,6 +28,9 @@ class Launch:
     template: tuple[str | int | Enum, ...] = ()  # a string is a C++ type
     shared_bytes: int = 0
     cluster: int = 1  # on Hopper, this many neighbours along the grid's first dimension form a cluster
+    # If given, an SM keeps shared memory for just so many blocks, and the rest is L1. Otherwise a kernel that is
+    # launched early keeps the division of the one before it.
+    blocks_per_sm: int = 0
 
     @property
     def kernel(self) -> Instantiation:

@@ -1,7 +1,7 @@
 """Decode attention: split-KV, on a fixed grid whose blocks share out the step's contexts among themselves."""
 
 from steelyard.backends.abi import I32
-from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS
+from steelyard.backends.cuda.buckets import DECODE_ATTENTION_ROWS, HOPPER_SMALL_M_ROWS
 from steelyard.backends.cuda.common import hadamard, l2_prefetch, staged_operand
 from steelyard.backends.cuda.common.attention import Attention, attention_of, queries_per_kv, types_of
 from steelyard.backends.cuda.common.structs import ConstBytePtr, KvCacheView, L2Prefetch, StepView
@@ -77,6 +77,8 @@ def launch(ctx: Context, op: ops.PagedAttention, bucket: int, after_prefill: boo
         ),
         grid=lambda shape: (blocks if every_span or shape.decode_rows else 0,),
         threads=WARP_SIZE * warps,
+        # Loads in flight need room in L1, and Hopper's matmul leaves it almost none.
+        blocks_per_sm=WARPS_PER_SM // warps if ctx.hopper and bucket > HOPPER_SMALL_M_ROWS else 0,
     )
 
 
