@@ -32,6 +32,7 @@ _SEQUENCES = 2
 _OUTPUTS = 16
 _RMS = 1.5  # to which each buffer is scaled, so that attention is sharp and no residual drowns what is added to it
 _LEAST_CHANGE = 0.05  # of a row's norm
+_LEAST_LONE_VALUE = 0.5  # about the usual size of a product of a few hundred random weights
 _DISTINCT_ROUTES = 2  # the twin decodes every expert that some row takes, which is most of its time
 
 Floats = NDArray[np.float32]
@@ -162,6 +163,8 @@ def _follow_routes(backend: VulkanBackend, expected: Floats, op: Route, is_read:
 def _error(found: Floats, expected: Floats, before: Floats | None = None) -> float:
     """The worst row's, relative to what the twin changed in it."""
     size = np.linalg.norm(expected, axis=1)
+    if expected.shape[1] == 1:  # a lone value, such as a shared expert's gate, may be near zero by chance
+        size = size.clip(_LEAST_LONE_VALUE)
     if before is not None:
         size = np.maximum(np.linalg.norm(expected - before, axis=1), _LEAST_CHANGE * size)
     return float(np.max(np.linalg.norm(found - expected, axis=1) / size.clip(1e-30)))
