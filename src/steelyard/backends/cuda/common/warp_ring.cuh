@@ -1,6 +1,14 @@
 // A warp's own ring of weights in shared memory, which holds more bytes in flight than registers can.
 #pragma once
+#include "common/hopper.cuh"
 #include "formats/layout.cuh"
+
+// Weights are read once a step, so they are the first to leave L2.
+DEVICE void copy_weight_bytes(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "l"(EVICT_FIRST)
+                 : "memory");
+}
 
 // Stands in for a `Cell`, and starts a warp's copy of each plane's part of a group of rows at one column.
 struct WarpCopy {
@@ -18,7 +26,7 @@ struct WarpCopy {
         constexpr int CELL = COPIES * sizeof(Field);
         constexpr int LANES = ROW_GROUP * CELL / 16;
         static_assert(1 <= LANES && LANES <= 32);
-        if (lane() < LANES) cp_async_or_zero(to + 16 * lane(), plane + (u64)index * CELL + 16 * lane(), true);
+        if (lane() < LANES) copy_weight_bytes(to + 16 * lane(), plane + (u64)index * CELL + 16 * lane());
         to += ROW_GROUP * CELL;
         plane += (u64)count * CELL;
     }
