@@ -15,7 +15,7 @@ from steelyard.spec.state import FixedState, Limits, PagedCache
 from steelyard.spec.weights import Axis, Linear
 from support.cuda_programs import context_of, finished
 from support.rig import Rig
-from support.twins import assert_close
+from support.twins import assert_close, with_updates
 
 ONE_ROW = Limits(context=4, sequences=1, rows=1, outputs=1)
 STEPS = [Step(token, [Span([token], 0, [0])], []) for token in range(2)]
@@ -120,17 +120,17 @@ def test_rope_and_the_cache_over_two_pages(format, size, interleaved, cache_form
     assert_close(rig, results, steps, replace(ONE_ROW, context=64), tolerance, cache_format, "cuda")
 
 
-def record_between_attentions(rig, format, other, size, interleaved, width=4096):
+def record_between_attentions(rig, format, other, size, interleaved, width=4096, adapt=lambda linear: linear):
     record = rig.record
     residual = rig.input(rig.rng.normal(0, 1, (3, width)))
     attended = record.as_operand(rig.input(rig.rng.normal(0, 1, (3, width))))
-    record.linear_add(residual, attended, rig.linear(width, width, format))
-    gate, up = (rig.linear(4352, width, format) for _ in range(2))
+    record.linear_add(residual, attended, adapt(rig.linear(width, width, format)))
+    gate, up = (adapt(rig.linear(4352, width, format)) for _ in range(2))
     gated = record.gated_linear(record.normalize(residual, rig.norm(width)), gate, up)
-    record.linear_add(residual, gated, rig.linear(width, 4352, other))
+    record.linear_add(residual, gated, adapt(rig.linear(width, 4352, other)))
     axes = [Axis("heads", 6, size)] + [Axis("kv", 2, size)] * 2
     matrices = [rig.matrix([axis, width], each) for axis, each in zip(axes, (format, format, other), strict=True)]
-    linears = (Linear(matrix, rig.vector(matrix.shape[0])) for matrix in matrices)
+    linears = (adapt(Linear(matrix, rig.vector(matrix.shape[0]))) for matrix in matrices)
     qkv = record.project(record.normalize(residual, rig.norm(width)), *linears)
     cache = PagedCache("cache", axes[1])
     q = record.rope_and_cache(qkv, Rope(plain_frequencies(size, 1e2), 1.2, interleaved), cache)
@@ -161,4 +161,36 @@ def test_a_chain_from_one_attention_to_the_next(shape, sms, monkeypatch):
     rig = Rig()
     results = record_between_attentions(rig, *shape)
     steps = [Step(position, [Span([position], position, [0])], []) for position in range(3)]
+    assert_close(rig, results, steps, ONE_ROW, 0.005, device="cuda")
+
+
+def record_adapted_chain(rig):
+    """The second adapter has more ranks than there are blocks, and leaves some linears alone. None has the keys."""
+    every = {1: (16, "BF16"), 2: (72, "BF16")}
+    updates = iter([every, every, {1: (8, "BF16")}, {1: (16, "F32")}, every, {}, every])
+    return record_between_attentions(
+        rig, "Q4_K", "Q6_K", 128, False, adapt=lambda linear: with_updates(rig, linear, next(updates))
+    )
+
+
+def test_adapters_take_one_more_launch_in_a_step():
+    rig = Rig()
+    launches = launches_for_one_token(finished(rig, *record_adapted_chain(rig)))
+    assert launches[3:-2] == ["mark_not_shrunk", "matvec_adapted"]
+
+
+def test_no_fusion_of_a_wide_matmul_drops_its_update():
+    rig = Rig()
+    x = rig.record.normalize(rig.input(rig.rng.normal(0, 1, (3, 4608))), rig.norm(4608))
+    linear = Linear(rig.weight([4608, 4608], "Q4_K", np.zeros(0)))
+    program = finished(rig, *rig.record.project(x, with_updates(rig, linear, {1: (8, "F16")})))
+    for bucket, calls in REGISTRIES["cuda"].lower(context_of(program, hopper=True), program.trace.ops[-1]).items():
+        assert calls[-1].params.function in ("matvec_adapted", "project_adapted", "expand_rows"), bucket
+
+
+@pytest.mark.cuda
+def test_a_chain_applies_each_token_s_adapter():
+    rig = Rig()
+    results = record_adapted_chain(rig)
+    steps = [Step(at, [Span([at % 3], at, [0], adapter=each)], []) for at, each in enumerate([1, 2, 0, 1])]
     assert_close(rig, results, steps, ONE_ROW, 0.005, device="cuda")

@@ -48,7 +48,7 @@ def test_a_small_step_s_updates_are_done_within_the_base_s_matmuls(format):
     for _ in range(2):
         gate = with_updates(rig, rig.linear(1024, 256, format, "F32"), {1: (16, "F16"), 3: (40, "F32")})
         up = with_updates(rig, rig.linear(1024, 256, format), {1: (8, "BF16"), 2: (5, "F16")})
-        down = with_updates(rig, rig.linear(256, 1024, format, "F32"), {1: (16, "F16"), 2: (24, "F32")})
+        down = with_updates(rig, rig.linear(256, 1024, format, "F32"), {1: (16, "F16"), 2: (24, "F16")})
         normed = rig.record.normalize(residual, rig.norm(256))
         rig.record.linear_add(residual, rig.record.gated_linear(normed, gate, up), down)
     assert_close(rig, [residual], STEPS, LIMITS, TOLERANCE, device="cuda")

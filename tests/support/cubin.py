@@ -4,6 +4,7 @@ import struct
 
 _SIZED = 4  # the format of an attribute whose value follows it; any other is four bytes in all
 _KPARAM_INFO = 0x17
+_LARGE_KPARAM_INFO = 0x45  # takes its place where the parameters have over 4 KiB
 
 
 def sections(cubin):
@@ -26,6 +27,9 @@ def parameters(binary):
         if attribute == _KPARAM_INFO:
             ordinal, offset, flags = struct.unpack_from("<4xHHI", info, position)
             found[ordinal] = (offset, flags >> 18)
+        if attribute == _LARGE_KPARAM_INFO:
+            ordinal, offset, size = struct.unpack_from("<4xHHH", info, position)
+            found[ordinal] = (offset, size)
         if format == _SIZED:
             position += length
     ordered = [found[ordinal] for ordinal in range(len(found))]

@@ -128,6 +128,7 @@ def _record_wide_mlp(rig):
     residual = rig.input(np.zeros((1, width)))
     gated = rig.record.gated_linear(rig.record.normalize(residual, rig.norm(width)), gate, up)
     rig.record.linear_add(residual, gated, down)
+    rig.record.linear_add(residual, rig.record.as_operand(residual), with_updates(rig, down, {1: (8, "F16")}))
 
 
 def _record_fusions(rig):

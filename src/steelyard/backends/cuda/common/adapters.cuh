@@ -8,6 +8,9 @@
 
 constexpr u32 NOT_YET = 0xffffffff;  // a NaN that no arithmetic gives
 
+// The factors' type is S: Fp32, Fp16 or Bf16, with ranks that are multiples of 8. Or it is this, and each has its own.
+struct Mixed {};
+
 DEVICE int adapter_of(const StepView& step, int row) { return step.words[step.rows[row].block_table - 1]; }
 
 DEVICE const Update& update_of(const Updates& updates, int out, int adapter) {
@@ -21,6 +24,7 @@ DEVICE float* shrunk_of(const Updates& updates, int out, int row) {
 // Asks L2 for some values of a factor, each `threads` of which call this with their own `thread`.
 DEVICE void prefetch_values(const Vector& values, u64 first, int count, int thread, int threads) {
     const int size = values.type == TYPE_FP32 ? 4 : 2;
+#pragma unroll 1
     for (int offset = 32 * thread; offset < count * size; offset += 32 * threads)
         prefetch_l2((const u8*)values.data + first * size + offset);
 }
@@ -56,8 +60,9 @@ struct AdaptedRows {
 };
 
 // One block's part of shrunk = scale * x @ a.T: RANKS ranks of one out, for a tile of ROWS rows.
-template <class T, int ROTATION, int ROWS, int RANKS, int THREADS>
+template <class T, class S, int ROTATION, int ROWS, int RANKS, int THREADS>
 struct Shrink {
+    using Factor = S;
     using Sums = float[ROWS][RANKS];
 
     AdaptedRows<ROWS> rows;
@@ -72,9 +77,9 @@ struct Shrink {
         turn = blockIdx.x / (parts * updates.outs) % updates.turns;
     }
 
-    // A thread's part of the products with a first factor whose type is S.
+    // A thread's part of the products with a first factor whose type is A.
     // A rotation keeps products, so where x has been rotated for its matmul, the factor's rows are rotated too.
-    template <class S>
+    template <class A>
     DEVICE void add_products(Sums& sums, const Update& update, const u16* x, int width) const {
         constexpr int AT_ONCE = ROWS == 1 ? 2 : 1;
         for (int start = 8 * threadIdx.x; start < width; start += AT_ONCE * 8 * THREADS) {
@@ -86,7 +91,7 @@ struct Shrink {
                 const int within = column < width ? column : start;
 #pragma unroll
                 for (int r = 0; r < RANKS; r++)
-                    weights[run][r] = load_as<S>(update.a, (u64)min(first_rank + r, update.rank - 1) * width + within);
+                    weights[run][r] = load_as<A>(update.a, (u64)min(first_rank + r, update.rank - 1) * width + within);
 #pragma unroll
                 for (int i = 0; i < ROWS; i++)
                     values[run][i] = column < width ? *(const uint4*)(x + (u64)rows.row(i) * width + column) : uint4{};
@@ -134,9 +139,14 @@ struct Shrink {
         };
         auto multiply = [&](int adapter, const Update& update) {
             Sums sums = {};
-            if (update.a_type == TYPE_FP32) add_products<Fp32>(sums, update, x.data, width);
-            if (update.a_type == TYPE_FP16) add_products<Fp16>(sums, update, x.data, width);
-            if (update.a_type == TYPE_BF16) add_products<Bf16>(sums, update, x.data, width);
+            if constexpr (!SAME<S, Mixed>)
+                add_products<S>(sums, update, x.data, width);
+            else if (update.a_type == TYPE_FP32)
+                add_products<Fp32>(sums, update, x.data, width);
+            else if (update.a_type == TYPE_FP16)
+                add_products<Fp16>(sums, update, x.data, width);
+            else
+                add_products<Bf16>(sums, update, x.data, width);
             write(sums, updates, adapter, update.rank, x.scale * update.scale);
         };
         if (rows.first == 0) rows.each_adapter(updates, out, prefetch, turn, updates.turns);
@@ -146,29 +156,38 @@ struct Shrink {
 };
 
 // Eight values of an output's row of a second factor, with zeros past its end.
+template <class S>
 DEVICE Vec8 load_ranks(const Update& update, int output, int first) {
-    const Vector b = {update.b, update.b_type};
-    if (update.rank % 8 == 0) return first < update.rank ? load_vec8(b, output * update.rank + first) : Vec8{};
-    Vec8 values;
+    const int start = output * update.rank + first;
+    if (first >= update.rank) return {};
+    if constexpr (!SAME<S, Mixed>) {
+        return load_as<S>(update.b, start);
+    } else {
+        const Vector b = {update.b, update.b_type};
+        if (update.rank % 8 == 0) return load_vec8(b, start);
+        Vec8 values;
 #pragma unroll
-    for (int j = 0; j < 8; j++)
-        values.at[j] = first + j < update.rank ? load_value(b, output * update.rank + first + j, 0) : 0;
-    return values;
+        for (int i = 0; i < 8; i++) values.at[i] = first + i < update.rank ? load_value(b, start + i, 0) : 0;
+        return values;
+    }
 }
 
-// What an update adds to one output, once the row has been shrunk. A whole warp calls this, and each half of it has one
-// out.
+// What an update adds to one output, once the row has been shrunk. A whole warp calls this. Each 8 of its lanes have
+// one out, and wait for 16 shrunk values at a time between them.
+template <class S>
 DEVICE float expand_when_shrunk(const Updates& updates, int out, int adapter, int row, int output) {
     const Update& update = update_of(updates, out, adapter);
-    const volatile u32* shrunk = (const u32*)shrunk_of(updates, out, row) + lane() % 16;
+    const int own = 2 * (lane() % 8);
     float sum = 0;
+#pragma unroll 1
     for (int first = 0; first < updates.pitch; first += 16) {
-        u32 bits = first + lane() % 16 < update.rank ? shrunk[first] : 0;
-        const Vec8 weights[2] = {load_ranks(update, output, first), load_ranks(update, output, first + 8)};
-        while (bits == NOT_YET) bits = shrunk[first];
+        const volatile u64* shrunk = (const u64*)(shrunk_of(updates, out, row) + first + own);
+        u64 pair = first + own < update.rank ? *shrunk : 0;
+        const Vec8 weights[2] = {load_ranks<S>(update, output, first), load_ranks<S>(update, output, first + 8)};
+        while ((u32)pair == NOT_YET || pair >> 32 == NOT_YET) pair = *shrunk;
 #pragma unroll
         for (int r = 0; r < 16; r++)
-            sum += weights[r / 8].at[r % 8] * __shfl_sync(FULL_MASK, __uint_as_float(bits), r, 16);
+            sum += weights[r / 8].at[r % 8] * __shfl_sync(FULL_MASK, __uint_as_float(pair >> 32 * (r % 2)), r / 2, 8);
     }
     return sum;
 }

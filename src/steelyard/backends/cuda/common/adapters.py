@@ -13,19 +13,21 @@ from steelyard.backends.cuda.common.structs import (
     WordPtr,
 )
 from steelyard.backends.cuda.context import Context
+from steelyard.backends.cuda.formats import FLOAT_TYPES
 from steelyard.backends.cuda.launch import Launch, Params, ceil_div
 from steelyard.backends.kernel import Scratch
 from steelyard.spec import ops
 from steelyard.spec.formats import F32
 from steelyard.spec.ops import Buffer
 from steelyard.spec.program import Program
-from steelyard.spec.weights import MAX_ADAPTERS
+from steelyard.spec.weights import MAX_ADAPTERS, LowRank
 
 FUSED_SHRUNK = "a small step's rows times adapters' first factors"  # each op has a part of its own
 
 ADAPTER_PLACES = 1 + MAX_ADAPTERS  # the first is the base's, and stays empty
 ADAPTER_THREADS = 256
 MOST_OUTS = 3
+MIXED = "Mixed"  # see `factor_type`
 
 CONSTANTS = {"ADAPTER_PLACES": ADAPTER_PLACES, "ADAPTER_THREADS": ADAPTER_THREADS, "MOST_OUTS": MOST_OUTS}
 
@@ -36,7 +38,7 @@ FUSED_ROWS = HOPPER_SMALL_M_ROWS
 
 
 class Update(Struct):
-    """A `LowRank`. An absent one has a rank of 0. With two `Vector`s, a launch's parameters would pass 4 KiB."""
+    """A `LowRank`. An absent one has a rank of 0."""
 
     a: VoidPtr
     b: VoidPtr
@@ -62,15 +64,15 @@ def pitch(rank: int) -> int:
 
 def lower_updates(ctx: Context, op: ops.AddLowRank, outs: Sequence[Buffer], shrunk: int, turns: int = 1) -> Updates:
     """`outs` are the op's, and may have others among them."""
-    updates = Updates(shrunk=shrunk, outs=len(outs), pitch=pitch(op.largest_rank), turns=turns)
+    each = [Update() for _ in range(ADAPTER_PLACES * MOST_OUTS)]
     for out, of_out in zip(op.outs, op.updates, strict=True):
         for update in of_out:
             a = ctx.vector(update.a)
             b = ctx.vector(update.b)
-            updates.each[update.adapter * MOST_OUTS + outs.index(out)] = Update(
+            each[update.adapter * MOST_OUTS + outs.index(out)] = Update(
                 a=a.data, b=b.data, a_type=a.type, b_type=b.type, rank=update.rank, scale=update.scale
             )
-    return updates
+    return Updates(shrunk=shrunk, outs=len(outs), pitch=pitch(op.largest_rank), turns=turns, each=tuple(each))
 
 
 def count_shrinkers(updates: Updates, ranks: int) -> int:
@@ -97,6 +99,19 @@ def mark_once(ctx: Context, op: ops.AddLowRank, bucket: int) -> Iterator[Launch]
         grid = (ceil_div(count, 4 * ADAPTER_THREADS),)
         params = MarkNotShrunkParams(values=ctx.address(FUSED_SHRUNK), count=count)
         yield Launch(params, grid=lambda _: grid, threads=ADAPTER_THREADS)
+
+
+def factor_type(ctx: Context, op: ops.AddLowRank) -> str:
+    """The C++ type of all an op's factors, if they have one and their rows are whole loads."""
+    updates = op.find(LowRank)
+    format, *others = {ctx.program.formats[factor] for update in updates for factor in (update.a, update.b)}
+    return MIXED if others or any(update.rank % _RANK_STEP for update in updates) else FLOAT_TYPES[format.name]
+
+
+def results_of(base: ops.Op) -> tuple[Buffer, ...]:
+    """The buffers of an adapted matmul's linears, in their order."""
+    assert isinstance(base, ops.Project | ops.LinearAdd)
+    return base.outs if isinstance(base, ops.Project) else (base.residual,)
 
 
 def gate_after(ctx: Context, base: ops.Op, later: Sequence[ops.Op]) -> ops.Activate | None:

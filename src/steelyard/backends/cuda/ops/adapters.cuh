@@ -2,15 +2,15 @@
 #pragma once
 #include "common/adapters.cuh"
 
-template <class T, int ROTATION, int ROWS, int RANKS>
+template <class T, class S, int ROTATION, int ROWS, int RANKS>
 __global__ __launch_bounds__(ADAPTER_THREADS) void shrink_rows(StepView step, const __grid_constant__ Updates updates,
                                                                Operand x, int width) {
     pdl_launch_dependents();
-    Shrink<T, ROTATION, ROWS, RANKS, ADAPTER_THREADS>(step, updates).run(updates, x, width);
+    Shrink<T, S, ROTATION, ROWS, RANKS, ADAPTER_THREADS>(step, updates).run(updates, x, width);
 }
 
 // out += shrunk @ b.T, where a thread has one output. The grid is (outputs, out, tile of rows).
-template <int ROWS>
+template <class S, int ROWS>
 __global__ __launch_bounds__(ADAPTER_THREADS) void expand_rows(StepView step, const __grid_constant__ Updates updates,
                                                                const __grid_constant__ Pieces outs) {
     pdl_launch_dependents();
@@ -27,7 +27,7 @@ __global__ __launch_bounds__(ADAPTER_THREADS) void expand_rows(StepView step, co
         float sums[ROWS] = {};
 #pragma unroll 2
         for (int first = 0; first < update.rank; first += 8) {
-            const Vec8 weights = load_ranks(update, output, first);
+            const Vec8 weights = load_ranks<S>(update, output, first);
 #pragma unroll
             for (int i = 0; i < ROWS; i++) {
                 const Vec8 shrunk = Vec8::load(shrunk_of(updates, out, rows.row(i)) + first);

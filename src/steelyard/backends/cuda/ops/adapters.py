@@ -61,16 +61,17 @@ def add_low_rank(ctx: Context, op: ops.AddLowRank, bucket: int) -> Iterator[Call
     updates = adapters.lower_updates(ctx, op, op.outs, ctx.address(SHRUNK))
     shrinkers = adapters.count_shrinkers(updates, ranks)
     output_blocks = ceil_div(max(out.width for out in op.outs), ADAPTER_THREADS)
+    factor_type = adapters.factor_type(ctx, op)
     yield from adapters.mark_once(ctx, op, bucket)
     yield Launch(
         ShrinkRowsParams(step=ctx.step, updates=updates, x=ctx.operand(op.x), width=op.x.width),
-        template=(ctx.operand_type(op.x), ctx.program.rotation(op.x), rows, ranks),
+        template=(ctx.operand_type(op.x), factor_type, ctx.program.rotation(op.x), rows, ranks),
         grid=lambda shape: (shrinkers * ceil_div(shape.rows, rows),),
         threads=ADAPTER_THREADS,
     )
     yield Launch(
         ExpandRowsParams(step=ctx.step, updates=updates, outs=ctx.pieces(op.outs)),
-        template=(rows,),
+        template=(factor_type, rows),
         grid=lambda shape: (output_blocks, len(op.outs), ceil_div(shape.rows, rows)),
         threads=ADAPTER_THREADS,
     )

@@ -9,6 +9,7 @@ from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params
 from steelyard.backends.cuda.ops import attention_schedule, matvec
 from steelyard.backends.cuda.ops.attention_schedule import GROUP_QUERIES, WARPS_PER_SM
+from steelyard.backends.cuda.ops.matvec_stages import leading_matmuls
 from steelyard.backends.kernel import MIB
 from steelyard.spec import ops
 from steelyard.spec.formats import F32
@@ -86,9 +87,11 @@ def _next_mlp(ctx: Context, op: ops.PagedAttention, bucket: int) -> list[l2_pref
     """The first rows of the next gate and up. The output projection comes before, but its loads are in flight."""
     trace = ctx.program.trace
     later = trace.ops[trace.lifetimes[op.out].stop :]
-    matmul = next((each for each in later if each.matrices), None)
-    if not attention_schedule.has_few_contexts(op, bucket) or not isinstance(matmul, ops.GatedLinear):
+    first = next((index for index, each in enumerate(later) if each.matrices), len(later))
+    work = leading_matmuls(ctx, later[first:])
+    if not attention_schedule.has_few_contexts(op, bucket) or not work or not work.gate:
         return [l2_prefetch.NOTHING, l2_prefetch.NOTHING]
-    if bucket == 1 and matvec.chain_of(ctx, trace.ops[trace.lifetimes[op.out][-1] :]):  # which fetches them itself
+    reader = max((index for index in trace.lifetimes[op.out] if trace.ops[index].matrices), default=-1)
+    if bucket == 1 and matvec.chain_of(ctx, trace.ops[reader:]):  # which fetches them itself
         return [l2_prefetch.NOTHING, l2_prefetch.NOTHING]
-    return [l2_prefetch.first_rows(ctx, matrix, _PREFETCH_BYTES // 2) for matrix in matmul.matrices]
+    return [l2_prefetch.first_rows(ctx, matrix, _PREFETCH_BYTES // 2) for matrix in work.matmuls[0].matrices]

@@ -91,7 +91,7 @@ class GatedFewTokensParams(Params):
 @WideRule
 def products_of_few_tokens(ctx: Context, following: Sequence[ops.Op], bucket: int) -> Fusion | None:
     work = next(leading_stages(ctx, following), None) if ctx.hopper and bucket <= FEW_TOKENS else None
-    if not work or isinstance(work.normalize, ops.NormalizeThenGate) or not _beats_small_m(ctx, work):
+    if not work or work.update or isinstance(work.normalize, ops.NormalizeThenGate) or not _beats_small_m(ctx, work):
         return None
     if isinstance(work.after, ops.RopeAndCache) or work.outs[0].width % ROW_GROUP:
         work = work._replace(after=None)

@@ -123,7 +123,7 @@ def scratch(program: Program, op: ops.Op) -> Iterator[Scratch]:
             yield from staged_operand.scratch(program, x)
 
 
-def gate_limit(op: ops.GatedLinear) -> float:
+def gate_limit(op: ops.GatedLinear | ops.Activate) -> float:
     return math.inf if op.limit is None else op.limit
 
 

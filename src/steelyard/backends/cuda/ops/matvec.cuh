@@ -12,6 +12,7 @@
 #include "formats/gguf.cuh"
 #include "ops/matvec_results.cuh"
 #include "ops/matvec_token.cuh"
+#include "ops/matvec_updates.cuh"
 
 // The arrivals at one meeting add up to the top bit, so that it flips, and the others are zero again.
 __device__ u32 arrivals;
@@ -81,6 +82,7 @@ struct Block {
     WeightRing& ring;
     u16* x;
     Sums* sums;  // for each tile of a round
+    Adapter adapter;
     GridBarrier barrier;
 
     // Leaves this warp's part of the next tile in `sums`.
@@ -121,8 +123,8 @@ struct Block {
     }
 };
 
-// The code of a stage: its kind of token, its kind of result, and its products' formats.
-template <class Input, class Result, int PRODUCTS, class F0, class F1 = F0, class F2 = F1, class F3 = F2>
+// The code of a stage: its kind of token, its kind of result, whether it has updates, and its products' formats.
+template <class Input, class Result, class Updater, int PRODUCTS, class F0, class F1 = F0, class F2 = F1, class F3 = F2>
 struct StageOf {
     // Calls body(format) for one of the products. Each distinct format's code is there once.
     template <class Body>
@@ -155,6 +157,10 @@ struct StageOf {
         }
     }
 
+    static DEVICE void prefetch_update(const Chain& chain, int index, const Adapter& adapter) {
+        Updater(adapter, index, chain.stages[index].token).prefetch_first_factor();
+    }
+
     // A round is as many tiles as `sums` holds, and a thread finishes each of their rows.
     static DEVICE void run(const Chain& chain, int index, Block& block) {
         const Stage& stage = chain.stages[index];
@@ -167,12 +173,15 @@ struct StageOf {
             at.row += threadIdx.x % 8;
             const Product& product = stage.products[at.which];
             const bool live = own_tile < count && at.row < product.rows;
-            const float bias = live ? load_value(product.bias, at.row, 0) : 0;
+            float bias = live ? load_value(product.bias, at.row, 0) : 0;
             Result result;
             if (live) result.prepare(chain, at);
+            const Updater updater(block.adapter, index, stage.token);
+            if (live) updater.prepare(at);
             if (first == 0) {
                 Input::load(stage.token, block.x, [&] { index ? block.barrier.wait() : pdl_wait(); });
                 Consumers::sync();
+                updater.shrink(block.x);
             }
 
 #pragma unroll 1
@@ -181,6 +190,7 @@ struct StageOf {
                     block.multiply<typename Input::Type, decltype(format)>(stage.token.width, tile);
                 });
             }
+            if (!SAME<Updater, NotUpdated> && 2 * warp() < count) bias += updater.expand({at.which, live ? at.row : 0});
             Consumers::sync();
             const float sum = live ? block.sum_of(own_tile, threadIdx.x % 16) * stage.token.operand.scale + bias : 0;
             const float partner = __shfl_xor_sync(FULL_MASK, sum, Result::PARTNER);
@@ -203,10 +213,12 @@ DEVICE void prefetch_next(const Chain& chain, WeightRing& ring) {
         prefetch_weight_bytes(first + offset, min(chain.next_bytes - offset, PIECE));
 }
 
+constexpr int CHAIN_THREADS = Consumers::THREADS + 32 * TEAMS;
+
 // The consumers' warps come first, and then one for each team's producer. Dynamic shared memory holds the rings, the
 // sums and the token, in that order.
 template <class... Stages>
-__global__ __launch_bounds__(Consumers::THREADS + 32 * TEAMS, 1) void matvec(const __grid_constant__ Chain chain) {
+DEVICE void run_chain(const Chain& chain, const ChainUpdates* updates) {
     extern __shared__ __align__(128) u8 memory[];
     pdl_launch_dependents();
     const int own_warp = __shfl_sync(FULL_MASK, warp(), 0);  // which tells the compiler that its lanes agree
@@ -217,6 +229,11 @@ __global__ __launch_bounds__(Consumers::THREADS + 32 * TEAMS, 1) void matvec(con
         const auto sums = (Block::Sums*)__cvta_shared_to_generic(
             __shfl_sync(FULL_MASK, shared_address(memory) + TEAMS * chain.ring_bytes, 0));
         Block block = {ring, (u16*)(sums + ROUND_TILES), sums};
+        if (updates) {
+            block.adapter = {updates->stages, adapter_of(updates->step, 0)};
+            int stage = 0;
+            (Stages::prefetch_update(chain, stage++, block.adapter), ...);
+        }
         auto run = [&](auto code) {
             code.run(chain, index, block);
             if (++index < sizeof...(Stages)) block.barrier.arrive();
@@ -226,4 +243,15 @@ __global__ __launch_bounds__(Consumers::THREADS + 32 * TEAMS, 1) void matvec(con
         (Stages::fetch(chain, index++, ring), ...);
         prefetch_next(chain, ring);
     }
+}
+
+template <class... Stages>
+__global__ __launch_bounds__(CHAIN_THREADS, 1) void matvec(const __grid_constant__ Chain chain) {
+    run_chain<Stages...>(chain, nullptr);
+}
+
+template <class... Stages>
+__global__ __launch_bounds__(CHAIN_THREADS, 1) void matvec_adapted(const __grid_constant__ Chain chain,
+                                                                   const __grid_constant__ ChainUpdates updates) {
+    run_chain<Stages...>(chain, &updates);
 }

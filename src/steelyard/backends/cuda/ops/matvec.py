@@ -5,7 +5,8 @@ from itertools import islice
 from typing import Annotated
 
 from steelyard.backends.abi import I32, Float, Length, Struct
-from steelyard.backends.cuda.common import small_m
+from steelyard.backends.cuda.common import adapters, small_m
+from steelyard.backends.cuda.common.adapters import Updates
 from steelyard.backends.cuda.common.structs import (
     ACTIVATIONS,
     BytePtr,
@@ -22,7 +23,7 @@ from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import FLOAT_TYPES
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params, ceil_div, instantiated
 from steelyard.backends.cuda.ops.linear_wgmma import gate_limit
-from steelyard.backends.cuda.ops.matvec_stages import MOST_PRODUCTS, MOST_STAGES, Work, leading_stages
+from steelyard.backends.cuda.ops.matvec_stages import MOST_PRODUCTS, MOST_STAGES, Work, leading_matmuls, leading_stages
 from steelyard.backends.cuda.ops.project_rope import Rotation, rotation, turn_arguments
 from steelyard.backends.gpu.fusion import Fusion, Rule
 from steelyard.backends.kernel import MIB
@@ -34,6 +35,7 @@ TEAM_WARPS = 4  # of those, which share a ring of weights; one more fills it
 ROUND_TILES = 16  # whose sums a block holds at once
 
 CONSTANTS = {"MATVEC_WARPS": MATVEC_WARPS, "TEAM_WARPS": TEAM_WARPS, "ROUND_TILES": ROUND_TILES}
+CONSTANTS |= adapters.CONSTANTS
 
 _TEAMS = MATVEC_WARPS // TEAM_WARPS
 _TILE_ROWS = 16
@@ -96,10 +98,22 @@ class MatvecParams(Params):
     chain: Chain
 
 
+class ChainUpdates(Struct):
+    step: StepView
+    stages: Annotated[tuple[Updates, ...], Length(MOST_STAGES)]
+
+
+class MatvecAdaptedParams(Params):
+    function = "matvec_adapted"
+    chain: Chain
+    updates: ChainUpdates
+
+
 @Rule
 def products_of_one_token(ctx: Context, following: Sequence[ops.Op]) -> Fusion | None:
     stages = chain_of(ctx, following)
-    return Fusion(sum(len(work.taken) for work in stages), [_launch(ctx, stages)]) if stages else None
+    marks = [launch for work in stages if work.update for launch in adapters.mark_once(ctx, work.update, bucket=1)]
+    return Fusion(sum(len(work.taken) for work in stages), [*marks, _launch(ctx, stages)]) if stages else None
 
 
 def chain_of(ctx: Context, following: Sequence[ops.Op]) -> list[Work]:
@@ -133,7 +147,7 @@ def _token(ctx: Context, work: Work) -> Token:
         token.norm = ctx.norm(normalize.norm)
         if isinstance(normalize, ops.NormalizeThenGate):
             token.gate = ctx.address(normalize.gate)
-        if ctx.ends_in(work.x, work.matmuls):
+        if ctx.ends_in(work.x, work.readers):
             token.operand.data = 0
     return token
 
@@ -166,7 +180,7 @@ def _stage(ctx: Context, work: Work) -> Stage:
         spills=_is_wide(ctx, work),
         products=tuple(products),
     )
-    if isinstance(gated := work.matmuls[0], ops.GatedLinear):
+    if gated := work.gate:
         stage.gated = ctx.operand(gated.out)
         stage.limit = gate_limit(gated)
     return stage
@@ -176,8 +190,12 @@ def _blocks_of(stage: Stage) -> int:
     return stage.blocks + stage.tiles - stage.each * stage.blocks - stage.extra
 
 
+def _token_arguments(ctx: Context, work: Work) -> tuple[str, int]:
+    return ctx.operand_type(work.x), ceil_div(work.x.width, 8 * WARP_SIZE * MATVEC_WARPS)
+
+
 def _token_type(ctx: Context, work: Work) -> str:
-    arguments = (ctx.operand_type(work.x), ceil_div(work.x.width, 8 * WARP_SIZE * MATVEC_WARPS))
+    arguments = _token_arguments(ctx, work)
     if not work.normalize:
         return instantiated("PlainToken", arguments)
     head_size = work.normalize.norm.scale.elements if isinstance(work.normalize, ops.NormalizeThenGate) else 0
@@ -185,10 +203,10 @@ def _token_type(ctx: Context, work: Work) -> str:
 
 
 def _result_type(ctx: Context, work: Work) -> str:
-    match work.taken[-1]:
+    match work.after or work.matmuls[-1]:
         case ops.LinearAdd():
             return "Added"
-        case ops.GatedLinear() as op:
+        case ops.GatedLinear() | ops.Activate() as op:
             return instantiated("Gated", (ctx.operand_type(op.out), ACTIVATIONS[op.activation]))
         case ops.RopeAndCache() as op:
             return instantiated("Turned", turn_arguments(ctx, op))
@@ -199,7 +217,21 @@ def _result_type(ctx: Context, work: Work) -> str:
 
 def _stage_type(ctx: Context, work: Work) -> str:
     decoders = (small_m.decoder_type(ctx, work.x, linear.matrix, bucket=1) for linear in work.linears)
-    return instantiated("StageOf", (_token_type(ctx, work), _result_type(ctx, work), len(work.linears), *decoders))
+    updater = "NotUpdated"
+    if work.update:
+        updater = instantiated("Updated", (*_token_arguments(ctx, work), adapters.factor_type(ctx, work.update)))
+    kinds = (_token_type(ctx, work), _result_type(ctx, work), updater)
+    return instantiated("StageOf", (*kinds, len(work.linears), *decoders))
+
+
+def _params(ctx: Context, chain: Chain, stages: Sequence[Work]) -> Params:
+    if not any(work.update for work in stages):
+        return MatvecParams(chain=chain)
+    updates = (
+        adapters.fused_updates(ctx, work.update, adapters.results_of(work.matmuls[0])) if work.update else Updates()
+        for work in stages
+    )
+    return MatvecAdaptedParams(chain=chain, updates=ChainUpdates(step=ctx.step, stages=tuple(updates)))
 
 
 def _convolution(ctx: Context, op: ops.CausalConv1d) -> Convolution:
@@ -215,11 +247,12 @@ def _convolution(ctx: Context, op: ops.CausalConv1d) -> Convolution:
 def _next_weights(ctx: Context, last: ops.Op, ring_bytes: int) -> range:
     """The addresses to prefetch after a chain: the next gate's, from where the next chain's rings will be full."""
     every = ctx.program.trace.ops
-    matmuls = (op for op in every[every.index(last) + 1 :] if op.matrices)
-    gate = next((op for op in islice(matmuls, 2) if isinstance(op, ops.GatedLinear)), None)
+    places = (place for place in range(every.index(last) + 1, len(every)) if every[place].matrices)
+    later = (leading_matmuls(ctx, every[place:]) for place in islice(places, 2))
+    gate = next((work for work in later if work and work.gate), None)
     if not gate:
         return range(0)
-    matrix = gate.gate.matrix
+    matrix = gate.linears[0].matrix
     held_rows = ctx.num_sms * _TEAMS * ring_bytes // (2 * ctx.program.row_bytes(matrix))
     start = held_rows * matrix.width // 4  # in a K-quant's first plane, which has two bits of each weight
     whole = range(ctx.address(matrix), ctx.address(matrix) + ctx.program.weight_bytes(matrix))
@@ -245,7 +278,7 @@ def _launch(ctx: Context, stages: Sequence[Work]) -> Launch:
         case ops.RopeAndCache() as rope:
             chain.rotation = rotation(ctx, rope)
     return Launch(
-        MatvecParams(chain=chain),
+        _params(ctx, chain, stages),
         template=tuple(_stage_type(ctx, work) for work in stages),
         grid=lambda _: (blocks,),
         threads=WARP_SIZE * (MATVEC_WARPS + _TEAMS),

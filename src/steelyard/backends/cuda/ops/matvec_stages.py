@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from steelyard.backends.cuda.common import adapters
 from steelyard.backends.cuda.common.structs import ROW_GROUP
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.formats import FLOAT_TYPES
@@ -33,7 +34,8 @@ class Work(NamedTuple):
     linears: Sequence[Linear]
     outs: Sequence[Buffer]  # a gate and its up have one between them
     normalize: _Norm | None = None
-    after: ops.CausalConv1d | ops.RopeAndCache | None = None
+    after: ops.CausalConv1d | ops.RopeAndCache | ops.Activate | None = None  # the last is an adapted gate's
+    update: ops.AddLowRank | None = None  # of its one matmul
 
     @property
     def x(self) -> Buffer:
@@ -44,8 +46,18 @@ class Work(NamedTuple):
         return sum(out.width for out in self.outs)
 
     @property
+    def readers(self) -> list[ops.Op]:
+        """Its ops that read x."""
+        return [op for op in (*self.matmuls, self.update) if op]
+
+    @property
+    def gate(self) -> ops.GatedLinear | ops.Activate | None:
+        last = self.after or self.matmuls[0]
+        return last if isinstance(last, ops.GatedLinear | ops.Activate) else None
+
+    @property
     def taken(self) -> list[ops.Op]:
-        return [op for op in (self.normalize, *self.matmuls, self.after) if op]
+        return [op for op in (self.normalize, *self.readers, self.after) if op]
 
 
 def leading_stages(ctx: Context, following: Sequence[ops.Op]) -> Iterator[Work]:
@@ -56,7 +68,7 @@ def leading_stages(ctx: Context, following: Sequence[ops.Op]) -> Iterator[Work]:
         if not work or any(op.rows is not rows for op in work.taken):
             return
         yield work
-        if work.after:
+        if work.after and not work.gate:
             return
         following = following[len(work.taken) :]
 
@@ -64,26 +76,31 @@ def leading_stages(ctx: Context, following: Sequence[ops.Op]) -> Iterator[Work]:
 def _stage(ctx: Context, following: Sequence[ops.Op]) -> Work | None:
     normalize = following[0] if isinstance(following[0], _Norm) else None
     later = following[1:] if normalize else following
-    work = leading_matmuls(later)
+    work = leading_matmuls(ctx, later)
     if not work or not can_multiply(ctx, work) or (normalize and not _can_normalize(normalize, work)):
         return None
     # Some blocks write while others still read, and a buffer's place is given away after its last op.
     touched = [*work.outs, *(normalize.buffers[:-1] if normalize else [])]
-    if not (normalize and ctx.ends_in(work.x, work.matmuls)):
+    if not (normalize and ctx.ends_in(work.x, work.readers)):
         touched.append(work.x)
     if not ctx.are_apart(touched):
         return None
     work = work._replace(normalize=normalize)
-    if pair := projected_for_rope(ctx, later):
+    rest = later[len(work.readers) :]
+    if pair := projected_for_rope(ctx, [*work.matmuls, *rest]):
         return work._replace(after=pair[1])
-    convolve = _convolution_after(ctx, work, later[len(work.matmuls) :])
+    convolve = _convolution_after(ctx, work, rest)
     return work._replace(after=convolve) if convolve and ctx.are_apart([*touched, *convolve.outs]) else work
 
 
-def leading_matmuls(following: Sequence[ops.Op]) -> Work | None:
+def leading_matmuls(ctx: Context, following: Sequence[ops.Op]) -> Work | None:
     match following:
-        case [_, ops.AddLowRank(), *_]:  # adapters.py does the two in one launch
-            return None
+        case [ops.Project() | ops.LinearAdd() as base, ops.AddLowRank() as update, *later]:
+            activate = adapters.gate_after(ctx, base, later)
+            outs = [activate.out] if activate else adapters.results_of(base)
+            return Work([base], base.find(Linear), outs, after=activate, update=update)
+        case [ops.Project() as first, ops.Project(), ops.AddLowRank(), *_]:
+            return Work([first], first.linears, first.outs)
         case [ops.Project() as first, ops.Project() as second, *_] if (
             second.x is first.x and len(first.outs + second.outs) <= MOST_PRODUCTS
         ):
@@ -99,11 +116,13 @@ def leading_matmuls(following: Sequence[ops.Op]) -> Work | None:
 
 def can_multiply(ctx: Context, work: Work) -> bool:
     """The kernel takes K-quants, and a few rows of floats beside them. Whole matrices of floats gain nothing by it."""
+    if work.update and adapters.factor_type(ctx, work.update) == adapters.MIXED:
+        return False  # code for every type would outgrow the instruction cache
     formats = {linear.matrix: ctx.program.formats[linear.matrix].name for linear in work.linears}
     quantized = [matrix for matrix, format in formats.items() if format not in FLOAT_TYPES]
     known = all(formats[matrix] in _QUANTIZED and matrix.shape[0] % ROW_GROUP == 0 for matrix in quantized)
     float_rows = sum(matrix.shape[0] for matrix in formats if matrix not in quantized)
-    alike = len(set(formats.values())) == 1 or not isinstance(work.matmuls[0], ops.GatedLinear)
+    alike = len(set(formats.values())) == 1 or not work.gate
     return bool(quantized) and known and float_rows <= _MOST_FLOAT_ROWS and alike and work.x.width in _WIDTHS
 
 

@@ -5,8 +5,7 @@
 #include "common/small_m.cuh"
 
 // A lane's part of the expansion, in a block of a small-M matmul: one output, for each token that its warp finishes.
-// Each half of a warp has one out.
-template <int TOKENS, int WARPS>
+template <class S, int TOKENS, int WARPS>
 struct Expansion {
     const Updates& updates;
     int out, output;
@@ -26,7 +25,7 @@ struct Expansion {
     }
 
     // The blocks that shrink are the launch's first, so they have started, and the wait for them ends.
-    DEVICE float of(int token) const { return expand_when_shrunk(updates, out, adapter(token), token, output); }
+    DEVICE float of(int token) const { return expand_when_shrunk<S>(updates, out, adapter(token), token, output); }
 };
 
 // Up to three projections of one input, with their updates. With ADD, they are added to what is there.
@@ -45,7 +44,8 @@ SMALL_M_KERNEL project_adapted(StepView step, const __grid_constant__ Updates up
 
     SmallMatmul<T, TILES, WARPS> matmul(x, 0, num_rows(step), index);
     matmul.find_tokens(p0.linear.w.width, [](int token) { return token; });
-    const Expansion<8 * TILES, WARPS> expansion = {updates, out, min(row, p.linear.w.rows - 1)};
+    const Expansion<typename Shrinker::Factor, 8 * TILES, WARPS> expansion = {updates, out,
+                                                                              min(row, p.linear.w.rows - 1)};
     expansion.prepare(step, matmul.tokens);
     const float bias = load_value(p.linear.bias, expansion.output, 0);
     if (!SAME<F2, F0> && out == 2)
@@ -77,7 +77,8 @@ SMALL_M_KERNEL gate_adapted(StepView step, const __grid_constant__ Updates updat
 
     SmallMatmul<T, TILES, WARPS> matmul(x, 0, num_rows(step), index);
     matmul.find_tokens(gate.w.width, [](int token) { return token; });
-    const Expansion<8 * TILES, WARPS> expansion = {updates, lane() / 16, min(row, gate.w.rows - 1)};
+    const Expansion<typename Shrinker::Factor, 8 * TILES, WARPS> expansion = {updates, lane() / 16,
+                                                                              min(row, gate.w.rows - 1)};
     expansion.prepare(step, matmul.tokens);
     const float bias = load_value(lane() < 16 ? gate.bias : up.bias, expansion.output, 0);
     matmul.template multiply_gate_up<Gate, Up>(gate.w, up.w, 0);

@@ -15,6 +15,7 @@ from steelyard.backends.cuda.common.structs import (
 from steelyard.backends.cuda.context import Context
 from steelyard.backends.cuda.launch import WARP_SIZE, Launch, Params, ceil_div, instantiated
 from steelyard.backends.cuda.ops.linear import Projection, prefetch_after_gate
+from steelyard.backends.cuda.ops.linear_wgmma import gate_limit
 from steelyard.backends.gpu.fusion import Fusion, Rule, WideRule
 from steelyard.spec import ops
 
@@ -70,7 +71,7 @@ def _fused(
     program = ctx.program
     adds = isinstance(base, ops.LinearAdd)
     linears = [ctx.linear(linear) for linear in ((base.linear,) if isinstance(base, ops.LinearAdd) else base.linears)]
-    outs = (base.residual,) if isinstance(base, ops.LinearAdd) else base.outs
+    outs = adapters.results_of(base)
     if activate:
         blocks = ceil_div(activate.out.width, small_m.GATED_BLOCK_OUTPUTS)
     else:
@@ -84,7 +85,9 @@ def _fused(
     updates = adapters.fused_updates(ctx, op, outs, turns=min(bucket, rows, len(distinct)))
     shrinkers = adapters.count_shrinkers(updates, TILE_RANKS) * ceil_div(bucket, rows)
     operand_type = ctx.operand_type(op.x)
-    shrinker = instantiated("Shrink", (operand_type, program.rotation(op.x), rows, TILE_RANKS, threads))
+    shrinker = instantiated(
+        "Shrink", (operand_type, adapters.factor_type(ctx, op), program.rotation(op.x), rows, TILE_RANKS, threads)
+    )
 
     shared = {"step": ctx.step, "updates": updates, "shrinkers": shrinkers, "x": ctx.operand(op.x)}
     template: tuple[str | int, ...] = (operand_type, tiles, warps, shrinker)
@@ -96,7 +99,7 @@ def _fused(
             gate=linears[0],
             up=linears[1],
             out=ctx.operand(activate.out),
-            limit=float("inf") if activate.limit is None else activate.limit,
+            limit=gate_limit(activate),
             next=down.rows,
             prefetchers=prefetchers,
         )
