@@ -152,7 +152,8 @@ def _placing(ctx: Context, op: ops.FusedMoe, first: int, count: int) -> Placing:
 
 
 def _invite(ctx: Context, op: ops.FusedMoe) -> Iterator[Call]:
-    yield moe_guests.invite(ctx, op, _placing(ctx, op, 0, 0).places, ctx.address(STATE) + Handoff.link_share.offset)
+    link_share = ctx.address(STATE) + Handoff.link_share.offset  # type: ignore[attr-defined]
+    yield moe_guests.invite(ctx, op, _placing(ctx, op, 0, 0).places, link_share)
     if experts.most_guests(op):
         yield FetchGuests(op)
 
