@@ -153,12 +153,19 @@ struct WeightRing {
         return slab - freed == RingSlots::COUNT || slots->places[freed % RingSlots::COUNT] + LAP < place + bytes;
     }
 
-    // Waits until the block has few enough slabs in flight. More than keep memory busy would only queue, and the
-    // consumers' own loads behind them. It also keeps the teams in step, so none misses a phase of another's barrier.
-    DEVICE void wait_for_turn() {
-        constexpr int IN_FLIGHT = TEAMS - 1;
-        const int earlier = slab * TEAMS + team - IN_FLIGHT;
+    // Waits for the block's slab that comes so many before the team's next.
+    DEVICE void wait_for_earlier(int distance) {
+        const int earlier = slab * TEAMS + team - distance;
         if (earlier >= 0) wait(slots[earlier % TEAMS - team].full, earlier / TEAMS);
+    }
+
+    // Waits until the block has few enough slabs in flight. More than keep memory busy would only queue, and the
+    // consumers' own loads behind them.
+    template <int BYTES>
+    DEVICE void wait_for_turn() {
+        constexpr int MOST_BYTES = 40 * 1024;
+        wait_for_earlier(TEAMS + 1);  // which keeps the teams in step, so that none misses a phase of another's barrier
+        wait_for_earlier(TEAMS * BYTES <= MOST_BYTES ? TEAMS : TEAMS - 1);
     }
 
     // For the producer: copies the next 16 rows, whose halves begin at these. Where it `spills`, a slab that must wait
@@ -175,14 +182,14 @@ struct WeightRing {
             };
             while (spills && lacks_room(2 * Half::BYTES) && has_come(slots->empty, freed)) freed++;
             if (spills && lacks_room(2 * Half::BYTES)) {
-                wait_for_turn();
+                wait_for_turn<2 * Half::BYTES>();
                 each_run([](u32, const u8* from, u32 bytes) { prefetch_weight_bytes(from, bytes); });
             }
             while (lacks_room(2 * Half::BYTES)) wait(slots->empty, freed++);
             Barrier& full = slots->full[slab % RingSlots::COUNT];
             slots->places[slab % RingSlots::COUNT] = place;
             full.arrive_and_expect(2 * ROW_GROUP * Half::row_bytes(columns));
-            wait_for_turn();
+            wait_for_turn<2 * Half::BYTES>();
             each_run(
                 [&](u32 offset, const u8* from, u32 bytes) { bulk_load(to + offset, from, bytes, full, EVICT_FIRST); });
         });
