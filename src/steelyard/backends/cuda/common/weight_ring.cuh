@@ -122,16 +122,6 @@ struct WeightRing {
         barriers[slab % RingSlots::COUNT].wait(slab / RingSlots::COUNT % 2);
     }
 
-    // The same without waiting.
-    static DEVICE bool has_come(Barrier* barriers, u32 slab) {
-        u32 ended;
-        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                     : "=r"(ended)
-                     : "r"(barriers[slab % RingSlots::COUNT].address()), "r"(slab / RingSlots::COUNT % 2)
-                     : "memory");
-        return ended;
-    }
-
     // Calls body(shared address, first column) for each of the team's slabs of the next 16 rows.
     template <class F, class Body>
     DEVICE void each_slab(int width, Body body) {
@@ -168,30 +158,24 @@ struct WeightRing {
         wait_for_earlier(TEAMS * BYTES <= MOST_BYTES ? TEAMS : TEAMS - 1);
     }
 
-    // For the producer: copies the next 16 rows, whose halves begin at these. Where it `spills`, a slab that must wait
-    // for room comes as far as L2 meanwhile.
+    // For the producer: copies the next 16 rows, whose halves begin at these.
     template <class F>
-    DEVICE void fetch(const Matrix& upper, int upper_row, const Matrix& lower, int lower_row, bool spills) {
+    DEVICE void fetch(const Matrix& upper, int upper_row, const Matrix& lower, int lower_row) {
         using Half = HalfSlab<F>;
         each_slab<F>(upper.width, [&](u32 to, int column) {
             const u32 columns = min(upper.width - column, Half::COLUMNS);
-            auto each_run = [&](auto move) {
-                Half::each_run(upper, upper_row, column, columns, move);
-                Half::each_run(lower, lower_row, column, columns,
-                               [&](u32 offset, const u8* from, u32 bytes) { move(Half::BYTES + offset, from, bytes); });
-            };
-            while (spills && lacks_room(2 * Half::BYTES) && has_come(slots->empty, freed)) freed++;
-            if (spills && lacks_room(2 * Half::BYTES)) {
-                wait_for_turn<2 * Half::BYTES>();
-                each_run([](u32, const u8* from, u32 bytes) { prefetch_weight_bytes(from, bytes); });
-            }
             while (lacks_room(2 * Half::BYTES)) wait(slots->empty, freed++);
             Barrier& full = slots->full[slab % RingSlots::COUNT];
             slots->places[slab % RingSlots::COUNT] = place;
             full.arrive_and_expect(2 * ROW_GROUP * Half::row_bytes(columns));
             wait_for_turn<2 * Half::BYTES>();
-            each_run(
-                [&](u32 offset, const u8* from, u32 bytes) { bulk_load(to + offset, from, bytes, full, EVICT_FIRST); });
+            auto copy = [&](u32 half, const Matrix& w, int row) {
+                Half::each_run(w, row, column, columns, [&](u32 offset, const u8* from, u32 bytes) {
+                    bulk_load(half + offset, from, bytes, full, EVICT_FIRST);
+                });
+            };
+            copy(to, upper, upper_row);
+            copy(to + Half::BYTES, lower, lower_row);
         });
     }
 

@@ -151,8 +151,7 @@ struct StageOf {
             // Past the last row, the last group is read again, and its product is dropped.
             const int lower_row = min(lower.row, (rows - 1) & -ROW_GROUP);
             with_format(upper.which, [&](auto format) {
-                ring.fetch<decltype(format)>(matrix(upper.which), upper.row, matrix(lower.which), lower_row,
-                                             stage.spills);
+                ring.fetch<decltype(format)>(matrix(upper.which), upper.row, matrix(lower.which), lower_row);
             });
         }
     }

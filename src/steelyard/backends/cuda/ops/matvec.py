@@ -70,7 +70,6 @@ class Stage(Struct):
     each: I32
     extra: I32
     tiles: I32
-    spills: I32  # weights for which the rings have no room yet wait in L2
     gated: Operand  # a gate's result
     limit: Float  # of that
     products: Annotated[tuple[Product, ...], Length(MOST_PRODUCTS)]
@@ -127,17 +126,12 @@ def chain_of(ctx: Context, following: Sequence[ops.Op]) -> list[Work]:
 
 def _beats_small_m(ctx: Context, stages: Sequence[Work]) -> bool:
     if len(stages) == 1:
-        return _is_wide(ctx, stages[0])
+        return _fills_sms(ctx, min(stages[0].results, stages[0].x.width))
     return any(_fills_sms(ctx, work.results) for work in stages)
 
 
 def _fills_sms(ctx: Context, rows: int) -> bool:
     return rows > small_m.BLOCK_OUTPUTS * ctx.num_sms
-
-
-def _is_wide(ctx: Context, work: Work) -> bool:
-    """Whether it belongs to a model so wide that memory bounds its chains, rather than the waits between stages."""
-    return _fills_sms(ctx, min(work.results, work.x.width))
 
 
 def _token(ctx: Context, work: Work) -> Token:
@@ -177,7 +171,6 @@ def _stage(ctx: Context, work: Work) -> Stage:
         each=each,
         extra=extra,
         tiles=sum(tiles),
-        spills=_is_wide(ctx, work),
         products=tuple(products),
     )
     if gated := work.gate:
