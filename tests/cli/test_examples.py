@@ -16,6 +16,7 @@ from support.lora import Lora
 from support.quantize import quantize
 from support.serving import serve_command
 from support.tiers import slow_unless
+from support.vulkan import why_no_vulkan
 
 ROOT = Path(__file__).parents[2]
 ADDRESS = "http://127.0.0.1:8000"
@@ -27,6 +28,7 @@ NOT_RUN = (
     "python setup.py",
     "python benchmarks/",
     "pytest",
+    "steelyard selftest",
     ".ci/",
     ".venv/",
     "export PIP_",
@@ -89,13 +91,15 @@ def home(stand_ins, tmp_path, monkeypatch):
 def run(line):
     if absent := [tool for tool in ("llama-bench", "curl") if tool in line and not shutil.which(tool)]:
         pytest.skip(f"{absent[0]} is not installed")
+    if "--device vulkan" in line and why_no_vulkan():
+        pytest.skip(why_no_vulkan())
     result = subprocess.run(line, shell=True, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
 def is_quick(line):
-    return not re.search(r"\b(bench|probe|quantize|audit)\b|\brun .*--tp", line)
+    return not re.search(r"\b(bench|probe|quantize|audit)\b|\brun .*(--tp|vulkan)", line)
 
 
 @pytest.mark.parametrize("line", slow_unless(is_quick, OTHERS))
