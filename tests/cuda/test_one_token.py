@@ -164,6 +164,23 @@ def test_a_chain_from_one_attention_to_the_next(shape, sms, monkeypatch):
     assert_close(rig, results, steps, ONE_ROW, 0.005, device="cuda")
 
 
+@pytest.mark.cuda
+def test_two_models_with_chains_take_turns_and_either_may_close():
+    rig = Rig()
+    results = record_between_attentions(rig, "Q4_K", "Q6_K", 128, False)
+    step = Step(0, [Span([1], 0, [0])], [])
+    with rig.open("cuda", results, ONE_ROW) as first:
+        first.run(step)
+        expected = first.read(results[0], 1)
+        with rig.open("cuda", results, ONE_ROW) as second:
+            for _ in range(200):
+                first.launch(step)
+                second.launch(step)
+            assert np.array_equal(second.read(results[0], 1), expected)
+        first.run(step)
+        assert np.array_equal(first.read(results[0], 1), expected)
+
+
 def record_adapted_chain(rig):
     """The second adapter has more ranks than there are blocks, and leaves some linears alone. None has the keys."""
     every = {1: (16, "BF16"), 2: (72, "BF16")}

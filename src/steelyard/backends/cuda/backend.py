@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, cycle
@@ -26,6 +26,7 @@ from steelyard.backends.cuda.magnitudes import DeviceWeights
 from steelyard.backends.cuda.precision import choose_precision
 from steelyard.backends.cuda.registry import CudaRegistry
 from steelyard.backends.cuda.upload import sort_matrices, upload_weights
+from steelyard.backends.cuda.whole_gpu import WholeGpu
 from steelyard.backends.gpu.graph_shapes import joins_head
 from steelyard.backends.gpu.graphs import BoundCall, BoundOp, Segment, enqueue, shapes_of
 from steelyard.backends.layout import RESULTS, STEP, Layout, Region
@@ -61,6 +62,7 @@ class CudaBackend(Backend):
         self._cleanup = ExitStack()
         self._sections = StepTable(program)
         self._cuts = program.trace.cut_at(Handover)
+        self._turn: Callable[[], AbstractContextManager[None]] = nullcontext
         self._follows = {each.name: each.follows for each in program.trace.passes}
 
     def open(self, reader: Callable[[Weight], Read]) -> None:
@@ -114,6 +116,8 @@ class CudaBackend(Backend):
         calls = [call for buckets in lowered for call in chain(*buckets.values())]
         calls += [launch for call in calls if isinstance(call, EachBatch) for launch in call.launches]
         self._session.load(call.kernel for call in calls if isinstance(call, Launch))
+        if any(isinstance(call, Launch) and call.blocks_meet for call in calls):
+            self._turn = WholeGpu(self._session, self._cleanup).turn
         if gemms := [call for call in calls if isinstance(call, Gemm)]:
             cublas = self._warm_cublas(ctx, gemms)
 
@@ -199,7 +203,8 @@ class CudaBackend(Backend):
         self, cuts: Sequence[tuple[range, Handover | None]], step: Step, shapes: tuple[Shape, Shape]
     ) -> None:
         for ops, handover in cuts:
-            self._segments[ops].launch(*shapes)
+            with self._turn():
+                self._segments[ops].launch(*shapes)
             if handover:
                 self._hand_over(handover, step, shapes)
 

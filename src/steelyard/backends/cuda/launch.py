@@ -31,6 +31,7 @@ class Launch:
     # If given, an SM keeps shared memory for just so many blocks, and the rest is L1. Otherwise a kernel that is
     # launched early keeps the division of the one before it.
     blocks_per_sm: int = 0
+    blocks_meet: bool = False  # they wait for one another, so all must be running at once
 
     @property
     def kernel(self) -> Instantiation:

@@ -276,6 +276,7 @@ def _launch(ctx: Context, stages: Sequence[Work]) -> Launch:
         grid=lambda _: (blocks,),
         threads=WARP_SIZE * (MATVEC_WARPS + _TEAMS),
         shared_bytes=_SHARED_BYTES,
+        blocks_meet=True,
     )
 
 
