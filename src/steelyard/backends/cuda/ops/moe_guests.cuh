@@ -20,7 +20,8 @@ __global__ void moe_invite_guests(Routing routing, const int* places, int slots,
 
     // The host is told of one row's other misses. One store writes them, and the op that follows them.
     const int for_host = missed && index >= count ? routing.first_expert + expert : -1;
-    if (*routing.live_rows == 1 && lane() <= MOST_FORESEEN) ((int*)forecast)[lane()] = lane() == MOST_FORESEEN ? op : for_host;
+    if (*routing.live_rows == 1 && lane() <= MOST_FORESEEN)
+        ((int*)forecast)[lane()] = lane() == MOST_FORESEEN ? op : for_host;
 }
 
 template <class Unit>
