@@ -98,7 +98,7 @@ def test_a_damaged_or_newer_record_is_named(change, words, tmp_path):
         edited(tmp_path, **change)
 
 
-@pytest.mark.parametrize("machine", ["h100", "h100-formats", "avx2", "avx512", "formats"])
+@pytest.mark.parametrize("machine", ["h100", "h100-formats", "h100-vulkan", "avx2", "avx512", "formats"])
 def test_the_tables_of_the_docs_are_generated_from_their_records(machine):
     table = steelyard("bench", "--read", DOCS / "records" / machine, "--markdown").stdout
     assert f"\n\n{table}\n" in (DOCS / "performance.md").read_text() + "\n"
